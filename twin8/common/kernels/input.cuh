@@ -1,0 +1,91 @@
+// Reading a strided tensor in chunks of neighbouring columns.
+// Parameters: INPUT, LOAD_BYTES, ROW_DIMS.
+#pragma once
+
+#include "../platform/platform.cuh"
+
+namespace twin8 {
+
+struct F32 {
+  using Bits = u32;
+  TWIN8_DEVICE static float value(u32 word, int) { return from_bits(word); }
+};
+
+struct F16 {
+  using Bits = u16;
+  TWIN8_DEVICE static float value(u32 word, int half) { return half_to_float(word >> 16 * half); }
+};
+
+struct BF16 {
+  using Bits = u16;
+  TWIN8_DEVICE static float value(u32 word, int half) {
+    return from_bits(half ? word & 0xFFFF0000u : word << 16);
+  }
+};
+
+using Element = INPUT::Bits;
+using Chunk = Words<LOAD_BYTES / 4>;
+constexpr int kChunkElements = LOAD_BYTES / sizeof(Element);
+constexpr int kWordElements = 4 / sizeof(Element);
+
+TWIN8_DEVICE float value_at(const Chunk& chunk, int index) {
+  return INPUT::value(chunk.word[index / kWordElements], index % kWordElements);
+}
+
+TWIN8_DEVICE float raise_peak(float peak, const Chunk& chunk) {
+  TWIN8_UNROLL
+  for (int i = 0; i < kChunkElements; ++i) peak = raise_peak(peak, value_at(chunk, i));
+  return peak;
+}
+
+// A tensor seen as a matrix. Strides count elements.
+struct View {
+  struct Dim {
+    i64 size;
+    i64 stride;
+  };
+
+  i64 rows;
+  i64 aligned;             // columns are adjacent, and every row starts at a multiple of LOAD_BYTES
+  Dim dims[1 + ROW_DIMS];  // the columns, then what the rows are made of, innermost first
+
+  TWIN8_DEVICE i64 cols() const { return dims[0].size; }
+
+  TWIN8_DEVICE i64 row_offset(u64 row) const {
+    if constexpr (ROW_DIMS == 0) return 0;
+    i64 offset = 0;
+    TWIN8_UNROLL
+    for (int d = 1; d < ROW_DIMS; ++d) {
+      offset += row % dims[d].size * dims[d].stride;
+      row /= dims[d].size;
+    }
+    return offset + row * dims[ROW_DIMS].stride;
+  }
+
+  // The chunk at `col`, one element at a time. Past the end of the row it repeats the last
+  // element: that changes no maximum, and needs no branch to hold up the loads behind it.
+  TWIN8_DEVICE Chunk gather(const Element* row, i64 col) const {
+    Chunk chunk = {};
+    TWIN8_UNROLL
+    for (int i = 0; i < kChunkElements; ++i) {
+      const u32 bits = load<Element>(row + smaller(col + i, cols() - 1) * dims[0].stride);
+      chunk.word[i / kWordElements] |= bits << 16 * (i % kWordElements);
+    }
+    return chunk;
+  }
+
+  // N chunks at once. `whole` promises that they are aligned and end within their rows.
+  template <int N>
+  TWIN8_DEVICE void load_chunks(Chunk (&chunks)[N], const Element* x, const i64 (&row)[N],
+                                const i64 (&col)[N], bool whole) const {
+    if (whole) {
+      TWIN8_UNROLL
+      for (int i = 0; i < N; ++i) chunks[i] = load<Chunk>(x + row_offset(row[i]) + col[i]);
+    } else {
+      TWIN8_UNROLL
+      for (int i = 0; i < N; ++i) chunks[i] = gather(x + row_offset(row[i]), col[i]);
+    }
+  }
+};
+
+}  // namespace twin8

@@ -1,0 +1,213 @@
+// One block's tile of a matrix, and how its FP8 bytes reach memory as rows and as columns.
+//
+// Each thread owns a patch of the tile: one load wide (LOAD_BYTES of input) and one transposed
+// store high (STORE_BYTES rows). It transposes its patch in registers. Shared memory then
+// transposes the grid of patches, so that neighbouring lanes write neighbouring bytes.
+//
+// Parameters: STORE_BYTES, TILE_COLS, and EXACT if the tile divides an aligned matrix.
+#pragma once
+
+#include "block.cuh"
+#include "input.cuh"
+
+namespace twin8 {
+
+constexpr int kPatchRows = STORE_BYTES;
+constexpr int kPatchCols = kChunkElements;
+constexpr int kPatchesAcross = TILE_COLS / kPatchCols;
+constexpr int kPatchesDown = kThreads / kPatchesAcross;
+constexpr int kTileRows = kPatchesDown * kPatchRows;
+constexpr int kTileCols = TILE_COLS;
+
+using PatchRow = Words<kPatchCols / 4>;
+using PatchCol = Words<kPatchRows / 4>;
+
+TWIN8_DEVICE int patch_down() { return thread_index() / kPatchesAcross; }
+TWIN8_DEVICE int patch_across() { return thread_index() % kPatchesAcross; }
+
+// Blocks go down `band` tiles before they move right. Tiles in flight together then cover longer
+// runs of the transposed output.
+struct TileOrder {
+  u32 down;
+  u32 across;
+  u32 band;
+};
+
+struct Tile {
+  i64 row, col;    // of the first element
+  int rows, cols;  // that lie within the matrix
+};
+
+TWIN8_DEVICE Tile this_tile(const View& view, const TileOrder& order) {
+  const u32 band_tiles = order.band * order.across;
+  const u32 band_top = block_index() / band_tiles * order.band;
+  const u32 in_band = block_index() % band_tiles;
+  const u32 height = smaller(order.band, order.down - band_top);
+  const i64 row = i64(band_top + in_band % height) * kTileRows;
+  const i64 col = i64(in_band / height) * kTileCols;
+  if constexpr (EXACT) return {row, col, kTileRows, kTileCols};
+  return {row, col, int(smaller<i64>(view.rows - row, kTileRows)),
+          int(smaller<i64>(view.cols() - col, kTileCols))};
+}
+
+// Past the edges of the matrix a patch repeats elements from within it.
+TWIN8_DEVICE void load_patch(Chunk (&patch)[kPatchRows], const Element* x, const View& view,
+                             const Tile& tile) {
+  i64 row[kPatchRows], col[kPatchRows];
+  TWIN8_UNROLL
+  for (int r = 0; r < kPatchRows; ++r) {
+    const int in_tile = patch_down() * kPatchRows + r;
+    row[r] = tile.row + (EXACT ? in_tile : smaller(in_tile, tile.rows - 1));
+    col[r] = tile.col + patch_across() * kPatchCols;
+  }
+  const bool whole = EXACT || (view.aligned && (patch_across() + 1) * kPatchCols <= tile.cols);
+  view.load_chunks(patch, x, row, col, whole);
+}
+
+TWIN8_DEVICE void transpose_4x4_bytes(u32 a, u32 b, u32 c, u32 d, u32 (&out)[4]) {
+  const u32 ab_left = pick_bytes<0, 4, 1, 5>(a, b), ab_right = pick_bytes<2, 6, 3, 7>(a, b);
+  const u32 cd_left = pick_bytes<0, 4, 1, 5>(c, d), cd_right = pick_bytes<2, 6, 3, 7>(c, d);
+  out[0] = pick_bytes<0, 1, 4, 5>(ab_left, cd_left);
+  out[1] = pick_bytes<2, 3, 6, 7>(ab_left, cd_left);
+  out[2] = pick_bytes<0, 1, 4, 5>(ab_right, cd_right);
+  out[3] = pick_bytes<2, 3, 6, 7>(ab_right, cd_right);
+}
+
+TWIN8_DEVICE void transpose_patch(const PatchRow (&rows)[kPatchRows], PatchCol (&cols)[kPatchCols]) {
+  TWIN8_UNROLL
+  for (int r = 0; r < kPatchRows; r += 4) {
+    TWIN8_UNROLL
+    for (int w = 0; w < kPatchCols / 4; ++w) {
+      u32 out[4];
+      transpose_4x4_bytes(rows[r].word[w], rows[r + 1].word[w], rows[r + 2].word[w],
+                          rows[r + 3].word[w], out);
+      TWIN8_UNROLL
+      for (int c = 0; c < 4; ++c) cols[4 * w + c].word[r / 4] = out[c];
+    }
+  }
+}
+
+// A row or a column of the tile in shared memory, which kLanes lanes write out together.
+template <class Vector, int kLanes>
+struct StagedLine {
+  static constexpr u32 kWidth = sizeof(Vector);
+  static constexpr u32 kMostLooseBytes = 2 * (kWidth - 1);
+
+  Vector of_lane[kLanes + 1];  // the spare one shifts each line to other banks
+
+  TWIN8_DEVICE void put(int lane, const Vector& bytes) { store(&of_lane[lane], bytes); }
+
+  TWIN8_DEVICE void write_aligned(u8* out, int lane) const {
+    store_result(out + lane * kWidth, load<Vector>(&of_lane[lane]));
+  }
+
+  // To any address: whole vectors where they fit, and single bytes before and after them.
+  TWIN8_DEVICE void write_ragged(u8* out, u32 length, u32 lane) const {
+    const u32 head = smaller(u32(-u64(out)) % kWidth, length);
+    const u32 body = (length - head) / kWidth * kWidth;
+    const u32 start = head + lane * kWidth;
+    if (lane * kWidth < body) store_result(out + start, vector_at(start));
+    TWIN8_UNROLL
+    for (u32 turn = 0; turn < kMostLooseBytes; turn += kLanes) {
+      const u32 loose = turn + lane, at = loose < head ? loose : loose + body;
+      if (at < length) store(out + at, load<u8>(reinterpret_cast<const u8*>(of_lane) + at));
+    }
+  }
+
+ private:
+  TWIN8_DEVICE Vector vector_at(u32 byte) const {
+    const u32* words = reinterpret_cast<const u32*>(of_lane) + byte / 4;
+    Vector vector;
+    TWIN8_UNROLL
+    for (u32 w = 0; w < kWidth / 4; ++w) {
+      vector.word[w] = bytes_from(load<u32>(words + w), load<u32>(words + w + 1), byte % 4);
+    }
+    return vector;
+  }
+};
+
+// The tile as rows of q. Call begin, pass a barrier, then call finish.
+class RowWriter {
+ public:
+  TWIN8_DEVICE RowWriter(u8* q, const View& view, const Tile& tile)
+      : first_(q + (tile.row + patch_down() * kPatchRows) * view.cols() + tile.col),
+        pitch_(view.cols()),
+        rows_(tile.rows - patch_down() * kPatchRows),
+        cols_(tile.cols) {}
+
+  TWIN8_DEVICE void begin(const PatchRow (&patch)[kPatchRows]) const {
+    const int col = patch_across() * kPatchCols;
+    TWIN8_UNROLL
+    for (int r = 0; r < kPatchRows; ++r) {
+      if (needs_staging()) {
+        line(r).put(patch_across(), patch[r]);
+      } else if (EXACT || (r < rows_ && col < cols_)) {
+        store_result(first_ + r * pitch_ + col, patch[r]);
+      }
+    }
+  }
+
+  TWIN8_DEVICE void finish() const {
+    if (!needs_staging()) return;
+    TWIN8_UNROLL
+    for (int r = 0; r < kPatchRows; ++r) {
+      if (r < rows_) line(r).write_ragged(first_ + r * pitch_, cols_, patch_across());
+    }
+  }
+
+ private:
+  using Line = StagedLine<PatchRow, kPatchesAcross>;
+  struct Staging {
+    Line lines[kPatchRows][kPatchesDown];
+  };
+
+  // Rows that start at aligned addresses go straight from registers.
+  TWIN8_DEVICE bool needs_staging() const { return !EXACT && pitch_ % kPatchCols != 0; }
+  TWIN8_DEVICE static Line& line(int r) { return shared<Staging>().lines[r][patch_down()]; }
+
+  u8* first_;
+  i64 pitch_;
+  int rows_, cols_;
+};
+
+// The tile's columns as rows of qt. Call begin, pass a barrier, then call finish.
+class ColumnWriter {
+ public:
+  TWIN8_DEVICE ColumnWriter(u8* qt, const View& view, const Tile& tile)
+      : corner_(qt + tile.col * view.rows + tile.row), pitch_(view.rows), tile_(tile) {}
+
+  TWIN8_DEVICE void begin(const PatchRow (&patch)[kPatchRows]) const {
+    PatchCol cols[kPatchCols];
+    transpose_patch(patch, cols);
+    TWIN8_UNROLL
+    for (int c = 0; c < kPatchCols; ++c) line(c, patch_across()).put(patch_down(), cols[c]);
+  }
+
+  TWIN8_DEVICE void finish() const {
+    // Threads change places: neighbours now hold patches that lie below one another.
+    const int across = thread_index() / kPatchesDown, down = thread_index() % kPatchesDown;
+    TWIN8_UNROLL
+    for (int c = 0; c < kPatchCols; ++c) {
+      const int col = across * kPatchCols + c;
+      if constexpr (EXACT) {
+        line(c, across).write_aligned(corner_ + col * pitch_, down);
+      } else if (col < tile_.cols) {
+        line(c, across).write_ragged(corner_ + col * pitch_, tile_.rows, down);
+      }
+    }
+  }
+
+ private:
+  using Line = StagedLine<PatchCol, kPatchesDown>;
+  struct Staging {
+    Line lines[kPatchCols][kPatchesAcross];
+  };
+
+  TWIN8_DEVICE static Line& line(int c, int across) { return shared<Staging>().lines[c][across]; }
+
+  u8* corner_;
+  i64 pitch_;
+  Tile tile_;
+};
+
+}  // namespace twin8

@@ -1,0 +1,62 @@
+// The platform on NVIDIA GPUs, sm_80 and later.
+#pragma once
+
+#include "ptx.cuh"
+
+#define TWIN8_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
+
+namespace twin8 {
+
+constexpr int kWave = 32;
+constexpr u32 kAllLanes = 0xFFFFFFFFu;
+constexpr bool kNativeFp8Saturates = true;
+constexpr bool kNativeFp8NanIsCanonical = true;
+
+TWIN8_DEVICE u32 thread_index() { return threadIdx.x; }
+TWIN8_DEVICE u32 block_index() { return blockIdx.x; }
+TWIN8_DEVICE void block_barrier() { __syncthreads(); }
+
+TWIN8_DEVICE u32 to_bits(float value) { return __float_as_uint(value); }
+TWIN8_DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
+TWIN8_DEVICE float half_to_float(u16 half) { return ptx::cvt_f32_f16(half); }
+TWIN8_DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+
+// max(peak, |value|), or NaN if either is.
+TWIN8_DEVICE float raise_peak(float peak, float value) { return ptx::max_nan(peak, fabsf(value)); }
+
+// Limits a number, never a NaN, to [-bound, bound].
+TWIN8_DEVICE float clamp_number(float value, float bound) {
+  return fminf(fmaxf(value, -bound), bound);
+}
+
+TWIN8_DEVICE u32 wave_max(u32 value) { return __reduce_max_sync(kAllLanes, value); }
+TWIN8_DEVICE void atomic_max(int* address, int value) { atomicMax(address, value); }
+
+// Four of the eight bytes of high:low, counted from the least significant.
+template <u32 kByte0, u32 kByte1, u32 kByte2, u32 kByte3>
+TWIN8_DEVICE u32 pick_bytes(u32 low, u32 high) {
+  return __byte_perm(low, high, kByte0 | kByte1 << 4 | kByte2 << 8 | kByte3 << 12);
+}
+
+// The four bytes of high:low that start at byte `first`, which is 0 to 3.
+TWIN8_DEVICE u32 bytes_from(u32 low, u32 high, u32 first) {
+  return __funnelshift_r(low, high, 8 * first);
+}
+
+// Stores a result that this kernel will not read again.
+template <int N>
+TWIN8_DEVICE void store_result(void* address, const Words<N>& value) {
+  store(address, value);
+}
+
+// Four values as FP8 bytes in the hardware's own encoding, the first in the low byte.
+template <int kMantissaBits>
+TWIN8_DEVICE u32 native_fp8x4(const float (&v)[4]) {
+  if constexpr (kMantissaBits == 3) {
+    return ptx::cvt_e4m3x2(v[1], v[0]) | u32(ptx::cvt_e4m3x2(v[3], v[2])) << 16;
+  } else {
+    return ptx::cvt_e5m2x2(v[1], v[0]) | u32(ptx::cvt_e5m2x2(v[3], v[2])) << 16;
+  }
+}
+
+}  // namespace twin8

@@ -1,0 +1,84 @@
+// The platform on AMD's CDNA GPUs. It uses clang's builtins alone, so that hipRTC and a bare
+// clang compile the same code. cuda.cuh says what each name means.
+#pragma once
+
+#define TWIN8_KERNEL(threads) \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+
+namespace twin8 {
+
+constexpr int kWave = 64;
+constexpr bool kNativeFp8Saturates = false;
+// FNUZ has a single NaN. OCP has several, and which of them gfx950 writes is not ours to choose.
+#if defined(__gfx942__)
+constexpr bool kNativeFp8NanIsCanonical = true;
+#else
+constexpr bool kNativeFp8NanIsCanonical = false;
+#endif
+
+TWIN8_DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+TWIN8_DEVICE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+
+TWIN8_DEVICE void block_barrier() {
+  // s_barrier alone does not order memory.
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+TWIN8_DEVICE u32 to_bits(float value) { return __builtin_bit_cast(u32, value); }
+TWIN8_DEVICE float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+TWIN8_DEVICE float half_to_float(u16 half) { return __builtin_bit_cast(_Float16, half); }
+TWIN8_DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+TWIN8_DEVICE float raise_peak(float peak, float value) {
+  // v_max_f32 drops NaN. As integers, magnitudes keep their order and NaN is the largest.
+  return from_bits(larger(to_bits(peak), to_bits(value) & 0x7FFFFFFFu));
+}
+
+TWIN8_DEVICE float clamp_number(float value, float bound) {
+  return __builtin_amdgcn_fmed3f(value, bound, -bound);
+}
+
+TWIN8_DEVICE u32 wave_max(u32 value) {
+  const u32 lane = thread_index() % kWave;
+  TWIN8_UNROLL
+  for (u32 distance = kWave / 2; distance > 0; distance /= 2) {
+    value = larger(value, u32(__builtin_amdgcn_ds_bpermute(4 * (lane ^ distance), value)));
+  }
+  return value;
+}
+
+TWIN8_DEVICE void atomic_max(int* address, int value) {
+  __hip_atomic_fetch_max(address, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+template <u32 kByte0, u32 kByte1, u32 kByte2, u32 kByte3>
+TWIN8_DEVICE u32 pick_bytes(u32 low, u32 high) {
+  return __builtin_amdgcn_perm(high, low, kByte0 | kByte1 << 8 | kByte2 << 16 | kByte3 << 24);
+}
+
+TWIN8_DEVICE u32 bytes_from(u32 low, u32 high, u32 first) {
+  return __builtin_amdgcn_alignbyte(high, low, first);
+}
+
+template <int N>
+TWIN8_DEVICE void store_result(void* address, const Words<N>& value) {
+  typedef u32 Vector __attribute__((vector_size(4 * N)));
+  __builtin_nontemporal_store(__builtin_bit_cast(Vector, value), static_cast<Vector*>(address));
+}
+
+#if defined(__gfx942__) || defined(__gfx950__)
+template <int kMantissaBits>
+TWIN8_DEVICE u32 native_fp8x4(const float (&v)[4]) {
+  if constexpr (kMantissaBits == 3) {
+    const int low = __builtin_amdgcn_cvt_pk_fp8_f32(v[0], v[1], 0, false);
+    return __builtin_amdgcn_cvt_pk_fp8_f32(v[2], v[3], low, true);
+  } else {
+    const int low = __builtin_amdgcn_cvt_pk_bf8_f32(v[0], v[1], 0, false);
+    return __builtin_amdgcn_cvt_pk_bf8_f32(v[2], v[3], low, true);
+  }
+}
+#endif
+
+}  // namespace twin8

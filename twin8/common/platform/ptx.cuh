@@ -1,0 +1,31 @@
+// PTX instructions that have no CUDA intrinsic outside the toolkit's headers.
+#pragma once
+
+namespace twin8::ptx {
+
+TWIN8_DEVICE float cvt_f32_f16(u16 half) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+  return value;
+}
+
+TWIN8_DEVICE float max_nan(float a, float b) {
+  float value;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(value) : "f"(a), "f"(b));
+  return value;
+}
+
+// Both conversions need sm_89. They saturate, even Inf, and turn NaN into 0x7F.
+TWIN8_DEVICE u16 cvt_e4m3x2(float high, float low) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+TWIN8_DEVICE u16 cvt_e5m2x2(float high, float low) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+}  // namespace twin8::ptx
