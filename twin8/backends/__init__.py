@@ -1,0 +1,1 @@
+"""Compilers and runtimes. A vendor's library is imported when it is first needed."""

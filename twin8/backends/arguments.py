@@ -1,0 +1,46 @@
+"""Kernel arguments, laid out as a C compiler would lay out a struct of them."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_HIGHEST_ALIGNMENT = 128
+
+
+class Param(NamedTuple):
+    """A parameter passed by value: its fields in `struct` notation, and its alignment."""
+
+    fields: str
+    alignment: int
+
+    @property
+    def size(self) -> int:
+        return struct.calcsize("=" + self.fields)
+
+
+POINTER = Param("Q", 8)
+U32 = Param("I", 4)
+
+
+class Arguments(threading.local):
+    """One kernel's argument buffer. Each thread has its own, since launches release the GIL."""
+
+    def __init__(self, params: Sequence[Param]) -> None:
+        fields, self.offsets = "=", []
+        for param in params:
+            fields += "x" * (-struct.calcsize(fields) % param.alignment)
+            self.offsets.append(struct.calcsize(fields))
+            fields += param.fields
+        layout = struct.Struct(fields)
+        self.size = layout.size
+        self._pack_into = layout.pack_into
+        self._buffer = ctypes.create_string_buffer(self.size + _HIGHEST_ALIGNMENT)
+        self._start = -ctypes.addressof(self._buffer) % _HIGHEST_ALIGNMENT
+        self.address = ctypes.addressof(self._buffer) + self._start
+        self._each = (ctypes.c_void_p * len(params))(*(self.address + o for o in self.offsets))
+        self.address_of_each = ctypes.addressof(self._each)
+
+    def pack(self, pointers: Sequence[int], values: Sequence[object]) -> None:
+        self._pack_into(self._buffer, self._start, *pointers, *values)
