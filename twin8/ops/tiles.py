@@ -1,0 +1,56 @@
+"""The parameters of the tile routine in tile.cuh, and what follows from them."""
+
+from typing import NamedTuple
+
+from twin8.common.target import Target
+
+_MOST_THREADS = 1024
+
+
+class TileConfig(NamedTuple):
+    load_bytes: int  # of input, a thread and load
+    store_bytes: int  # of transposed output, a thread and store; also the rows that a thread loads
+    waves: int  # a tile
+    tile_cols: int
+    band: int  # tiles that blocks go down before they move right; no part of the compile key
+
+    def threads(self, target: Target) -> int:
+        return self.waves * target.wave
+
+    def tile_rows(self, element_bytes: int, target: Target) -> int:
+        lanes_across = self.tile_cols * element_bytes // self.load_bytes
+        return self.threads(target) // lanes_across * self.store_bytes
+
+    def fault(self, element_bytes: int, target: Target) -> str | None:
+        """Why no kernel can be built from this, or None."""
+        choices = {
+            "load_bytes": (8, 16) if element_bytes == 2 else (16,),
+            "store_bytes": (4, 8, 16),
+            "waves": [n for n in (1, 2, 4, 8, 16, 32) if n * target.wave <= _MOST_THREADS],
+            "tile_cols": (32, 64, 128, 256, 512),
+        }
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                return f"{name} must be one of {list(allowed)}, got {getattr(self, name)}"
+        if self.band < 1:
+            return f"band must be at least 1, got {self.band}"
+        rows = self.tile_rows(element_bytes, target)
+        if rows == 0:
+            return f"{self.waves} waves are too few for a tile of {self.tile_cols} columns"
+        shared_bytes = self.tile_cols * (rows + self.store_bytes) + 4 * self.waves
+        if shared_bytes > target.static_shared_bytes:
+            return (
+                f"its {rows}x{self.tile_cols} tile needs {shared_bytes} bytes of shared memory, "
+                f"and {target.arch} allows {target.static_shared_bytes}"
+            )
+        return None
+
+
+def general_config(element_bytes: int, target: Target) -> TileConfig:
+    """For any shape, stride and alignment."""
+    return TileConfig(4 * element_bytes, 8, 256 // target.wave, 128, 8)
+
+
+def heuristic_config(element_bytes: int, target: Target) -> TileConfig:
+    """For a target with no table."""
+    return TileConfig(16, 8, 256 // target.wave, 256 // element_bytes, 8)

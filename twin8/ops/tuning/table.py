@@ -1,0 +1,126 @@
+"""Tuning tables and their file format, which docs/tuning.md describes."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from twin8.common.errors import SetupError
+from twin8.common.target import Target
+from twin8.ops.tiles import TileConfig
+
+FORMAT_VERSION = 1
+_MOST_FILE_BYTES = 2**20
+_OP = "cast_transpose"
+_NUMBERS = ("input_bytes", "min_elements_per_unit", *TileConfig._fields)
+
+
+class Entry(NamedTuple):
+    input_bytes: int
+    min_elements_per_unit: int  # an SM or CU, so that one table serves cards of several sizes
+    config: TileConfig
+    source: str
+
+
+class Table(NamedTuple):
+    entries: tuple[Entry, ...]
+    description: str
+
+    def configs(self, input_bytes: int, elements_per_unit: float) -> Iterator[TileConfig]:
+        """Those that apply, the preferred one first."""
+        for entry in self.entries:
+            large_enough = elements_per_unit >= entry.min_elements_per_unit
+            if entry.input_bytes == input_bytes and large_enough:
+                yield entry.config
+
+
+def entries_as_text(entries: Iterable[Entry], target: Target) -> str:
+    """JSON with one entry a line, for people to edit."""
+    lines = []
+    for entry in entries:
+        numbers = dict(zip(_NUMBERS, (*entry[:2], *entry.config), strict=True))
+        lines.append("    " + json.dumps({"op": _OP, **numbers, "source": entry.source}))
+    head = f'{{\n  "version": {FORMAT_VERSION},\n  "target": "{target.arch}",\n  "entries": [\n'
+    return head + ",\n".join(lines) + "\n  ]\n}\n"
+
+
+def read_entries(path: Path, target: Target) -> tuple[Entry, ...]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_FILE_BYTES + 1)
+        if len(content) > _MOST_FILE_BYTES:
+            raise ValueError("it is larger than the limit of 1 MiB")
+        # From bytes, json works out UTF-8, UTF-16 and byte order marks for itself.
+        return _entries(json.loads(content, object_pairs_hook=_without_repeats), target)
+    except json.JSONDecodeError as error:
+        fault = f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg})"
+    except UnicodeDecodeError:
+        fault = "not UTF-8 or UTF-16 text"
+    except (OSError, ValueError, RecursionError) as error:
+        fault = getattr(error, "strerror", None) or str(error)
+    raise SetupError(f"tuning file {path}: {fault}. Correct the file or delete it.")
+
+
+class _Fields(dict[str, Any]):
+    """A JSON object that remembers a repeated key, to be reported with the entry's number."""
+
+    repeated: str | None = None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> _Fields:
+    fields = _Fields()
+    for key, value in pairs:
+        if key in fields:
+            fields.repeated = key
+        fields[key] = value
+    return fields
+
+
+def _check_keys(fields: Any, required: tuple[str, ...], optional: tuple[str, ...] = ()) -> None:
+    if not isinstance(fields, _Fields):
+        raise ValueError(f"expected an object with the keys {', '.join(required)}")
+    if fields.repeated:
+        raise ValueError(f'the key "{fields.repeated}" appears twice')
+    if unknown := [key for key in fields if key not in required + optional]:
+        raise ValueError(f'unknown key "{unknown[0]}"; known are {", ".join(required + optional)}')
+    if missing := [key for key in required if key not in fields]:
+        raise ValueError(f'the key "{missing[0]}" is missing')
+
+
+def _entries(document: Any, target: Target) -> tuple[Entry, ...]:
+    if isinstance(document, dict) and document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise ValueError(
+            f"it has version {document['version']!r}, and this twin8 reads version {FORMAT_VERSION}"
+        )
+    _check_keys(document, ("version", "target", "entries"))
+    if document["target"] != target.arch:
+        raise ValueError(f"it is for {document['target']!r}, but the device is {target.arch}")
+    if not isinstance(document["entries"], list):
+        raise ValueError('"entries" must be a list')
+    entries = []
+    for number, fields in enumerate(document["entries"], start=1):
+        try:
+            entries.append(_entry(fields, target))
+        except ValueError as error:
+            raise ValueError(f"entry {number}: {error}") from None
+    return tuple(entries)
+
+
+def _entry(fields: Any, target: Target) -> Entry:
+    _check_keys(fields, ("op", *_NUMBERS), ("source",))
+    if fields["op"] != _OP:
+        raise ValueError(f'op must be "{_OP}", got {json.dumps(fields["op"])}')
+    input_bytes, least, *parameters = (_whole_number(fields, key) for key in _NUMBERS)
+    if input_bytes not in (2, 4):
+        raise ValueError(f"input_bytes must be 2 or 4, got {input_bytes}")
+    config = TileConfig(*parameters)
+    if fault := config.fault(input_bytes, target):
+        raise ValueError(fault)
+    return Entry(input_bytes, least, config, str(fields.get("source", "edited by hand")))
+
+
+def _whole_number(fields: _Fields, key: str) -> int:
+    value = fields[key]
+    if type(value) not in (int, float) or value < 0 or value % 1 != 0:
+        raise ValueError(f"{key} must be a whole number, 0 or more, got {json.dumps(value)}")
+    return int(value)

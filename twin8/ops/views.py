@@ -1,0 +1,88 @@
+"""A strided tensor as the matrix that kernels read: `View` in input.cuh."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from twin8.backends.arguments import Param
+
+WIDEST_LOAD = 16
+
+
+class Dim(NamedTuple):
+    size: int
+    stride: int
+
+
+class Layout(NamedTuple):
+    """All that a plan may know about a tensor's place in memory."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    element_bytes: int
+    misalignment: int = 0  # of its first element, modulo WIDEST_LOAD
+
+    def as_matrix(self) -> "View":
+        """The last dimension as columns, and the others as rows."""
+        *leading, last = list(map(Dim, self.shape, self.strides)) or [Dim(1, 1)]
+        return View(self, last, _merged(leading) or (Dim(1, 0),))
+
+    def in_order(self) -> "View":
+        """The elements in their logical order, in the longest rows that the strides allow."""
+        return self._view(map(Dim, self.shape, self.strides))
+
+    def in_any_order(self) -> "View":
+        """Every element at least once, in the order of memory: enough for a maximum."""
+        dims = [Dim(n, step) for n, step in zip(self.shape, self.strides, strict=True) if step]
+        return self._view(sorted(dims, key=lambda dim: -dim.stride))
+
+    def _view(self, dims: Iterable[Dim]) -> "View":
+        if 0 in self.shape:
+            return View(self, Dim(0, 1), ())
+        cols, *rows = _merged(dims) or (Dim(1, 1),)
+        return View(self, cols, tuple(rows))
+
+
+class View(NamedTuple):
+    layout: Layout
+    col_dim: Dim
+    row_dims: tuple[Dim, ...]  # innermost first
+
+    @property
+    def rows(self) -> int:
+        return math.prod(dim.size for dim in self.row_dims)
+
+    @property
+    def cols(self) -> int:
+        return self.col_dim.size
+
+    @property
+    def is_column_major(self) -> bool:
+        return [dim.stride for dim in self.row_dims] == [1] and self.col_dim.stride != 1
+
+    def transposed(self) -> "View":
+        (row_dim,) = self.row_dims
+        return View(self.layout, row_dim, (self.col_dim,))
+
+    def is_aligned(self, load_bytes: int) -> bool:
+        steps = (dim.stride * self.layout.element_bytes for dim in self.row_dims)
+        starts_fit = all(step % load_bytes == 0 for step in (self.layout.misalignment, *steps))
+        return self.col_dim.stride == 1 and starts_fit
+
+    def param(self) -> Param:
+        return Param(f"{4 + 2 * len(self.row_dims)}q", 8)
+
+    def values(self, load_bytes: int) -> tuple[int, ...]:
+        dims = (number for dim in (self.col_dim, *self.row_dims) for number in dim)
+        return (self.rows, self.is_aligned(load_bytes), *dims)
+
+
+def _merged(outermost_first: Iterable[Dim]) -> tuple[Dim, ...]:
+    """The same walk through memory in the fewest dimensions, innermost first."""
+    merged: list[Dim] = []
+    for dim in reversed([dim for dim in outermost_first if dim.size != 1]):
+        if merged and dim.stride == merged[-1].size * merged[-1].stride:
+            merged[-1] = Dim(merged[-1].size * dim.size, merged[-1].stride)
+        else:
+            merged.append(dim)
+    return tuple(merged)
