@@ -10,6 +10,11 @@ from twin8.common.formats import ENCODINGS
 AMD_ARCHS = ("gfx90a", "gfx942", "gfx950")
 OLDEST_SM = 80
 FIRST_FP8_SM = 89
+RUN_ON_HARDWARE = ("sm_90",)
+
+
+class UnknownTargetError(ValueError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -17,11 +22,12 @@ class Target:
     arch: str  # "sm_90", "gfx942"
     units: int = 128  # SMs or CUs; only plans depend on it, never compiled code
     card: str = ""
+    emulated: bool = False
 
     def __post_init__(self) -> None:
         sm = re.fullmatch(r"sm_([1-9][0-9]{1,2})", self.arch)
         if not (self.arch in AMD_ARCHS or (sm and int(sm[1]) >= OLDEST_SM)):
-            raise ValueError(
+            raise UnknownTargetError(
                 f"twin8 has no kernels for {self.arch!r}: the targets are sm_{OLDEST_SM} and later "
                 f"(such as sm_90), {', '.join(AMD_ARCHS)}"
             )
@@ -29,6 +35,11 @@ class Target:
     @property
     def is_amd(self) -> bool:
         return self.arch in AMD_ARCHS
+
+    @property
+    def is_unproven(self) -> bool:
+        """Whether it is hardware that twin8's tests have never run on."""
+        return not self.emulated and self.arch not in RUN_ON_HARDWARE
 
     @property
     def sm(self) -> int:

@@ -1,4 +1,4 @@
-// Types and memory access that every platform shares.
+// Types and helpers that every platform shares.
 #pragma once
 
 namespace twin8 {
@@ -10,7 +10,6 @@ using i64 = long long;
 }  // namespace twin8
 
 #define TWIN8_DEVICE __attribute__((device, always_inline)) inline
-#define TWIN8_SHARED __attribute__((shared))
 #define TWIN8_UNROLL _Pragma("unroll")
 
 namespace twin8 {
@@ -20,23 +19,6 @@ template <int N>
 struct alignas(4 * N) Words {
   u32 word[N];
 };
-
-// The block's one instance of T in shared memory, uninitialized.
-template <class T>
-TWIN8_DEVICE T& shared() {
-  TWIN8_SHARED T storage;
-  return storage;
-}
-
-template <class T>
-TWIN8_DEVICE T load(const void* address) {
-  return *static_cast<const T*>(address);
-}
-
-template <class T>
-TWIN8_DEVICE void store(void* address, const T& value) {
-  *static_cast<T*>(address) = value;
-}
 
 template <class T>
 TWIN8_DEVICE T smaller(T a, T b) {

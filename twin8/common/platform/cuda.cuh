@@ -1,7 +1,9 @@
 // The platform on NVIDIA GPUs, sm_80 and later.
 #pragma once
 
+#if !defined(TWIN8_HOST)
 #include "ptx.cuh"
+#endif
 
 #define TWIN8_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
 

@@ -1,0 +1,66 @@
+// The gfx942 builtins that hip.cuh uses, as the MI300 ISA guide describes their instructions.
+#pragma once
+
+#define __gfx942__ 1
+#define _Float16 ::twin8::host::Half
+
+namespace twin8::host::amd {
+
+constexpr u32 kLanes = 64;
+
+// In the default mode nothing saturates: overflow, Inf and NaN all give 0x80.
+inline u32 fnuz_code(float value, int mantissa_bits, int bias) {
+  if (!__builtin_isfinite(value)) return 0x80;
+  const u32 code = nearest_code(__builtin_fabsf(value), mantissa_bits, bias);
+  if (code > 0x7F) return 0x80;
+  return code != 0 && value < 0 ? code | 0x80 : code;
+}
+
+template <int kMantissaBits, int kBias>
+int cvt_pk(float low, float high, u32 old, bool upper_half) {
+  const u32 pair = fnuz_code(low, kMantissaBits, kBias) | fnuz_code(high, kMantissaBits, kBias) << 8;
+  return upper_half ? (old & 0xFFFF) | pair << 16 : (old & 0xFFFF0000u) | pair;
+}
+
+// Given a NaN it returns the least of the numbers, and so loses the NaN.
+inline float med3(float a, float b, float c) {
+  if (a != a || b != b || c != c) return __builtin_fminf(__builtin_fminf(a, b), c);
+  return larger(smaller(a, b), smaller(larger(a, b), c));
+}
+
+inline u32 perm(u32 high, u32 low, u32 selectors) {
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i) {
+    const u32 selector = selectors >> 8 * i & 0xFF;
+    u32 byte = selector == 12 ? 0 : 0xFF;
+    if (selector < 8) byte = byte_of_pair(low, high, selector);
+    else if (selector < 12) byte = byte_of_pair(low, high, 2 * (selector - 8) + 1) >> 7 ? 0xFF : 0;
+    result |= byte << 8 * i;
+  }
+  return result;
+}
+
+inline u32 alignbyte(u32 high, u32 low, u32 first) {
+  return (u64(high) << 32 | low) >> 8 * (first & 3);
+}
+
+inline int ds_bpermute(u32 byte_address, int value) {
+  return from_every_lane(value)[byte_address / 4 % kLanes];
+}
+
+}  // namespace twin8::host::amd
+
+#define __builtin_amdgcn_workitem_id_x() ::twin8::host::machine->thread
+#define __builtin_amdgcn_workgroup_id_x() ::twin8::host::machine->block
+#define __builtin_amdgcn_fence(order, scope)
+#define __builtin_amdgcn_s_barrier() ::twin8::host::machine->barrier()
+#define __builtin_amdgcn_cvt_pk_fp8_f32 ::twin8::host::amd::cvt_pk<3, 8>
+#define __builtin_amdgcn_cvt_pk_bf8_f32 ::twin8::host::amd::cvt_pk<2, 16>
+#define __builtin_amdgcn_fmed3f ::twin8::host::amd::med3
+#define __builtin_amdgcn_perm ::twin8::host::amd::perm
+#define __builtin_amdgcn_alignbyte ::twin8::host::amd::alignbyte
+#define __builtin_amdgcn_ds_bpermute ::twin8::host::amd::ds_bpermute
+#define __builtin_nontemporal_store(value, address) \
+  ::twin8::store(address, __builtin_bit_cast(::twin8::Words<sizeof(value) / 4>, value))
+#define __hip_atomic_fetch_max(address, value, order, scope) \
+  ::twin8::host::raise_integer(address, value)

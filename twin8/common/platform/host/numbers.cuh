@@ -1,0 +1,34 @@
+// Small floats by plain arithmetic. This shares nothing with the kernels' own software routine.
+#pragma once
+
+namespace twin8::host {
+
+// The code of the small float nearest to a finite `magnitude`, ties to even, as if the exponent
+// had no upper limit: the caller decides what an overflow becomes.
+inline u32 nearest_code(float magnitude, int mantissa_bits, int bias) {
+  const int exponent = magnitude == 0 ? 1 - bias : larger(__builtin_ilogbf(magnitude), 1 - bias);
+  const u32 steps = __builtin_nearbyint(__builtin_ldexp(magnitude, mantissa_bits - exponent));
+  return (u32(exponent + bias - 1) << mantissa_bits) + steps;
+}
+
+struct Half {
+  u16 bits;
+
+  operator float() const {
+    const int exponent = bits >> 10 & 31, mantissa = bits & 1023;
+    const float special = mantissa ? __builtin_nanf("") : __builtin_inff();
+    const float finite = __builtin_ldexpf(mantissa + (exponent ? 1024 : 0), larger(exponent, 1) - 25);
+    return __builtin_copysignf(exponent == 31 ? special : finite, bits >> 15 ? -1.0f : 1.0f);
+  }
+};
+
+inline u32 byte_of_pair(u32 low, u32 high, u32 index) {
+  return (u64(high) << 32 | low) >> 8 * index & 0xFF;
+}
+
+// Blocks run one after another, so this needs no atomic instruction.
+inline void raise_integer(int* address, int value) {
+  store(address, larger(load<int>(address), value));
+}
+
+}  // namespace twin8::host

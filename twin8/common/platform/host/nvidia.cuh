@@ -1,0 +1,67 @@
+// The CUDA intrinsics that cuda.cuh uses and the instructions of ptx.cuh, as the PTX ISA
+// describes them.
+#pragma once
+
+#define __global__
+#define __launch_bounds__(...)
+#define threadIdx (::twin8::Index{::twin8::host::machine->thread})
+#define blockIdx (::twin8::Index{::twin8::host::machine->block})
+
+namespace twin8 {
+
+struct Index {
+  u32 x;
+};
+
+inline void __syncthreads() { host::machine->barrier(); }
+inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
+inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float fabsf(float value) { return __builtin_fabsf(value); }
+inline float fminf(float a, float b) { return __builtin_fminf(a, b); }
+inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
+inline void atomicMax(int* address, int value) { host::raise_integer(address, value); }
+
+inline u32 __reduce_max_sync(u32 lanes, u32 value) {
+  const u32* of_lane = host::from_every_lane(value);
+  for (int lane = 0; lane < 32; ++lane) {
+    if (lanes >> lane & 1) value = larger(value, of_lane[lane]);
+  }
+  return value;
+}
+
+inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i) result |= host::byte_of_pair(low, high, selectors >> 4 * i & 7) << 8 * i;
+  return result;
+}
+
+inline u32 __funnelshift_r(u32 low, u32 high, u32 bits) {
+  return (u64(high) << 32 | low) >> (bits & 31);
+}
+
+namespace ptx {
+
+inline u32 saturated_code(float value, int mantissa_bits, int bias, u32 largest) {
+  if (value != value) return 0x7F;
+  const u32 code =
+      __builtin_isinf(value) ? largest : host::nearest_code(fabsf(value), mantissa_bits, bias);
+  return smaller(code, largest) | (__builtin_signbit(value) ? 0x80 : 0);
+}
+
+inline u16 cvt_e4m3x2(float high, float low) {
+  return saturated_code(high, 3, 7, 0x7E) << 8 | saturated_code(low, 3, 7, 0x7E);
+}
+
+inline u16 cvt_e5m2x2(float high, float low) {
+  return saturated_code(high, 2, 15, 0x7B) << 8 | saturated_code(low, 2, 15, 0x7B);
+}
+
+inline float cvt_f32_f16(u16 half) { return host::Half{half}; }
+
+inline float max_nan(float a, float b) {
+  return a != a || b != b ? __uint_as_float(0x7FFFFFFF) : larger(a, b);
+}
+
+}  // namespace ptx
+}  // namespace twin8
