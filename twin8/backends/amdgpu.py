@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from twin8.backends import rocm
-from twin8.backends.interface import CodeObject, Compiler, Resources
+from twin8.backends.interface import CodeObject, GpuCompiler, Resources
 from twin8.common.errors import KernelError, SetupError
 from twin8.common.target import Target
 
@@ -28,7 +28,7 @@ extern "C" __attribute__((device, used)) const char version[] = "<<" TEXT(HIP_VE
 """
 
 
-def compiler_for(target: Target) -> Compiler:
+def compiler_for(target: Target) -> GpuCompiler:
     version, _ = _hiprtc_version()
     if version >= _FIRST_HIP[target.arch]:
         return Hiprtc(target)

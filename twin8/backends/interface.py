@@ -37,9 +37,12 @@ class Compiler(Protocol):
     name: str  # with its version, for people
     build: str  # whatever else tells two compilers of that name apart
     flags: tuple[str, ...]
-    suffix: str  # of a code object's file
 
     def compile(self, source: str) -> CodeObject: ...
+
+
+class GpuCompiler(Compiler, Protocol):
+    suffix: str  # of a code object's file
 
     def resources(self, code: CodeObject) -> Resources: ...
 

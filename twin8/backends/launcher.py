@@ -39,7 +39,7 @@ class Device:
 
 
 class Launcher:
-    """A launch made ready on a device. Call it with the kernel's tensors; None is a null pointer."""
+    """A launch made ready on a device. Call it with the kernel's tensors; None is null."""
 
     __slots__ = ("_arguments", "_blocks", "_function", "_launch", "_values")
 

@@ -5,20 +5,32 @@ that the kernel uses, and not on where the package lies.
 """
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from twin8.backends.interface import KernelSpec
 from twin8.common.target import Target
 
-KERNELS = Path(__file__).parent.parent / "common" / "kernels"
+COMMON = Path(__file__).parent.parent / "common"
 
 _INCLUDE = re.compile(r'#include "([^"]+)"')
 
 
 def kernel_source(spec: KernelSpec, target: Target) -> str:
-    defines = [("TWIN8_AMD" if target.is_amd else "TWIN8_NVIDIA", 1), *spec.defines]
-    lines = [f"#define {name} {value}" for name, value in defines]
-    return "\n".join(lines + _inlined(KERNELS / spec.path, set())) + "\n"
+    vendor = "TWIN8_AMD" if target.is_amd else "TWIN8_NVIDIA"
+    defines = [(vendor, 1), ("TWIN8_ENTRY", spec.name), *spec.defines]
+    # The preprocessor would skip these. Left out, an edit to them costs this target no rebuild.
+    unused = [
+        "cuda.cuh" if target.is_amd else "hip.cuh",
+        *([] if target.emulated else ["host.cuh"]),
+    ]
+    text = joined(COMMON / "kernels" / spec.path, without=[COMMON / "platform" / n for n in unused])
+    return "".join(f"#define {name} {value}\n" for name, value in defines) + text
+
+
+def joined(*paths: Path, without: Iterable[Path] = ()) -> str:
+    seen = {path.resolve() for path in without}
+    return "".join(f"{line}\n" for path in paths for line in _inlined(path, seen))
 
 
 def _inlined(path: Path, seen: set[Path]) -> list[str]:

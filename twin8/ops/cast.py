@@ -5,14 +5,14 @@ import functools
 import torch
 
 from twin8.backends.devices import device_for, stores_fnuz
-from twin8.backends.launcher import Device, Launcher
+from twin8.backends.launcher import Device
 from twin8.common.formats import Format, resolve_format
 from twin8.common.tensor import Fp8Tensor, Scaling, checked_scaling, matrix_shape, unchecked
-from twin8.ops import checks, tuning
-from twin8.ops.cast_plan import CastProblem, plan
+from twin8.ops import checks, conformance, tuning
+from twin8.ops.cast_launch import PreparedCast, problem_of
+from twin8.ops.cast_plan import CastProblem
 from twin8.ops.reference import cast as reference
 from twin8.ops.registry import define_op
-from twin8.ops.views import WIDEST_LOAD, Layout
 
 Tensor = torch.Tensor
 
@@ -81,39 +81,6 @@ def _op_arguments(
     return x, stored.dtype, stored.max, scale, amax
 
 
-class PreparedCast:
-    """A cast of one layout, planned and loaded, so that a call only allocates and launches."""
-
-    def __init__(self, device: Device, problem: CastProblem, table: tuning.Table) -> None:
-        self.plan = plan(problem, device.target, table)
-        self._amax = Launcher(device, self.plan.amax) if self.plan.amax else None
-        self._partials = self.plan.amax.blocks if self.plan.amax else 0
-        self._cast = Launcher(device, self.plan.cast)
-        self._dtype, self._shape = problem.fmt.dtype, problem.layout.shape
-        self._transposed_shape = matrix_shape(self._shape)[::-1] if problem.transpose else None
-
-    def __call__(self, x: Tensor, scale: Tensor | None, amax: Tensor | None) -> tuple[Tensor, ...]:
-        q, qt = x.new_empty(self._shape, dtype=self._dtype), None
-        if self._transposed_shape:
-            qt = q.new_empty(self._transposed_shape)
-        scale_out = x.new_empty((), dtype=torch.float32)
-        if self._amax:
-            scale = scale_out.new_empty(self._partials)
-            self._amax(x, scale)
-        if self.plan.tile is None:
-            self._cast(x, q, scale, scale_out, amax)
-        elif self.plan.swapped:
-            self._cast(x, qt, q, scale, scale_out, amax)
-        else:
-            self._cast(x, q, qt, scale, scale_out, amax)
-        return (q, scale_out) if qt is None else (q, qt, scale_out)
-
-
-def problem_of(x: Tensor, fmt: Format, measured: bool, transpose: bool) -> CastProblem:
-    layout = Layout(tuple(x.shape), x.stride(), x.itemsize, x.data_ptr() % WIDEST_LOAD)
-    return CastProblem(layout, x.dtype, fmt, measured, transpose)
-
-
 @functools.lru_cache(maxsize=4096)
 def _prepared(device: Device, problem: CastProblem) -> PreparedCast:
     return PreparedCast(device, problem, tuning.table_for(device.target))
@@ -130,7 +97,12 @@ def _run(
     fmt, device = Format(dtype, limit), device_for(x.device)
     if device is None:
         return (reference.cast_transpose if transpose else reference.quantize)(x, fmt, scale, amax)
-    return _prepared(device, problem_of(x, fmt, scale is None, transpose))(x, scale, amax)
+    problem = problem_of(x, fmt, scale is None, transpose)
+    cast = _prepared(device, problem)
+    if cast.unchecked and not conformance.is_capturing(x.device):
+        conformance.check_first_use(device, x.device, conformance.case_like(problem, cast.plan))
+        cast.unchecked = False
+    return cast(x, scale, amax)
 
 
 def _fake(transpose: bool, x: Tensor, dtype: torch.dtype, *_: object) -> tuple[Tensor, ...]:

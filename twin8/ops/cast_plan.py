@@ -57,7 +57,9 @@ def plan(problem: CastProblem, target: Target, table: Table) -> CastPlan:
         view = view.transposed()
     tuned = _tuned_config(view, target, table)
     tile, exact = tuned or general_config(view.layout.element_bytes, target), tuned is not None
-    return CastPlan(amax, _tile_launch(problem, view, rule, target, tile, exact), tile, exact, swapped)
+    return CastPlan(
+        amax, _tile_launch(problem, view, rule, target, tile, exact), tile, exact, swapped
+    )
 
 
 def _tuned_config(view: View, target: Target, table: Table) -> TileConfig | None:

@@ -13,7 +13,7 @@ def quantize(
     x: Tensor, fmt: Format, scale: Tensor | None = None, amax: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     real = x.float().contiguous()
-    peak = real.abs().amax() if real.numel() else real.new_zeros(())
+    peak = x.abs().amax().float() if real.numel() else real.new_zeros(())
     # Divisors are tensors: on a GPU, torch turns division by a number into a multiplication.
     if scale is None:
         scale = peak.clamp(min=LEAST_AMAX) / real.new_full((), fmt.max)
@@ -21,7 +21,7 @@ def quantize(
         scale = scale.reshape(()) * given_scale_factor(fmt)
     scaled = (real * (real.new_ones(()) / scale)).clamp_(-fmt.max, fmt.max)
     codes = scaled.to(fmt.dtype).view(torch.uint8)
-    codes.masked_fill_(scaled.isnan() | real.isinf(), ENCODINGS[fmt.dtype].nan_code)
+    codes.masked_fill_(scaled.isnan() | x.isinf(), ENCODINGS[fmt.dtype].nan_code)
     if amax is not None and real.numel():
         amax.copy_(torch.maximum(amax, peak))
     return codes.view(fmt.dtype), scale

@@ -1,21 +1,42 @@
-"""Which tile a problem gets: from the shipped table of its target, else from a heuristic."""
+"""Which tile a problem gets: by the user's file, else the shipped table, else a heuristic."""
 
 import functools
 import os
+import re
 from pathlib import Path
 
+from twin8.common.files import user_directory
 from twin8.common.target import Target
-from twin8.ops.tiles import heuristic_config
+from twin8.ops.tiles import TileConfig, heuristic_config
 from twin8.ops.tuning.table import Entry, Table, read_entries
 
-__all__ = ["Entry", "Table", "shipped_table", "table_for"]
+__all__ = ["Entry", "Table", "forced", "shipped_table", "table_for", "user_file"]
 
 GENERAL_ONLY = Table((), "none: TWIN8_TUNED=0 forces the general configuration")
 
 
 @functools.cache
 def table_for(target: Target) -> Table:
-    return GENERAL_ONLY if os.environ.get("TWIN8_TUNED") == "0" else shipped_table(target)
+    if os.environ.get("TWIN8_TUNED") == "0":
+        return GENERAL_ONLY
+    shipped, path = shipped_table(target), user_file(target)
+    if not os.path.exists(path):
+        return shipped
+    return Table(
+        read_entries(path, target) + shipped.entries, f"{path}, then {shipped.description}"
+    )
+
+
+def user_file(target: Target) -> Path:
+    """One file a model of card, so that a mixed fleet can share a home folder."""
+    card = "-".join(re.findall(r"[a-z0-9]+", target.card.lower()))
+    folder = user_directory("TWIN8_TUNING_DIR", "XDG_CONFIG_HOME", ".config")
+    return folder / f"{target.arch}-{target.units}-{card}.json"
+
+
+def forced(input_bytes: int, config: TileConfig | None) -> Table:
+    """A table that offers one configuration, or for None only the general one."""
+    return Table((Entry(input_bytes, 0, config, "forced"),), "forced") if config else GENERAL_ONLY
 
 
 def shipped_table(target: Target) -> Table:
