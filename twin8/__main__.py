@@ -1,0 +1,5 @@
+import sys
+
+from twin8.cli import main
+
+sys.exit(main())

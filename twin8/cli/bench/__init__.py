@@ -1,0 +1,63 @@
+"""Check an op's results, then time it beside its peers and a copy of the same bytes."""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+
+from twin8.backends.devices import device_for
+from twin8.cli import info
+from twin8.cli.bench import cast
+from twin8.cli.bench.inputs import read_matrices
+from twin8.cli.console import UsageError, best_device, check_writable, writing
+from twin8.common.files import write_atomically
+
+_REPORT_VERSION = 1
+_OPS = ("cast-transpose", "quantize")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "op", nargs="?", default=_OPS[0], choices=_OPS, type=lambda name: name.replace("_", "-")
+    )
+    data = parser.add_mutually_exclusive_group()
+    data.add_argument(
+        "--input", type=Path, metavar="FILE.safetensors", help="use this file's matrices"
+    )
+    data.add_argument(
+        "--full",
+        action="store_true",
+        help="add other dtypes, measured scales, odd shapes and, on a GPU, the costs on the host",
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+
+
+def run(options: argparse.Namespace) -> int:
+    where = best_device()
+    workloads, notes = cast.random_workloads(where, options.full), []
+    if options.input:
+        matrices, note = read_matrices(options.input)
+        workloads, notes = [cast.Workload(*matrix) for matrix in matrices], [note]
+    if options.json:
+        if options.json.suffix == ".safetensors" or _same_file(options.json, options.input):
+            raise UsageError(f"--json would overwrite {options.json}; did you mean --input?")
+        check_writable(options.json)
+
+    device = device_for(where)
+    name = torch.cuda.get_device_name(where) if where.type == "cuda" else "the CPU"
+    print(f"{options.op} on {name}, by {'its kernels' if device else 'the PyTorch reference'}")
+    results, table = cast.measure(options.op == "cast-transpose", workloads, where, options.full)
+    print("\n".join([table, *notes]))
+
+    if options.json:
+        machine = dict(info.software_facts() + info.device_facts(where))
+        del machine["cache"]
+        report = {"version": _REPORT_VERSION, "op": options.op, "machine": machine, **results}
+        with writing(options.json):
+            write_atomically(options.json, json.dumps(report, indent=1).encode() + b"\n")
+    return 0
+
+
+def _same_file(path: Path, other: Path | None) -> bool:
+    return other is not None and path.exists() and path.samefile(other)

@@ -1,0 +1,57 @@
+"""Build every kernel for a target into the cache, with no device, and show its resources."""
+
+import argparse
+from pathlib import Path
+
+from twin8.backends import cache
+from twin8.backends.devices import compiler_for
+from twin8.backends.interface import KernelSpec
+from twin8.cli.console import build_all, check_writable, format_table, writing
+from twin8.common.files import write_atomically
+from twin8.common.target import Target
+from twin8.ops import conformance, tuning
+
+_LABELS = {
+    "INPUT": "{}",
+    "ENCODING": "{}",
+    "ROW_DIMS": "dims{}",
+    "LOAD_BYTES": "load{}",
+    "STORE_BYTES": "store{}",
+    "WAVES": "waves{}",
+    "TILE_COLS": "cols{}",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", required=True, help="gfx942, gfx950, gfx90a, sm_80, sm_90, ...")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="also write each code object here")
+
+
+def run(options: argparse.Namespace) -> int:
+    target = Target(options.target)
+    compiler = compiler_for(target)
+    if options.out:
+        check_writable(options.out / "kernel")
+    rows = []
+    for spec, code in build_all(every_kernel(target), target, compiler).items():
+        rows.append((label(spec), *compiler.resources(code)))
+        if options.out:
+            path = options.out / f"{label(spec)}.{target.arch}.{compiler.suffix}"
+            with writing(path):
+                write_atomically(path, code.binary)
+    print(format_table(("kernel", "registers", "shared bytes", "spill bytes"), sorted(rows)))
+    print(f"\n{len(rows)} kernels for {target.arch} by {compiler.name}; cache: {cache.directory()}")
+    return 0
+
+
+def every_kernel(target: Target) -> list[KernelSpec]:
+    cases = conformance.cases(target, tuning.shipped_table(target))
+    return list(dict.fromkeys(spec for c in cases for spec in conformance.kernels_of(c, target)))
+
+
+def label(spec: KernelSpec) -> str:
+    defines = dict(spec.defines)
+    parts = [
+        form.format(defines[name]).lower() for name, form in _LABELS.items() if name in defines
+    ]
+    return "-".join([spec.name, *parts, *["general"] * (defines.get("EXACT") == 0)])

@@ -1,0 +1,146 @@
+"""Measure tile configurations on this GPU, and save the winners to override the shipped table."""
+
+import argparse
+import functools
+import itertools
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from twin8.backends.devices import device_for
+from twin8.backends.launcher import Device
+from twin8.cli.console import (
+    UsageError,
+    best_device,
+    build_all,
+    check_writable,
+    format_table,
+    progress,
+    writing,
+)
+from twin8.cli.timing import cold_copies, time_in_turns
+from twin8.common.errors import KernelError
+from twin8.common.files import write_atomically
+from twin8.common.formats import resolve_format
+from twin8.common.target import Target, computes_in_fnuz
+from twin8.ops import conformance, tuning
+from twin8.ops.cast_launch import PreparedCast, problem_of
+from twin8.ops.reference import cast as reference
+from twin8.ops.tiles import TileConfig
+from twin8.ops.tuning.table import entries_as_text
+
+Shape = tuple[int, int]
+Times = Mapping[TileConfig, float]
+
+# By the least elements an SM or CU, the shapes that stand for tensors of that size.
+_SIZE_CLASSES: dict[int, tuple[Shape, ...]] = {
+    2**19: ((16384, 8192), (8192, 28672), (28672, 4096)),
+    2**15: ((2048, 12288), (256, 65536), (65536, 128), (4096, 4096)),
+    0: ((768, 1024), (1024, 2048)),
+}
+_DTYPES = (torch.bfloat16, torch.float32)  # fp16 moves as bf16 does
+_BANDS = (1, 8, 64)
+_MOST_TILES_A_CLASS = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", help="write here, not where twin8 looks for the table"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    where = best_device()
+    device = device_for(where)
+    if device is None:
+        reason = (
+            "TWIN8_KERNELS=0 turns the kernels off" if where.type == "cuda" else "none was found"
+        )
+        raise UsageError(f"tuning needs kernels on a GPU, and {reason}")
+    target = device.target
+    path = options.out or tuning.user_file(target)
+    check_writable(path)
+
+    entries, source = [], f"measured on {target.card}"
+    for dtype in _DTYPES:
+        configs = _verified(candidates(dtype.itemsize, target), dtype, device, where)
+        for least, shapes in progress(_SIZE_CLASSES.items(), f"timing {dtype}"):
+            times = [_times(configs, shape, dtype, device, where) for shape in shapes]
+            winners = choose(times, dtype.itemsize, target)
+            entries += [tuning.Entry(dtype.itemsize, least, config, source) for config in winners]
+
+    header = ("input_bytes", "min_elements_per_unit", *TileConfig._fields)
+    print(format_table(header, [(*entry[:2], *entry.config) for entry in entries], left=0))
+    with writing(path):
+        if path.exists():  # it may hold edits
+            write_atomically(path.with_name(path.name + ".bak"), path.read_bytes())
+            print(f"Kept the earlier file as {path}.bak")
+        write_atomically(path, entries_as_text(entries, target).encode())
+    print(f"Wrote {path}")
+    return 0
+
+
+def candidates(input_bytes: int, target: Target) -> list[TileConfig]:
+    grid = itertools.product((8, 16), (4, 8, 16), (128, 256, 512, 1024), (64, 128, 256))
+    configs = (TileConfig(load, store, n // target.wave, cols, 1) for load, store, n, cols in grid)
+    return [
+        config
+        for config in configs
+        if not config.fault(input_bytes, target)
+        and 64 <= config.tile_rows(input_bytes, target) <= 256
+    ]
+
+
+def choose(times: Sequence[Times], input_bytes: int, target: Target) -> list[TileConfig]:
+    """The fastest configuration over some shapes, then the fastest for what it does not divide."""
+
+    def slowdown(config: TileConfig) -> float:
+        return statistics.geometric_mean(t[config] / min(t.values()) for t in times if config in t)
+
+    def divides(first: TileConfig, second: TileConfig) -> bool:
+        rows = (config.tile_rows(input_bytes, target) for config in (first, second))
+        return next(rows) <= next(rows) and first.tile_cols <= second.tile_cols
+
+    winners: list[TileConfig] = []
+    for config in sorted({config: None for t in times for config in t}, key=slowdown):
+        if not any(divides(winner, config) for winner in winners):
+            winners.append(config)
+    return winners[:_MOST_TILES_A_CLASS]
+
+
+def _verified(
+    configs: list[TileConfig], dtype: torch.dtype, device: Device, where: torch.device
+) -> list[TileConfig]:
+    target = device.target
+    fmt = resolve_format("e4m3", computes_in_fnuz(target.arch))
+    cases = [conformance.Case(dtype, fmt, False, True, config) for config in configs]
+    specs = (spec for case in cases for spec in conformance.kernels_of(case, target))
+    build_all(specs, target, device.compiler)
+    for case in cases:
+        if fault := conformance.mismatch(case, device, where):
+            raise KernelError(f"{case}: {fault}. Nothing was written; run `twin8 selftest`.")
+    return [config._replace(band=band) for config in configs for band in _BANDS]
+
+
+def _times(
+    configs: list[TileConfig], shape: Shape, dtype: torch.dtype, device: Device, where: torch.device
+) -> Times:
+    fmt = resolve_format("e4m3", computes_in_fnuz(device.target.arch))
+    inputs = cold_copies(torch.randn(shape, dtype=dtype, device=where))
+    scale, amax = torch.full((), 0.02, device=where), torch.zeros((), device=where)
+    problem = problem_of(inputs[0], fmt, measured=False, transpose=True)
+    expected = reference.cast_transpose(inputs[0], fmt, scale)
+    contenders = {}
+    for config in configs:
+        cast = PreparedCast(device, problem, tuning.forced(dtype.itemsize, config))
+        if not cast.plan.exact:
+            continue
+        results = cast(inputs[0], scale, amax)
+        if fault := conformance.first_difference(("q", "qt", "scale"), results, expected):
+            raise KernelError(f"{config} at {list(shape)}: {fault}. Nothing was written.")
+        for result in results[:2]:
+            result.view(torch.uint8).zero_()  # the next candidate gets this memory
+        contenders[config] = (functools.partial(cast, scale=scale, amax=amax), inputs)
+    return time_in_turns(contenders, rounds=5)
