@@ -1,0 +1,75 @@
+"""The ops among PyTorch's own machinery, on every backend."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import twin8
+from tests.support import assert_same, codes
+
+
+def layer(x, scale, amax):
+    q, qt = twin8.cast_transpose(x * 2, scale=scale, amax=amax)
+    return q, qt.dequantize().T + twin8.quantize(x, "e5m2", scale=0.5).dequantize().flatten(0, -2)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("op", ["quantize", "cast_transpose"])
+@pytest.mark.parametrize("with_state", [False, True])
+def test_opcheck(backend, op, with_state):
+    x = backend.randn(3, 40, 24)[:, ::2].requires_grad_()
+    state = (backend.tensor(0.1), backend.tensor(0)) if with_state else (None, None)
+    arguments = (x, *twin8.get_format("e4m3", backend.device), *state)
+    report = torch.library.opcheck(getattr(torch.ops.twin8, op).default, arguments)
+    assert set(report.values()) == {"SUCCESS"}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("measured", [False, True])
+def test_compiles_as_one_graph_for_any_token_count(backend, measured):
+    torch.compiler.reset()
+    # Inductor cannot generate code for every FP8 dtype on a CPU; it is the GPU's that users run.
+    compiler = "inductor" if backend.name in ("gpu", "reference") else "aot_eager"
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=compiler)
+    for tokens in (64, 37):
+        x, scale = backend.randn(2, tokens, 128), None if measured else backend.tensor(0.02)
+        amax, expected_amax = backend.tensor(0), backend.tensor(0)
+        (q, y), (expected_q, expected_y) = compiled(x, scale, amax), layer(x, scale, expected_amax)
+        assert isinstance(q, twin8.Fp8Tensor)
+        assert q.dtype == expected_q.dtype
+        assert torch.equal(codes(q), codes(expected_q))
+        assert_same(amax, expected_amax)
+        torch.testing.assert_close(y, expected_y)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+def test_tracing_keeps_the_kernel(backend, mode):
+    graph = make_fx(lambda x: twin8.cast_transpose(x)[1].data, tracing_mode=mode)(
+        backend.randn(8, 16)
+    )
+    x = backend.randn(8, 16, seed=1)
+    assert "twin8.cast_transpose" in graph.code
+    assert torch.equal(codes(graph(x)), codes(twin8.quantize(x.T)))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_parameter_is_cast_without_a_gradient(backend, mode):
+    weight, amax = torch.nn.Parameter(backend.randn(8, 16)), backend.tensor(0)
+    with mode(), torch.autocast(backend.device.type):
+        q, qt = twin8.cast_transpose(weight, amax=amax)
+    assert not any(t.requires_grad for t in (q.data, qt.data, q.scale, amax))
+    assert amax == weight.abs().max()
+
+
+def test_torchs_defaults_change_nothing(backend):
+    x = backend.randn(8, 16)
+    expected = twin8.quantize(x, scale=0.1)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            q = twin8.quantize(x, scale=0.1)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(codes(q), codes(expected))
+    assert_same(q.scale, expected.scale)

@@ -1,0 +1,53 @@
+import contextlib
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import twin8
+from tests.support import Backend, require_toolchain
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """No test reads the user's tuning file or switches, or fills the user's cache."""
+    base = tmp_path_factory.getbasetemp()
+    shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ.setdefault("TWIN8_CACHE_DIR", str(shared_by_workers / "cache"))
+    os.environ["TWIN8_TUNING_DIR"] = str(base / "no-tuning")
+    for switch in ("TWIN8_TUNED", "TWIN8_KERNELS"):
+        os.environ.pop(switch, None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(
+    params=["reference", "gfx942", "sm_90", pytest.param("gpu", marks=pytest.mark.gpu)],
+    ids=lambda name: name if name in ("reference", "gpu") else f"emulated-{name}",
+)
+def backend(request):
+    """Runs a test on each backend that is present."""
+    name, context = request.param, contextlib.nullcontext()
+    if name not in ("reference", "gpu"):
+        require_toolchain("emulator")
+        context = twin8.emulate(name)
+    with context:
+        yield Backend(name, torch.device("cuda:0" if name == "gpu" else "cpu"))
+
+
+@pytest.fixture
+def emulator():
+    require_toolchain("emulator")
