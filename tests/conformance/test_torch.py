@@ -3,9 +3,11 @@
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import twin8
-from tests.support import assert_same, codes
+from tests.support import assert_same, codes, hex_of
 
 
 def layer(x, scale, amax):
@@ -51,6 +53,43 @@ def test_tracing_keeps_the_kernel(backend, mode):
     x = backend.randn(8, 16, seed=1)
     assert "twin8.cast_transpose" in graph.code
     assert torch.equal(codes(graph(x)), codes(twin8.quantize(x.T)))
+
+
+@pytest.mark.heavy
+def test_export_keeps_the_kernel(backend):
+    class Cast(torch.nn.Module):
+        def forward(self, x):
+            return twin8.quantize(x).data
+
+    program = torch.export.export(Cast(), (backend.tensor([3, 1]),), strict=False)
+    assert hex_of(program.module()(backend.tensor([1, 2]))) == "76 7E"
+
+
+@pytest.mark.parametrize("kind", [TorchFunctionMode, TorchDispatchMode])
+def test_modes_see_the_op(backend, kind):
+    x, seen = backend.randn(4), []
+
+    def record(self, function, types, args=(), kwargs=None):
+        seen.append(function)
+        return function(*args, **(kwargs or {}))
+
+    hook = "__torch_function__" if kind is TorchFunctionMode else "__torch_dispatch__"
+    with type("Spy", (kind,), {hook: record})():
+        twin8.quantize(x)
+    assert torch.ops.twin8.quantize.default in seen
+
+
+@pytest.mark.heavy
+def test_the_profiler_sees_the_op(backend):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        twin8.quantize(backend.randn(4))
+    assert "twin8::quantize" in [event.name for event in profile.events()]
+
+
+def test_tensors_without_memory_of_their_own(backend):
+    assert hex_of(twin8.quantize(torch._efficientzerotensor(2, device=backend.device))) == "00 00"
+    q, qt = twin8.cast_transpose(torch.empty(3, 5, device="meta"))
+    assert (q.shape, qt.shape, qt.device.type) == ((3, 5), (5, 3), "meta")
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

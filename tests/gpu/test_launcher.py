@@ -21,6 +21,7 @@ TMA_TILE = KernelSpec(
     threads=128,
     dynamic_shared_bytes=256 * 128 * 4,
     cluster=2,
+    starts_early=False,
 )
 
 

@@ -1,6 +1,7 @@
 """Kernel arguments, laid out as a C compiler would lay out a struct of them."""
 
 import ctypes
+import functools
 import struct
 import threading
 from collections.abc import Sequence
@@ -35,12 +36,9 @@ class Arguments(threading.local):
             fields += param.fields
         layout = struct.Struct(fields)
         self.size = layout.size
-        self._pack_into = layout.pack_into
         self._buffer = ctypes.create_string_buffer(self.size + _HIGHEST_ALIGNMENT)
-        self._start = -ctypes.addressof(self._buffer) % _HIGHEST_ALIGNMENT
-        self.address = ctypes.addressof(self._buffer) + self._start
+        start = -ctypes.addressof(self._buffer) % _HIGHEST_ALIGNMENT
+        self.pack = functools.partial(layout.pack_into, self._buffer, start)  # takes every field
+        self.address = ctypes.addressof(self._buffer) + start
         self._each = (ctypes.c_void_p * len(params))(*(self.address + o for o in self.offsets))
         self.address_of_each = ctypes.addressof(self._each)
-
-    def pack(self, pointers: Sequence[int], values: Sequence[object]) -> None:
-        self._pack_into(self._buffer, self._start, *pointers, *values)

@@ -1,9 +1,10 @@
 """NVIDIA: NVRTC and the driver, through cuda-python."""
 
+import functools
 import importlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from twin8.common.target import Target
 
 _NEWEST_CUDA = 13
 _FIRST_NVRTC_WITH_A_CACHE = (12, 9)
+_FIRST_DRIVER_TO_CAPTURE_EARLY_STARTS = (12, 3)
+_MOST_CONFIGS = 1024  # kept for each kernel: one takes longer to fill in than a launch
 
 
 def _cuda_major() -> int:
@@ -123,6 +126,7 @@ def check_driver_runs(compiler_version: tuple[int, int], driver_version: tuple[i
 class _Function(NamedTuple):
     handle: Any
     spec: KernelSpec
+    config_for: Callable[[int, int], Any]  # blocks and a stream
 
 
 class CudaRuntime:
@@ -141,6 +145,10 @@ class CudaRuntime:
         self.name = "CUDA driver {}.{}".format(*self.driver_version)
         device = self._check(driver.cuDeviceGet(index), "find the device")
         self._context = self._check(driver.cuDevicePrimaryCtxRetain(device), "open the device")
+        self._context_address = int(self._context)
+        self._can_start_early = (
+            self.target.sm >= 90 and self.driver_version >= _FIRST_DRIVER_TO_CAPTURE_EARLY_STARTS
+        )
 
     def load(self, code: CodeObject, spec: KernelSpec) -> _Function:
         driver, action = self._driver, f"load {spec.name}"
@@ -152,7 +160,8 @@ class CudaRuntime:
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 result = driver.cuFuncSetAttribute(handle, limit, spec.dynamic_shared_bytes)
                 self._check(result, action)
-            return _Function(handle, spec)
+            config_for = functools.lru_cache(_MOST_CONFIGS)(functools.partial(self._config, spec))
+            return _Function(handle, spec, config_for)
         finally:
             driver.cuCtxPopCurrent()
 
@@ -163,40 +172,43 @@ class CudaRuntime:
         arguments: Arguments,
         tensors: Sequence[torch.Tensor | None],
     ) -> None:
-        driver, (handle, spec) = self._driver, function
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
-        # One pointer an argument, not one packed buffer: the driver places a TMA descriptor at an
-        # offset of its own choosing.
-        each = arguments.address_of_each
+        driver, (handle, spec, config_for) = self._driver, function
+        config = config_for(blocks, torch._C._cuda_getCurrentRawStream(self._index))
         # This thread may have no context yet, or another device's.
-        self._check(driver.cuCtxPushCurrent(self._context), "bind the device")
+        foreign = int(driver.cuCtxGetCurrent()[1] or 0) != self._context_address
+        if foreign:
+            self._check(driver.cuCtxPushCurrent(self._context), "bind the device")
         try:
-            if spec.cluster == 1:
-                grid_and_block = (blocks, 1, 1, spec.threads, 1, 1)
-                result = driver.cuLaunchKernel(
-                    handle, *grid_and_block, spec.dynamic_shared_bytes, stream, each, 0
-                )
-            else:
-                result = driver.cuLaunchKernelEx(
-                    self._cluster_launch(spec, blocks, stream), handle, each, 0
-                )
+            # One pointer an argument, not one packed buffer: the driver places a TMA descriptor
+            # at an offset of its own choosing.
+            result = driver.cuLaunchKernelEx(config, handle, arguments.address_of_each, 0)
         finally:
-            driver.cuCtxPopCurrent()
+            if foreign:
+                driver.cuCtxPopCurrent()
         if result[0]:
             self._check(result, f"launch {spec.name}")
 
-    def _cluster_launch(self, spec: KernelSpec, blocks: int, stream: int) -> Any:
-        driver = self._driver
-        cluster = driver.CUlaunchAttribute()
-        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        size = cluster.value.clusterDim
-        size.x, size.y, size.z = spec.cluster, 1, 1
+    def _config(self, spec: KernelSpec, blocks: int, stream: int) -> Any:
+        driver, attributes = self._driver, []
+
+        def attribute(name: str) -> Any:
+            attributes.append(driver.CUlaunchAttribute())
+            attributes[-1].id = getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+            return attributes[-1].value
+
+        if spec.cluster != 1:
+            size = attribute("CLUSTER_DIMENSION").clusterDim
+            size.x, size.y, size.z = spec.cluster, 1, 1
+        if spec.starts_early and self._can_start_early:
+            attribute(
+                "PROGRAMMATIC_STREAM_SERIALIZATION"
+            ).programmaticStreamSerializationAllowed = 1
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = spec.threads, 1, 1
         config.sharedMemBytes = spec.dynamic_shared_bytes
         config.hStream = driver.CUstream(stream)
-        config.attrs, config.numAttrs = [cluster], 1
+        config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
     def _check(self, result: Sequence[Any], action: str) -> Any:

@@ -53,6 +53,10 @@ def device_for(device: torch.device) -> Device | None:
     return _gpu(_index(device)) if device.type == "cuda" else _emulation.device
 
 
+def device_of(tensor: torch.Tensor) -> Device | None:
+    return _gpu(tensor.get_device()) if tensor.is_cuda else _emulation.device
+
+
 def stores_fnuz(device: torch.device) -> bool:
     """Whether portable formats are FNUZ there. torch.compile can trace this."""
     if device.type == "cuda":

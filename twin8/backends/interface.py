@@ -20,6 +20,7 @@ class KernelSpec(NamedTuple):
     threads: int
     dynamic_shared_bytes: int = 0
     cluster: int = 1  # blocks
+    starts_early: bool = True  # it calls await_earlier_kernels() before it touches memory
 
 
 class CodeObject(NamedTuple):

@@ -54,5 +54,5 @@ class Launcher:
         self._launch, self._blocks, self._values = device.runtime.launch, *launch[1:]
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
-        self._arguments.pack([0 if t is None else t.data_ptr() for t in tensors], self._values)
+        self._arguments.pack(*[0 if t is None else t.data_ptr() for t in tensors], *self._values)
         self._launch(self._function, self._blocks, self._arguments, tensors)

@@ -41,7 +41,7 @@ _SIZE_CLASSES: dict[int, tuple[Shape, ...]] = {
     0: ((768, 1024), (1024, 2048)),
 }
 _DTYPES = (torch.bfloat16, torch.float32)  # fp16 moves as bf16 does
-_BANDS = (1, 8, 64)
+_PANELS = (4, 1024)
 _MOST_TILES_A_CLASS = 3
 
 
@@ -121,7 +121,7 @@ def _verified(
     for case in cases:
         if fault := conformance.mismatch(case, device, where):
             raise KernelError(f"{case}: {fault}. Nothing was written; run `twin8 selftest`.")
-    return [config._replace(band=band) for config in configs for band in _BANDS]
+    return [config._replace(panel=panel) for config in configs for panel in _PANELS]
 
 
 def _times(

@@ -37,13 +37,15 @@ class Format(NamedTuple):
     max: float
 
 
+_AS_OCP = {name: Format(dtype, ENCODINGS[dtype].max) for name, dtype in PORTABLE_FORMATS.items()}
+_AS_FNUZ = {name: Format(ENCODINGS[f.dtype].twin, f.max / 2) for name, f in _AS_OCP.items()}
+
+
 def resolve_format(fmt: str | torch.dtype, fnuz_device: bool) -> Format:
     """A portable format is FNUZ at half range on a device that computes in FNUZ, else OCP."""
     if isinstance(fmt, str):
         if fmt in PORTABLE_FORMATS:
-            dtype = PORTABLE_FORMATS[fmt]
-            ocp = ENCODINGS[dtype]
-            return Format(ocp.twin, ocp.max / 2) if fnuz_device else Format(dtype, ocp.max)
+            return (_AS_FNUZ if fnuz_device else _AS_OCP)[fmt]
     elif not isinstance(fmt, torch.dtype):
         raise TypeError(_unknown_format(fmt))
     elif fmt in ENCODINGS:

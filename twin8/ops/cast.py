@@ -4,13 +4,11 @@ import functools
 
 import torch
 
-from twin8.backends.devices import device_for, stores_fnuz
-from twin8.backends.launcher import Device
+from twin8.backends.devices import device_of, stores_fnuz
 from twin8.common.formats import Format, resolve_format
 from twin8.common.tensor import Fp8Tensor, Scaling, checked_scaling, matrix_shape, unchecked
 from twin8.ops import checks, conformance, tuning
-from twin8.ops.cast_launch import PreparedCast, problem_of
-from twin8.ops.cast_plan import CastProblem
+from twin8.ops.cast_launch import PreparedCast, layout_key, problem_of
 from twin8.ops.reference import cast as reference
 from twin8.ops.registry import define_op
 
@@ -70,7 +68,8 @@ def _op_arguments(
     checks.check_input("x", x)
     device = x.device
     stored = resolve_format(fmt, stores_fnuz(device))
-    if checked_scaling(scaling) != "tensor":
+    if not (isinstance(scaling, str) and scaling == "tensor"):
+        checked_scaling(scaling)
         raise ValueError(f'scaling must be "tensor" for a cast, got {scaling!r}')
     if scale is not None:
         scale = checks.scale_tensor(scale, device)
@@ -81,9 +80,8 @@ def _op_arguments(
     return x, stored.dtype, stored.max, scale, amax
 
 
-@functools.lru_cache(maxsize=4096)
-def _prepared(device: Device, problem: CastProblem) -> PreparedCast:
-    return PreparedCast(device, problem, tuning.table_for(device.target))
+_MOST_PREPARED = 4096
+_prepared: dict[tuple[object, ...], PreparedCast] = {}
 
 
 def _run(
@@ -94,14 +92,21 @@ def _run(
     scale: Tensor | None,
     amax: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    fmt, device = Format(dtype, limit), device_for(x.device)
+    device = device_of(x)
     if device is None:
-        return (reference.cast_transpose if transpose else reference.quantize)(x, fmt, scale, amax)
-    problem = problem_of(x, fmt, scale is None, transpose)
-    cast = _prepared(device, problem)
-    if cast.unchecked and not conformance.is_capturing(x.device):
-        conformance.check_first_use(device, x.device, conformance.case_like(problem, cast.plan))
-        cast.unchecked = False
+        run = reference.cast_transpose if transpose else reference.quantize
+        return run(x, Format(dtype, limit), scale, amax)
+    key = (device, layout_key(x), dtype, limit, scale is None, transpose)
+    cast = _prepared.get(key)
+    if cast is None:
+        problem = problem_of(x, Format(dtype, limit), scale is None, transpose)
+        cast = PreparedCast(device, problem, tuning.table_for(device.target))
+        if conformance.passes_first_use(
+            device, x.device, conformance.case_like(problem, cast.plan)
+        ):
+            if len(_prepared) >= _MOST_PREPARED:
+                _prepared.clear()
+            _prepared[key] = cast
     return cast(x, scale, amax)
 
 

@@ -16,9 +16,9 @@ from twin8.ops.views import WIDEST_LOAD, Layout, View
 
 _SCALE_RULE = Param("ffI", 4)
 _TILE_ORDER = Param("III", 4)
-_CHUNKS = 4  # loads in flight a thread, in the kernels without tiles
-_CAST_THREADS = 256
-_AMAX_THREADS = 512
+# For the kernels without tiles. Chunks are the loads that a thread keeps in flight.
+_CAST_THREADS, _CAST_CHUNKS = 512, 4
+_AMAX_THREADS, _AMAX_CHUNKS = 512, 8
 _AMAX_BLOCKS_A_UNIT = 2
 
 Defines = tuple[tuple[str, int | str], ...]
@@ -75,9 +75,12 @@ def _tuned_config(view: View, target: Target, table: Table) -> TileConfig | None
 def _amax_launch(problem: CastProblem, target: Target) -> Launch:
     view = problem.layout.in_any_order()
     chunks = view.rows * ceil_div(view.cols * view.layout.element_bytes, WIDEST_LOAD)
-    useful = min(ceil_div(chunks, _AMAX_THREADS * _CHUNKS), _AMAX_BLOCKS_A_UNIT * target.units)
+    useful = min(ceil_div(chunks, _AMAX_THREADS * _AMAX_CHUNKS), _AMAX_BLOCKS_A_UNIT * target.units)
     blocks = 4 * max(1, ceil_div(useful, 4))  # the cast reads their results in fours
-    defines = (*_reading(problem, view, WIDEST_LOAD, _AMAX_THREADS, target), ("CHUNKS", _CHUNKS))
+    defines = (
+        *_reading(problem, view, WIDEST_LOAD, _AMAX_THREADS, target),
+        ("CHUNKS", _AMAX_CHUNKS),
+    )
     spec = KernelSpec("amax", "amax.cu", defines, 2, (view.param(), U32), _AMAX_THREADS)
     return Launch(spec, blocks, (*view.values(WIDEST_LOAD), blocks))
 
@@ -88,10 +91,12 @@ def _row_launch(
     defines = (
         *_reading(problem, view, WIDEST_LOAD, _CAST_THREADS, target),
         *_writing(problem, target),
-        ("CHUNKS", _CHUNKS),
+        ("CHUNKS", _CAST_CHUNKS),
     )
     spec = KernelSpec("cast", "cast.cu", defines, 5, (view.param(), _SCALE_RULE), _CAST_THREADS)
-    blocks = ceil_div(view.cols * view.layout.element_bytes, _CAST_THREADS * _CHUNKS * WIDEST_LOAD)
+    blocks = ceil_div(
+        view.cols * view.layout.element_bytes, _CAST_THREADS * _CAST_CHUNKS * WIDEST_LOAD
+    )
     return Launch(spec, max(1, blocks), (*view.values(WIDEST_LOAD), *rule))
 
 
@@ -115,7 +120,7 @@ def _tile_launch(
     spec = KernelSpec("cast_transpose", "cast_transpose.cu", defines, 6, params, threads)
     down = ceil_div(view.rows, tile.tile_rows(view.layout.element_bytes, target))
     across = ceil_div(view.cols, tile.tile_cols)
-    order = (down, across, min(tile.band, down))
+    order = (down, across, min(tile.panel, across))
     return Launch(spec, down * across, (*view.values(tile.load_bytes), *rule, *order))
 
 

@@ -127,8 +127,18 @@ def case_like(problem: CastProblem, planned: CastPlan) -> Case:
     return Case(problem.dtype, problem.fmt, problem.measured, planned.tile is not None, tile)
 
 
+def passes_first_use(device: Device, where: torch.device, case: Case) -> bool:
+    """Checks kernels on untested hardware. False if that must wait, during a graph capture."""
+    if not device.target.is_unproven:
+        return True
+    if _is_capturing(where):
+        return False
+    _check_once(device, where, case)
+    return True
+
+
 @functools.cache
-def check_first_use(device: Device, where: torch.device, case: Case) -> None:
+def _check_once(device: Device, where: torch.device, case: Case) -> None:
     """A pass is remembered. A failure is not, so it stops every later call too."""
     if fault := mismatch(case, device, where):
         raise KernelError(
@@ -138,7 +148,7 @@ def check_first_use(device: Device, where: torch.device, case: Case) -> None:
         )
 
 
-def is_capturing(where: torch.device) -> bool:
+def _is_capturing(where: torch.device) -> bool:
     if where.type != "cuda":
         return False
     with torch.cuda.device(where):

@@ -12,7 +12,7 @@ class TileConfig(NamedTuple):
     store_bytes: int  # of transposed output, a thread and store; also the rows that a thread loads
     waves: int  # a tile
     tile_cols: int
-    band: int  # tiles that blocks go down before they move right; no part of the compile key
+    panel: int  # tiles that blocks go across before they move down; no part of the compile key
 
     def threads(self, target: Target) -> int:
         return self.waves * target.wave
@@ -32,8 +32,8 @@ class TileConfig(NamedTuple):
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
                 return f"{name} must be one of {list(allowed)}, got {getattr(self, name)}"
-        if self.band < 1:
-            return f"band must be at least 1, got {self.band}"
+        if self.panel < 1:
+            return f"panel must be at least 1, got {self.panel}"
         rows = self.tile_rows(element_bytes, target)
         if rows == 0:
             return f"{self.waves} waves are too few for a tile of {self.tile_cols} columns"

@@ -1,8 +1,6 @@
 # mypy: disable-error-code="untyped-decorator"
 """The benchmark's Triton baseline: one fused pass, with its tile autotuned for each shape."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -26,13 +24,13 @@ _TILES = (
 )
 @triton.jit
 def _kernel(
-    x: Any,
-    q: Any,
-    qt: Any,
-    scale: Any,
-    amax: Any,
-    m: Any,
-    n: Any,
+    x: tl.tensor,
+    q: tl.tensor,
+    qt: tl.tensor,
+    scale: tl.tensor,
+    amax: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
     LIMIT: tl.constexpr,
     TRANSPOSE: tl.constexpr,
     ROWS: tl.constexpr,

@@ -5,16 +5,19 @@
 
 namespace twin8 {
 
-TWIN8_KERNEL(kThreads) amax(const Element* __restrict__ x, float* partials, View view, u32 blocks) {
+TWIN8_KERNEL(kThreads) amax(const Element* x, float* partials, View view, u32 blocks) {
   constexpr int kSpan = kThreads * CHUNKS;
   const u64 row_chunks = (view.cols() + kChunkElements - 1) / kChunkElements;
   const i64 count = view.rows * row_chunks;
+
+  await_earlier_kernels();
+  start_next_kernel();
 
   // Backwards: the producer left the end of x in L2, and the cast will start at its beginning.
   float peak = 0.0f;
   for (i64 span = (count + kSpan - 1) / kSpan - 1 - block_index(); span >= 0; span -= blocks) {
     i64 row[CHUNKS], col[CHUNKS];
-    bool whole = view.aligned;
+    bool whole = true;
     TWIN8_UNROLL
     for (int i = 0; i < CHUNKS; ++i) {
       const u64 index = smaller(span * kSpan + i * kThreads + thread_index(), count - 1);

@@ -13,8 +13,8 @@ TWIN8_DEVICE void store_within(u8* q, i64 col, i64 cols, const Codes& codes) {
 }
 
 TWIN8_KERNEL(kThreads)
-cast(const Element* __restrict__ x, u8* __restrict__ q, const float* scale_source,
-     float* scale_out, float* amax, View view, ScaleRule rule) {
+cast(const Element* x, u8* q, const float* scale_source, float* scale_out, float* amax, View view,
+     ScaleRule rule) {
   const i64 row[CHUNKS] = {};
   i64 col[CHUNKS];
   TWIN8_UNROLL
@@ -23,10 +23,12 @@ cast(const Element* __restrict__ x, u8* __restrict__ q, const float* scale_sourc
   }
   // An empty tensor still gets its scale from here.
   const bool empty = view.cols() == 0;
-  const bool whole = view.aligned && col[CHUNKS - 1] + kChunkElements <= view.cols();
+  const bool whole = col[CHUNKS - 1] + kChunkElements <= view.cols();
   Chunk chunks[CHUNKS];
+  await_input(rule);
   if (!empty) view.load_chunks(chunks, x, row, col, whole);
 
+  await_scale(rule);
   const RunningAmax running_amax(amax);
   const float scale = tensor_scale(scale_source, rule);
   publish_scale(scale_out, scale);

@@ -5,13 +5,14 @@
 namespace twin8 {
 
 TWIN8_KERNEL(kThreads)
-cast_transpose(const Element* __restrict__ x, u8* __restrict__ q, u8* __restrict__ qt,
-               const float* scale_source, float* scale_out, float* amax, View view, ScaleRule rule,
-               TileOrder order) {
+cast_transpose(const Element* x, u8* q, u8* qt, const float* scale_source, float* scale_out,
+               float* amax, View view, ScaleRule rule, TileOrder order) {
   const Tile tile = this_tile(view, order);
   Chunk patch[kPatchRows];
+  await_input(rule);
   load_patch(patch, x, view, tile);
 
+  await_scale(rule);
   const RunningAmax running_amax(amax);
   const float scale = tensor_scale(scale_source, rule);
   const Quantizer quantizer(scale, rule.max);

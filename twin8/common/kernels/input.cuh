@@ -62,28 +62,41 @@ struct View {
     return offset + row * dims[ROW_DIMS].stride;
   }
 
-  // The chunk at `col`, one element at a time. Past the end of the row it repeats the last
-  // element: that changes no maximum, and needs no branch to hold up the loads behind it.
-  TWIN8_DEVICE Chunk gather(const Element* row, i64 col) const {
-    Chunk chunk = {};
+  template <int N>
+  TWIN8_DEVICE void load_aligned(Chunk (&chunks)[N], const Element* x, const i64 (&row)[N],
+                                 const i64 (&col)[N]) const {
     TWIN8_UNROLL
-    for (int i = 0; i < kChunkElements; ++i) {
-      const u32 bits = load<Element>(row + smaller(col + i, cols() - 1) * dims[0].stride);
-      chunk.word[i / kWordElements] |= bits << 16 * (i % kWordElements);
-    }
-    return chunk;
+    for (int i = 0; i < N; ++i) chunks[i] = load<Chunk>(x + row_offset(row[i]) + col[i]);
   }
 
-  // N chunks at once. `whole` promises that they are aligned and end within their rows.
+  // N chunks at once. Unless they are `whole`, they may pass the end of their row, and then repeat
+  // its last element: that changes no maximum, and needs no branch to hold up the loads behind it.
   template <int N>
   TWIN8_DEVICE void load_chunks(Chunk (&chunks)[N], const Element* x, const i64 (&row)[N],
                                 const i64 (&col)[N], bool whole) const {
-    if (whole) {
-      TWIN8_UNROLL
-      for (int i = 0; i < N; ++i) chunks[i] = load<Chunk>(x + row_offset(row[i]) + col[i]);
+    if (whole && aligned) return load_aligned(chunks, x, row, col);
+    if (whole && dims[0].stride == 1) {
+      gather(chunks, x, row, [&](int chunk, int i) { return col[chunk] + i; });
     } else {
+      gather(chunks, x, row, [&](int chunk, int i) {
+        return smaller(col[chunk] + i, cols() - 1) * dims[0].stride;
+      });
+    }
+  }
+
+ private:
+  template <int N, class OffsetInRow>
+  TWIN8_DEVICE void gather(Chunk (&chunks)[N], const Element* x, const i64 (&row)[N],
+                           OffsetInRow offset) const {
+    TWIN8_UNROLL
+    for (int chunk = 0; chunk < N; ++chunk) {
+      const Element* first = x + row_offset(row[chunk]);
+      chunks[chunk] = {};
       TWIN8_UNROLL
-      for (int i = 0; i < N; ++i) chunks[i] = gather(x + row_offset(row[i]), col[i]);
+      for (int i = 0; i < kChunkElements; ++i) {
+        const u32 bits = load<Element>(first + offset(chunk, i));
+        chunks[chunk].word[i / kWordElements] |= bits << 16 * (i % kWordElements);
+      }
     }
   }
 };

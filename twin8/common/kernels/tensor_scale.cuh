@@ -13,6 +13,16 @@ struct ScaleRule {
   u32 partial_count;   // a multiple of 4, or 0 if the scale is given
 };
 
+// The amax kernel has waited for x already, so a cast that follows it may load while it finishes.
+TWIN8_DEVICE void await_input(const ScaleRule& rule) {
+  if (rule.partial_count == 0) await_earlier_kernels();
+}
+
+TWIN8_DEVICE void await_scale(const ScaleRule& rule) {
+  if (rule.partial_count != 0) await_earlier_kernels();
+  start_next_kernel();
+}
+
 constexpr u32 kLeastAmaxBits = (127u - 100) << 23;  // 2^-100
 
 // `source` is the given scale, or the partial maxima that the amax kernel left. Each wave reduces

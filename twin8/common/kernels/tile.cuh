@@ -25,12 +25,12 @@ using PatchCol = Words<kPatchRows / 4>;
 TWIN8_DEVICE int patch_down() { return thread_index() / kPatchesAcross; }
 TWIN8_DEVICE int patch_across() { return thread_index() % kPatchesAcross; }
 
-// Blocks go down `band` tiles before they move right. Tiles in flight together then cover longer
-// runs of the transposed output.
+// Blocks work down a panel that is `panel` tiles wide, row by row, before they start the next.
+// Its width trades long runs of x and q against long runs of qt among the tiles in flight.
 struct TileOrder {
   u32 down;
   u32 across;
-  u32 band;
+  u32 panel;
 };
 
 struct Tile {
@@ -39,12 +39,12 @@ struct Tile {
 };
 
 TWIN8_DEVICE Tile this_tile(const View& view, const TileOrder& order) {
-  const u32 band_tiles = order.band * order.across;
-  const u32 band_top = block_index() / band_tiles * order.band;
-  const u32 in_band = block_index() % band_tiles;
-  const u32 height = smaller(order.band, order.down - band_top);
-  const i64 row = i64(band_top + in_band % height) * kTileRows;
-  const i64 col = i64(in_band / height) * kTileCols;
+  const u32 panel_tiles = order.panel * order.down;
+  const u32 panel_left = block_index() / panel_tiles * order.panel;
+  const u32 in_panel = block_index() % panel_tiles;
+  const u32 width = smaller(order.panel, order.across - panel_left);
+  const i64 row = i64(in_panel / width) * kTileRows;
+  const i64 col = i64(panel_left + in_panel % width) * kTileCols;
   if constexpr (EXACT) return {row, col, kTileRows, kTileCols};
   return {row, col, int(smaller<i64>(view.rows - row, kTileRows)),
           int(smaller<i64>(view.cols() - col, kTileCols))};
@@ -60,8 +60,8 @@ TWIN8_DEVICE void load_patch(Chunk (&patch)[kPatchRows], const Element* x, const
     row[r] = tile.row + (EXACT ? in_tile : smaller(in_tile, tile.rows - 1));
     col[r] = tile.col + patch_across() * kPatchCols;
   }
-  const bool whole = EXACT || (view.aligned && (patch_across() + 1) * kPatchCols <= tile.cols);
-  view.load_chunks(patch, x, row, col, whole);
+  if constexpr (EXACT) return view.load_aligned(patch, x, row, col);
+  view.load_chunks(patch, x, row, col, (patch_across() + 1) * kPatchCols <= tile.cols);
 }
 
 TWIN8_DEVICE void transpose_4x4_bytes(u32 a, u32 b, u32 c, u32 d, u32 (&out)[4]) {

@@ -18,6 +18,16 @@ TWIN8_DEVICE u32 thread_index() { return threadIdx.x; }
 TWIN8_DEVICE u32 block_index() { return blockIdx.x; }
 TWIN8_DEVICE void block_barrier() { __syncthreads(); }
 
+// From sm_90 a kernel may start before the one ahead of it has ended, which hides its launch. It
+// must wait before it touches memory. No pointer is __restrict__, or loads could pass the wait.
+#if __CUDA_ARCH__ >= 900
+TWIN8_DEVICE void await_earlier_kernels() { ptx::griddepcontrol_wait(); }
+TWIN8_DEVICE void start_next_kernel() { ptx::griddepcontrol_launch_dependents(); }
+#else
+TWIN8_DEVICE void await_earlier_kernels() {}
+TWIN8_DEVICE void start_next_kernel() {}
+#endif
+
 TWIN8_DEVICE u32 to_bits(float value) { return __float_as_uint(value); }
 TWIN8_DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
 TWIN8_DEVICE float half_to_float(u16 half) { return ptx::cvt_f32_f16(half); }

@@ -26,6 +26,9 @@ TWIN8_DEVICE void block_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
+TWIN8_DEVICE void await_earlier_kernels() {}
+TWIN8_DEVICE void start_next_kernel() {}
+
 TWIN8_DEVICE u32 to_bits(float value) { return __builtin_bit_cast(u32, value); }
 TWIN8_DEVICE float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
 TWIN8_DEVICE float half_to_float(u16 half) { return __builtin_bit_cast(_Float16, half); }

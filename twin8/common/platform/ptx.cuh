@@ -28,4 +28,10 @@ TWIN8_DEVICE u16 cvt_e5m2x2(float high, float low) {
   return pair;
 }
 
+// Both need sm_90.
+TWIN8_DEVICE void griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+TWIN8_DEVICE void griddepcontrol_launch_dependents() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
 }  // namespace twin8::ptx
