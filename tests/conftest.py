@@ -1,12 +1,14 @@
 import contextlib
 import os
+import shutil
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import twin8
-from tests.support import Backend, require_toolchain
+from tests.support import Backend, forget_devices, require_toolchain
+from twin8.backends import source
 
 settings.register_profile(
     "seeded",
@@ -51,3 +53,28 @@ def backend(request):
 @pytest.fixture
 def emulator():
     require_toolchain("emulator")
+
+
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    """Builds kernels from a private copy of the sources, and gives a function that edits it."""
+    copy = shutil.copytree(source.COMMON, tmp_path / "common")
+    monkeypatch.setattr(source, "COMMON", copy)
+
+    def edit(name, old, new):
+        text = (copy / name).read_text()
+        assert old in text
+        (copy / name).write_text(text.replace(old, new))
+
+    forget_devices()
+    yield edit
+    forget_devices()
+
+
+@pytest.fixture
+def tuning_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TWIN8_TUNING_DIR", str(tmp_path / "tuning"))
+    (tmp_path / "tuning").mkdir()
+    forget_devices()
+    yield tmp_path / "tuning"
+    forget_devices()

@@ -10,14 +10,16 @@ import pytest
 import torch
 
 import twin8
-from twin8.backends import amdgpu
+from twin8.backends import amdgpu, devices
 from twin8.backends.devices import compiler_for
 from twin8.backends.emulator import host
 from twin8.common.errors import SetupError
 from twin8.common.target import Target
+from twin8.ops import tuning
 from twin8.ops.reference import cast as reference
 
 ROOT = Path(__file__).parent.parent
+SAMPLES = ROOT / "tests/samples"
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 E4M3FNUZ, E5M2FNUZ = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
 FP8_DTYPES = [E4M3, E5M2, E4M3FNUZ, E5M2FNUZ]
@@ -77,6 +79,12 @@ def assert_casts_equal_reference(x, fmt="e4m3", scale=None):
         assert torch.equal(codes(result), codes(expected))
         assert_same(result.scale, expected_scale)
     assert_same(amaxes, amax.expand(2))
+
+
+def forget_devices():
+    """The next use of a device is its first, with kernels and tables read anew."""
+    for remembered in (devices._emulated, devices._gpu, tuning.table_for):
+        remembered.cache_clear()
 
 
 def python(*arguments, cwd=ROOT, check=True, **environment):

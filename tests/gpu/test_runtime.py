@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import twin8
-from tests.support import codes, hex_of, python
+from tests.support import E5M2, codes, hex_of, python
 
 pytestmark = pytest.mark.gpu
 
@@ -39,6 +39,28 @@ def test_streams_are_followed_and_share_nothing():
     torch.cuda.synchronize()
     unit = 448 / twin8.get_format("e4m3", "cuda").max
     assert torch.stack(scales).tolist() == [unit * (turn + 1) for turn in range(40)]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("scale", [None, 0.25])
+def test_a_kernel_that_starts_early_sees_its_predecessors_results(scale):
+    """Each cast reads the bytes that the one before it wrote, with nothing else between them."""
+
+    def chain(x, scale):
+        for _ in range(3):
+            x = twin8.cast_transpose(x, E5M2, scale=scale)[1].data.view(torch.float16)
+            x = twin8.quantize(x, E5M2, scale=scale).data.view(torch.float16)
+        return x.view(torch.uint8)
+
+    x, given = torch.zeros(4096, 4096).half(), scale and torch.tensor(scale)
+    on_gpu = x.cuda(), scale and given.cuda()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = chain(*on_gpu)
+    for seed in range(3):
+        on_gpu[0].copy_(x.normal_(generator=torch.Generator().manual_seed(seed)))
+        graph.replay()
+        assert torch.equal(result.cpu(), chain(x, given))
 
 
 def test_nothing_waits_for_the_gpu():
@@ -97,8 +119,9 @@ show(q)
     "new threads": """
 x = torch.tensor([2.0, 4.0], device="cuda")
 from concurrent.futures import ThreadPoolExecutor
-results = list(ThreadPoolExecutor(8).map(lambda n: twin8.quantize(x * n if n > 8 else x), range(400)))
-assert all(abs(q.dequantize()[1] / (4 * (n if n > 8 else 1)) - 1) < 1e-6 for n, q in enumerate(results))
+factors = [1] * 8 + list(range(9, 400))
+results = list(ThreadPoolExecutor(8).map(lambda n: twin8.quantize(x * n if n > 1 else x), factors))
+assert all(abs(q.dequantize()[1] / (4 * n) - 1) < 1e-6 for n, q in zip(factors, results))
 show(results[0])
 """,
     "autograd's thread": """

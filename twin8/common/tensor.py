@@ -1,6 +1,7 @@
 """FP8 bytes together with the scales that give them meaning."""
 
 import math
+from typing import Any
 
 import torch
 from torch.utils import _pytree
@@ -8,6 +9,8 @@ from torch.utils import _pytree
 from twin8.common.formats import ENCODINGS
 
 Scaling = str | tuple[int, int]
+
+_STATE_VERSION = 1
 
 
 class Fp8Tensor:
@@ -18,6 +21,7 @@ class Fp8Tensor:
     where all leading dimensions count as M).
     """
 
+    __module__ = "twin8"  # saved files name the class, so this must never change
     __slots__ = ("_data", "_scale", "_scaling")
 
     def __init__(self, data: torch.Tensor, scale: torch.Tensor, scaling: Scaling) -> None:
@@ -108,6 +112,20 @@ class Fp8Tensor:
         scale = self._scale * (0.5 if source.fnuz else 2.0)
         return Fp8Tensor(codes.view(dtype), scale, self._scaling)
 
+    def __getstate__(self) -> dict[str, Any]:
+        # As bytes, because plain pickle cannot restore an FP8 tensor.
+        parts = {"codes": self._data.view(torch.uint8), "dtype": self.dtype, "scale": self._scale}
+        return {"version": _STATE_VERSION, **parts, "scaling": self._scaling}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] != _STATE_VERSION:
+            raise ValueError(
+                f"this Fp8Tensor was saved in version {state['version']}, and this twin8 reads "
+                f"version {_STATE_VERSION}; update twin8"
+            )
+        data = state["codes"].view(state["dtype"])
+        Fp8Tensor.__init__(self, data, state["scale"], state["scaling"])
+
     def __repr__(self) -> str:
         return (
             f"Fp8Tensor(shape={list(self.shape)}, dtype={self.dtype}, "
@@ -160,6 +178,7 @@ def describe(value: object) -> str:
     return str(value) if isinstance(value, torch.dtype) else type(value).__name__
 
 
+torch.serialization.add_safe_globals([Fp8Tensor])
 _pytree.register_pytree_node(
     Fp8Tensor,
     lambda tensor: ([tensor.data, tensor.scale], tensor.scaling),

@@ -10,9 +10,7 @@ _LIBRARY = torch.library.Library("twin8", "DEF")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _KEY = torch._C.DispatchKey
 # Every tracer, dispatch mode and function transform adds a key to these two in its thread.
-_UNUSUAL_KEYS = ~(
-    torch._C.DispatchKeySet(_KEY.BackendSelect).add(_KEY.ADInplaceOrView).raw_repr()  # type: ignore[attr-defined]
-)
+_UNUSUAL_KEYS = ~(torch._C.DispatchKeySet(_KEY.BackendSelect).add(_KEY.ADInplaceOrView).raw_repr())
 
 
 def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:

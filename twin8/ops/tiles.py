@@ -47,10 +47,14 @@ class TileConfig(NamedTuple):
 
 
 def general_config(element_bytes: int, target: Target) -> TileConfig:
-    """For any shape, stride and alignment."""
-    return TileConfig(4 * element_bytes, 8, 256 // target.wave, 128, 8)
+    """For any shape, stride and alignment.
+
+    Neighbouring tiles share the memory sectors at their ragged edges. Long rows make few of those,
+    and a narrow panel has both halves written at nearly the same time.
+    """
+    return TileConfig(16, 2 * element_bytes, 512 // target.wave, 256, 2)
 
 
 def heuristic_config(element_bytes: int, target: Target) -> TileConfig:
     """For a target with no table."""
-    return TileConfig(16, 8, 256 // target.wave, 256 // element_bytes, 8)
+    return TileConfig(16, 8, 256 // target.wave, 256 // element_bytes, 1024)

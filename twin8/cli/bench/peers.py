@@ -35,8 +35,8 @@ class Peers:
         elif importlib.util.find_spec("triton") is None:
             self.notes.append("torch.compile and Triton were left out: Triton is not installed.")
         else:
-            compiled = torch.compile(_in_pytorch, dynamic=False, fullgraph=True)
-            self._casts["torch.compile"] = compiled
+            eager = self._casts["eager"]
+            self._casts["torch.compile"] = torch.compile(eager, dynamic=False, fullgraph=True)
             self._casts["Triton"] = importlib.import_module("twin8.cli.bench.triton_cast").cast
 
     def ready(self, x: Tensor, q: Fp8Tensor, fmt: Format, amax: Tensor) -> dict[str, Contender]:

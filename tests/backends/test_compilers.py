@@ -1,0 +1,129 @@
+"""Every kernel through the vendors' real compilers, and what comes out."""
+
+import functools
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import llvm_tool, require_toolchain
+from twin8.backends import amdgpu, cuda
+from twin8.backends.arguments import POINTER, Arguments
+from twin8.backends.devices import compiler_for
+from twin8.cli.compile import every_kernel, label
+from twin8.cli.console import build_all
+from twin8.common.errors import KernelError, SetupError
+from twin8.common.target import Target, UnknownTargetError
+
+pytestmark = pytest.mark.xdist_group("compilers")
+
+
+@functools.cache
+def built(arch):
+    require_toolchain(arch)
+    target = Target(arch)
+    compiler = compiler_for(target)
+    return compiler, build_all(every_kernel(target), target, compiler)
+
+
+def disassembly(code, folder):
+    (folder / "kernel").write_bytes(code.binary)
+    command = [llvm_tool("llvm-objdump"), "-d", folder / "kernel"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    "arch", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950"]
+)
+def test_every_kernel_compiles_without_spills(arch):
+    compiler, codes = built(arch)
+    assert {spec.name for spec in codes} == {"amax", "cast", "cast_transpose"}
+    assert len({label(spec) for spec in codes}) == len(codes)
+    for spec, code in codes.items():
+        registers, shared_bytes, spill_bytes = compiler.resources(code)
+        assert code.binary.startswith(b"\x7fELF")
+        assert (label(spec), spill_bytes) == (label(spec), 0)
+        assert registers > 0
+        assert 0 < shared_bytes <= Target(arch).static_shared_bytes
+
+
+def test_gfx942_code_is_what_was_planned(tmp_path):
+    compiler, codes = built("gfx942")
+    assert compiler.name.startswith("hipRTC")
+    for spec, code in codes.items():
+        defines, text = dict(spec.defines), disassembly(code, tmp_path)
+        metadata = amdgpu.kernel_metadata(code.binary)
+        assert metadata[".vgpr_count"] <= 128, label(spec)
+        assert metadata[".wavefront_size"] == 64
+        assert "scratch_" not in text
+        assert f"global_load_dwordx{defines['LOAD_BYTES'] // 4} " in text, label(spec)
+        conversion = {"E4M3Fnuz": {"fp8"}, "E5M2Fnuz": {"bf8"}}.get(defines.get("ENCODING"), set())
+        assert set(re.findall(r"v_cvt_pk_([a-z]{2}8)_f32", text)) == conversion, label(spec)
+        if defines.get("EXACT"):
+            assert not re.search(r"global_(load|store)_u?(short|byte)", text), label(spec)
+            width = {4: "dword", 8: "dwordx2", 16: "dwordx4"}[defines["STORE_BYTES"]]
+            assert re.search(rf"global_store_{width} .* nt", text), label(spec)
+
+
+@pytest.mark.parametrize(("arch", "native"), [("gfx950", {"E4M3", "E5M2"}), ("gfx90a", set())])
+def test_other_amd_targets_convert_in_hardware_only_what_they_can(arch, native, tmp_path):
+    flat = {dict(s.defines)["ENCODING"]: c for s, c in built(arch)[1].items() if s.name == "cast"}
+    converts = {
+        name: re.search("v_cvt_pk_(fp|bf)8", disassembly(c, tmp_path)) for name, c in flat.items()
+    }
+    assert {name for name, found in converts.items() if found} == native
+
+
+def test_packed_arguments_lie_where_gfx942_code_reads_them():
+    for spec, code in built("gfx942")[1].items():
+        params = (POINTER,) * spec.pointers + spec.params
+        packed = [(at, p.size) for at, p in zip(Arguments(params).offsets, params, strict=True)]
+        declared = amdgpu.kernel_metadata(code.binary)[".args"]
+        assert packed == [(argument[".offset"], argument[".size"]) for argument in declared]
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942", "gfx950"])
+def test_a_failed_compile_shows_the_compilers_log(arch):
+    require_toolchain(arch)
+    with pytest.raises(KernelError, match="no_such_type"):
+        compiler_for(Target(arch)).compile("no_such_type x;")
+
+
+def test_nvrtc_too_old_for_the_target():
+    require_toolchain("sm_90")
+    with pytest.raises(SetupError, match=r"NVRTC 1\d\.\d+ cannot compile for sm_990"):
+        compiler_for(Target("sm_990"))
+
+
+def test_nvrtc_too_new_for_the_driver():
+    cuda.check_driver_runs((12, 9), (12, 2))
+    with pytest.raises(SetupError, match=r"NVRTC 13.0 is too new .* CUDA 12.8"):
+        cuda.check_driver_runs((13, 0), (12, 8))
+
+
+def test_hiprtc_too_old_for_the_target(monkeypatch):
+    monkeypatch.setattr(amdgpu, "_hiprtc_version", lambda: ((6, 3), ""))
+    monkeypatch.setattr(amdgpu, "find_clang", lambda: None)
+    with pytest.raises(SetupError, match=r"hipRTC 6.3 is too old for gfx950, which needs ROCm 7.0"):
+        compiler_for(Target("gfx950"))
+
+
+def test_bindings_for_another_cuda(monkeypatch):
+    require_toolchain("sm_90")
+    monkeypatch.setattr(torch.version, "cuda", "14.1")
+    with pytest.raises(SetupError, match=r"does not match PyTorch's CUDA 14.1.*bindings==14"):
+        compiler_for(Target("sm_90"))
+
+
+def test_missing_bindings_name_their_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
+    with pytest.raises(SetupError, match=r'Run: pip install "cuda-bindings==1\d'):
+        compiler_for(Target("sm_90"))
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "gfx1100", "h100", "", "sm_90 -O0"])
+def test_unknown_target(arch):
+    with pytest.raises(UnknownTargetError, match="the targets are sm_80 and later"):
+        Target(arch)

@@ -1,0 +1,78 @@
+"""The conformance cases can fail: each fault planted here must be found."""
+
+import pytest
+import torch
+
+import twin8
+from tests.support import E4M3FNUZ
+from twin8.backends.devices import device_for
+from twin8.common.errors import KernelError
+from twin8.common.formats import Format
+from twin8.ops import conformance
+from twin8.ops.cast_launch import PreparedCast
+
+CPU = torch.device("cpu")
+CASE = conformance.Case(torch.bfloat16, Format(E4M3FNUZ, 224.0), measured=False, transpose=True)
+
+pytestmark = pytest.mark.usefixtures("emulator")
+
+
+def verdict(case=CASE, target="gfx942", **options):
+    with twin8.emulate(target, **options):
+        try:
+            return conformance.mismatch(case, device_for(CPU), CPU) or "passes"
+        except KernelError as error:
+            return str(error)
+
+
+def test_the_copy_passes_before_it_is_changed(sources):
+    assert verdict() == verdict(CASE._replace(measured=True)) == "passes"
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
+def test_a_removed_barrier(sources, target, reverse):
+    sources("kernels/cast_transpose.cu", "block_barrier();", "")
+    assert "races with thread" in verdict(target=target, reverse_lanes=reverse)
+
+
+def test_assuming_32_lanes(sources):
+    sources("platform/hip.cuh", "distance = kWave / 2", "distance = 16")
+    with twin8.emulate("gfx942"):
+        found = [twin8.quantize(row).scale == 1 / 224 for row in torch.eye(256)[:252:4]]
+    assert found == [True] * 32 + [False] * 31
+    assert "differ" in verdict(CASE._replace(measured=True))
+
+
+def test_a_kernel_that_counts_waves_of_32(sources):
+    sources("kernels/block.cuh", "kWave", "32")
+    assert verdict(target="sm_90") == "passes"
+    assert verdict() != "passes"
+
+
+def test_dropping_the_clamp_before_amds_conversion(sources):
+    sources("kernels/fp8.cuh", "clamp_number(scaled, max_)", "scaled")
+    assert "elements of q differ" in verdict()
+
+
+def test_clamping_a_nan_on_amd(sources):
+    sources("kernels/fp8.cuh", "is_nan(scaled) ? scaled : clamp_number", "clamp_number")
+    sources("kernels/fp8.cuh", "multiply_add(real, zero_, scaled)", "scaled")
+    assert "for 128" in verdict()
+
+
+def test_swapped_pointers_in_a_launch(monkeypatch):
+    prepare = PreparedCast.__init__
+
+    def swapping(self, *arguments):
+        prepare(self, *arguments)
+        launch = self._cast
+        self._cast = lambda x, q, qt, *rest: launch(x, qt, q, *rest)
+
+    monkeypatch.setattr(PreparedCast, "__init__", swapping)
+    assert "elements of q differ" in verdict()
+
+
+def test_swapped_pointers_in_a_kernels_signature(sources):
+    sources("kernels/cast_transpose.cu", "u8* q, u8* qt", "u8* qt, u8* q")
+    assert "elements of q differ" in verdict()

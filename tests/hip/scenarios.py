@@ -1,0 +1,102 @@
+"""`python -m tests.hip.scenarios NAME LIBRARY`. Each needs a process of its own."""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import twin8
+from tests.hip.machine import Machine
+from twin8.backends import devices, rocm
+from twin8.backends.devices import device_for
+from twin8.common.errors import KernelError, SetupError
+from twin8.ops import cast, conformance, tuning
+
+CPU = torch.device("cpu")
+
+
+def open_gpu(index):
+    return device_for(torch.device("cuda", index))
+
+
+def everyday_use(machine, library):
+    first, second = open_gpu(0), open_gpu(1)
+    assert (first.target.units, first.target.card) == (304, "AMD Instinct MI300X")
+    assert (second.target.arch, second.target.units) == ("gfx942", 228)
+    assert first.compiler.name.startswith("hipRTC")
+    assert rocm.runtime_library() == Path(library).resolve()
+    fmt = twin8.get_format("e4m3", "cuda:1")
+    assert fmt == (torch.float8_e4m3fnuz, 224)
+
+    cases = conformance.cases(second.target, tuning.table_for(second.target))
+    for case in (c for c in cases if c.fmt == fmt and c.dtype != torch.float16):
+        assert conformance.mismatch(case, second, CPU) is None
+        assert machine.current_device == 0
+    assert set(machine.launches) == {"amax", "cast", "cast_transpose"}
+
+    case = conformance.Case(torch.bfloat16, fmt, measured=False, transpose=False)
+    for hook, error, message in [
+        ("load", 209, "load cast on cuda:0: hipErrorNoBinaryForGpu"),
+        ("get_function", 500, "load cast on cuda:0: hipErrorNotFound"),
+        ("launch", 701, "launch cast on cuda:0: hipErrorLaunchOutOfResources"),
+    ]:
+        machine.errors = {hook: error}
+        with pytest.raises(KernelError, match=f"{message}, the stand-in's own words"):
+            conformance.mismatch(case, first, CPU)
+        assert machine.library.hipPeekAtLastError() == 0
+    machine.errors = {}
+    assert conformance.mismatch(case, first, CPU) is None
+    with pytest.raises(KernelError, match="cuda:2: hipErrorInvalidDevice"):
+        open_gpu(2)
+
+
+def first_use(machine, library):
+    x = torch.tensor([[1.0, 2.0]])
+    devices._emulation.device, devices._emulation.fnuz = open_gpu(0), True  # CPU tensors go there
+
+    with pytest.MonkeyPatch.context() as capture:
+        capture.setattr(conformance, "_is_capturing", lambda _: True)
+        twin8.cast_transpose(x, scale=1.0)
+    assert machine.launches == ["cast_transpose"]
+    for _ in range(2):
+        assert twin8.cast_transpose(x, scale=1.0)[1].dequantize().tolist() == [[1], [2]]
+    twin8.cast_transpose(x.repeat(3, 1), scale=1.0)
+    assert len(machine.launches) == 4 + 1  # one check
+
+    machine._launch = lambda *_: None  # hardware that writes nothing
+    for _ in range(2):
+        with pytest.raises(KernelError, match=r"first check on AMD .* differ.*TWIN8_KERNELS=0"):
+            twin8.quantize(x)
+    assert len(cast._prepared) == 2
+
+    os.environ["TWIN8_KERNELS"] = "0"
+    assert open_gpu(1) is None
+    assert twin8.get_format("e4m3", "cuda:1").dtype == torch.float8_e4m3fnuz
+
+
+def two_runtimes(machine, library):
+    other = Path(library).parent.with_name("other") / "libamdhip64.so.7"
+    ctypes.CDLL(str(other))
+    with pytest.raises(SetupError, match="two HIP runtimes are loaded") as refusal:
+        open_gpu(0)
+    assert str(other) in str(refusal.value)
+    assert library in str(refusal.value)
+
+
+def another_runtime_first_on_the_path(machine, library):
+    """hip-python 10 is steered to torch's copy. An older one cannot be, and is refused."""
+    if rocm._search_module():
+        assert open_gpu(0).target.units == 304
+    else:
+        with pytest.raises(SetupError, match="would not open PyTorch's HIP runtime"):
+            open_gpu(0)
+    assert rocm.runtime_library() == Path(library).resolve()
+
+
+if __name__ == "__main__":
+    name, library = sys.argv[1:]
+    globals()[name](Machine(library), library)
+    print("passed")

@@ -1,0 +1,56 @@
+"""A wrong argument gets one message that names it, before anything runs."""
+
+import numpy as np
+import pytest
+import torch
+
+import twin8
+from tests.support import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, INF, NAN, hex_of
+
+ONE = torch.ones(())
+WRONG = [
+    (TypeError, "x must be a float32, float16 or bfloat16 tensor, got list", {"x": [1.0]}),
+    (TypeError, "x must be .* got ndarray", {"x": np.ones(2)}),
+    (TypeError, "x must be .* got a torch.float64 tensor", {"x": ONE.double()}),
+    (TypeError, "x must be .* got a torch.int32 tensor", {"x": ONE.int()}),
+    (TypeError, "x must be .* got a torch.float8_e4m3fn tensor", {"x": ONE.to(E4M3)}),
+    (TypeError, "x must be a dense tensor", {"x": torch.eye(2).to_sparse()}),
+    (ValueError, "fmt must be .* got 'fp8'", {"fmt": "fp8"}),
+    (ValueError, "fmt must be .* got torch.float16", {"fmt": torch.float16}),
+    (TypeError, "fmt must be .* got None", {"fmt": None}),
+    (ValueError, "scaling must be .* got 'column'", {"scaling": "column"}),
+    (ValueError, r"scaling must be .* got \(0, 128\)", {"scaling": (0, 128)}),
+    *((ValueError, "scale must be positive", {"scale": s}) for s in (0, -1.0, INF, NAN, 1e-45)),
+    *((TypeError, "scale must be a number", {"scale": s}) for s in ("1", True, [1.0])),
+    (TypeError, "scale must be a float32 tensor", {"scale": ONE.half()}),
+    (ValueError, r"scale must have one element, got shape \[2\]", {"scale": torch.ones(2)}),
+    (ValueError, "scale is on meta, but the input is on cpu", {"scale": ONE.to("meta")}),
+    (TypeError, "amax must be a float32 tensor of one element, got float", {"amax": 0.0}),
+    (TypeError, "amax must be a float32 tensor", {"amax": ONE.bfloat16()}),
+    (ValueError, "amax must have one element", {"amax": torch.ones(0)}),
+    (ValueError, "amax and scale must be two tensors", {"amax": ONE, "scale": ONE}),
+]
+
+
+@pytest.mark.parametrize("op", [twin8.quantize, twin8.cast_transpose])
+@pytest.mark.parametrize(("kind", "message", "arguments"), WRONG)
+def test_wrong_argument(op, kind, message, arguments):
+    amax = torch.zeros(())
+    with pytest.raises(kind, match=message):
+        op(**{"x": torch.ones(4), "amax": amax, **arguments})
+    assert amax == 0
+
+
+@pytest.mark.parametrize("scale", [2, 2.0, np.float32(2), torch.tensor([[2.0]])], ids=repr)
+def test_a_scale_may_be_any_kind_of_number(scale):
+    assert hex_of(twin8.quantize(torch.tensor([2.0]), scale=scale)) == "38"
+
+
+def test_get_format(emulator):
+    assert twin8.get_format("e4m3", "cpu") == (E4M3, 448)
+    assert twin8.get_format("e5m2", torch.device("cpu")) == (E5M2, 57344)
+    with twin8.emulate("gfx942"):
+        assert twin8.get_format("e4m3", "cpu") == (E4M3FNUZ, 224)
+        assert twin8.get_format("e5m2", "cpu") == (E5M2FNUZ, 28672)
+        assert twin8.get_format(E4M3, "cpu") == (E4M3, 448)
+        assert twin8.get_format(E4M3FNUZ, "cpu") == (E4M3FNUZ, 240)
