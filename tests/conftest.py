@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import twin8
 from tests.support import Backend, forget_devices, require_toolchain
+from twin8 import cli
 from twin8.backends import source
 
 settings.register_profile(
@@ -18,6 +19,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers fill the cores, and OpenMP spins while it waits for one
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -78,3 +82,20 @@ def tuning_folder(tmp_path, monkeypatch):
     forget_devices()
     yield tmp_path / "tuning"
     forget_devices()
+
+
+@pytest.fixture
+def twin8_command(capsys):
+    """Runs the command in this process, and gives its exit status and what it printed."""
+
+    def run(*arguments):
+        status = cli.main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)

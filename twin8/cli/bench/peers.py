@@ -35,7 +35,7 @@ class Peers:
         elif importlib.util.find_spec("triton") is None:
             self.notes.append("torch.compile and Triton were left out: Triton is not installed.")
         else:
-            eager = self._casts["eager"]
+            eager: Any = _in_pytorch
             self._casts["torch.compile"] = torch.compile(eager, dynamic=False, fullgraph=True)
             self._casts["Triton"] = importlib.import_module("twin8.cli.bench.triton_cast").cast
 

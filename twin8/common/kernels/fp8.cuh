@@ -61,8 +61,10 @@ class Quantizer {
 #else
     u32 codes = 0;
     TWIN8_UNROLL
-    for (int i = 0; i < 4; ++i) codes |= (software_fp8(scaled[i]) & 0xFF) << 8 * i;
-    return mark_nans(codes, scaled);
+    for (int i = 0; i < 4; ++i) {
+      codes |= (is_nan(scaled[i]) ? Encoding::kNan : software_fp8(scaled[i])) << 8 * i;
+    }
+    return codes;
 #endif
   }
 

@@ -24,7 +24,8 @@ struct BF16 {
 };
 
 using Element = INPUT::Bits;
-using Chunk = Words<LOAD_BYTES / 4>;
+constexpr int kChunkWords = LOAD_BYTES / 4;
+using Chunk = Words<kChunkWords>;
 constexpr int kChunkElements = LOAD_BYTES / sizeof(Element);
 constexpr int kWordElements = 4 / sizeof(Element);
 
@@ -66,7 +67,9 @@ struct View {
   TWIN8_DEVICE void load_aligned(Chunk (&chunks)[N], const Element* x, const i64 (&row)[N],
                                  const i64 (&col)[N]) const {
     TWIN8_UNROLL
-    for (int i = 0; i < N; ++i) chunks[i] = load<Chunk>(x + row_offset(row[i]) + col[i]);
+    for (int i = 0; i < N; ++i) {
+      chunks[i] = load_words<kChunkWords>(x + row_offset(row[i]) + col[i]);
+    }
   }
 
   // N chunks at once. Unless they are `whole`, they may pass the end of their row, and then repeat

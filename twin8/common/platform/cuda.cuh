@@ -55,6 +55,12 @@ TWIN8_DEVICE u32 bytes_from(u32 low, u32 high, u32 first) {
   return __funnelshift_r(low, high, 8 * first);
 }
 
+// Loads in one instruction.
+template <int N>
+TWIN8_DEVICE Words<N> load_words(const void* address) {
+  return load<Words<N>>(address);
+}
+
 // Stores a result that this kernel will not read again.
 template <int N>
 TWIN8_DEVICE void store_result(void* address, const Words<N>& value) {

@@ -1,0 +1,85 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import save, save_file
+
+from twin8.ops.reference import cast as reference
+
+pytestmark = pytest.mark.usefixtures("no_gpu")
+
+
+@pytest.fixture
+def model(tmp_path):
+    torch.manual_seed(0)
+    tensors = {
+        "embedding": torch.randn(301, 256),
+        "stack": torch.randn(2, 200, 256).bfloat16(),
+        "overflowed": torch.randn(256, 256).half().fill_diagonal_(torch.inf),
+        "bias": torch.randn(256),
+        "positions": torch.arange(16).view(4, 4),
+    }
+    save_file(tensors, tmp_path / "my model.safetensors")
+    return tmp_path / "my model.safetensors"
+
+
+@pytest.mark.parametrize(("op", "bytes_written"), [("cast-transpose", 2), ("quantize", 1)])
+def test_a_files_matrices_are_timed(twin8_command, model, tmp_path, op, bytes_written):
+    status, out, _ = twin8_command("bench", op, "--input", model, "--json", tmp_path / "new/r.json")
+    results = json.loads((tmp_path / "new/r.json").read_text())["results"]
+    assert status == 0
+    assert "on the CPU, by the PyTorch reference" in out
+    assert [row["name"] for row in results] == ["stack", "embedding", "overflowed"]
+    assert results[1]["bytes"] == 301 * 256 * (4 + bytes_written)
+    assert all(row["us"][name] > 0 for row in results for name in ("twin8", "copy", "eager"))
+
+
+def test_no_arguments_are_needed(twin8_command):
+    status, out, _ = twin8_command("bench")
+    assert status == 0
+    assert out.startswith("cast-transpose on the CPU")
+    assert "768x1024" in out
+
+
+def test_a_wrong_result_is_not_timed(twin8_command, model, monkeypatch):
+    right = reference.quantize
+    monkeypatch.setattr(reference, "quantize", lambda x, *rest: right(-x, *rest))
+    status, out, err = twin8_command("bench", "--input", model)
+    assert status == 1
+    assert "wrong result for stack" in err
+    assert "GB/s" not in out
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "it is empty"),
+        (b"PK\x03\x04" + bytes(60), "as torch.save writes; twin8 never unpickles"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"<!doctype html><title>404</title>", "not a whole safetensors file"),
+        (save({"w": torch.ones(8, 8)})[:-1], "not a whole safetensors file"),
+        (save({"w": torch.ones(8, 8, dtype=torch.int8)}), "it holds 2-d I8"),
+        (save({"w": torch.ones(0, 8)}), "no fp32, fp16 or bf16 matrix with elements"),
+    ],
+    ids=range(7),
+)
+def test_a_wrong_file_gets_one_message(twin8_command, tmp_path, content, message):
+    (tmp_path / "model.safetensors").write_bytes(content)
+    status, out, err = twin8_command("bench", "--input", tmp_path / "model.safetensors")
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_wrong_paths_are_refused_before_any_work(twin8_command, model):
+    before = model.read_bytes()
+    for arguments, message in [
+        (("--input", model.with_name("none")), "does not exist"),
+        (("--input", model.parent), "is not a file"),
+        (("--json", model), "would overwrite"),
+        (("--json", model.parent), "it is a folder"),
+        (("--json", model / "results.json"), "cannot write"),
+    ]:
+        status, out, err = twin8_command("bench", *arguments)
+        assert (status, out) == (2, "")
+        assert message in err
+    assert model.read_bytes() == before

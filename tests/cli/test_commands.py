@@ -1,0 +1,97 @@
+"""info, compile, selftest and tune."""
+
+import re
+import sys
+
+import pytest
+import torch
+
+from tests.support import require_toolchain
+from twin8.cli import tune
+from twin8.common.target import Target
+from twin8.ops import conformance
+from twin8.ops.tiles import TileConfig
+from twin8.ops.tuning.table import read_entries
+
+
+def test_info_without_a_gpu_says_what_is_missing(twin8_command, no_gpu, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
+    status, out, _ = twin8_command("info")
+    assert status == 0
+    assert re.search(r"backend +the PyTorch reference", out)
+    assert re.search(r"encoding +e4m3 is float8_e4m3fn up to 448", out)
+    assert re.search(r"for sm_90 +missing: .* Run: pip install", out)
+
+
+@pytest.mark.gpu
+def test_info_on_a_gpu(twin8_command):
+    status, out, _ = twin8_command("info")
+    named = {line.split()[0] for line in out.splitlines() if line}
+    assert status == 0
+    assert named >= {"device", "backend", "compiler", "encoding", "conversion", "table", "cache"}
+    assert torch.cuda.get_device_name() in out
+
+
+@pytest.mark.xdist_group("compilers")
+@pytest.mark.parametrize(("arch", "suffix"), [("gfx942", "hsaco"), ("sm_90", "cubin")])
+def test_compile_writes_each_code_object(twin8_command, tmp_path, arch, suffix):
+    require_toolchain(arch)
+    status, out, _ = twin8_command("compile", "--target", arch, "--out", tmp_path / "code")
+    listed = re.findall(r"^(\S+) +\d+ +\d+ +0$", out, re.MULTILINE)
+    assert status == 0
+    assert f"{len(listed)} kernels for {arch}" in out
+    written = {path.name: path.read_bytes()[:4] for path in (tmp_path / "code").iterdir()}
+    assert written == {f"{name}.{arch}.{suffix}": b"\x7fELF" for name in listed}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("compile", "--target", "gfx1100"), "no kernels for 'gfx1100'"),
+        (("selftest",), "no GPU was found; `--emulate gfx942`"),
+        (("tune",), "tuning needs kernels on a GPU"),
+    ],
+)
+def test_what_cannot_be_done_gets_one_message(twin8_command, no_gpu, arguments, message):
+    status, out, err = twin8_command(*arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_selftest_passes_in_the_emulator(twin8_command, emulator):
+    status, out, _ = twin8_command("selftest", "--emulate", "gfx942")
+    assert status == 0
+    assert "e4m3 is float8_e4m3fnuz up to 224" in out
+    assert re.search(r"All \d+ cases equal the reference", out)
+
+
+def test_selftest_fails_on_a_mismatch(twin8_command, emulator, sources, monkeypatch):
+    every_case = conformance.cases
+    monkeypatch.setattr(conformance, "cases", lambda *where: list(every_case(*where))[:1])
+    sources("kernels/fp8.cuh", "clamp_number(scaled, max_)", "scaled")
+    status, out, _ = twin8_command("selftest", "--emulate", "gfx942")
+    assert status == 1
+    assert re.search(r"FAILED cast, float32 to float8_e4m3fnuz.* elements of q differ", out)
+
+
+def test_tune_keeps_the_fastest_and_then_only_tiles_that_divide_more():
+    large, slower_twin = TileConfig(16, 8, 8, 128, 4), TileConfig(8, 8, 16, 128, 4)
+    small, slowest = TileConfig(8, 4, 8, 64, 4), TileConfig(16, 8, 16, 256, 4)
+    times = [
+        {large: 10, slower_twin: 11, small: 9.9, slowest: 20},
+        {large: 100, slower_twin: 101, small: 130},
+    ]
+    assert tune.choose(times, 2, Target("sm_90")) == [large, small]
+
+
+@pytest.mark.gpu
+@pytest.mark.heavy
+def test_tune_writes_a_table_that_is_used(twin8_command, tuning_folder, monkeypatch):
+    every_candidate = tune.candidates
+    monkeypatch.setattr(tune, "candidates", lambda *problem: every_candidate(*problem)[:2])
+    monkeypatch.setattr(tune, "_SIZE_CLASSES", {0: ((2048, 2048),)})
+    assert twin8_command("tune")[0] == 0
+    (path,) = tuning_folder.iterdir()
+    entries = read_entries(path, Target(path.name.partition("-")[0]))
+    assert {entry.input_bytes for entry in entries} == {2, 4}
+    assert f"{path}, then" in twin8_command("info")[1]
