@@ -35,9 +35,10 @@ class Peers:
         elif importlib.util.find_spec("triton") is None:
             self.notes.append("torch.compile and Triton were left out: Triton is not installed.")
         else:
-            eager: Any = _in_pytorch
-            self._casts["torch.compile"] = torch.compile(eager, dynamic=False, fullgraph=True)
-            self._casts["Triton"] = importlib.import_module("twin8.cli.bench.triton_cast").cast
+            self._casts |= {
+                "torch.compile": torch.compile(_in_pytorch, dynamic=False, fullgraph=True),
+                "Triton": importlib.import_module("twin8.cli.bench.triton_cast").cast,
+            }
 
     def ready(self, x: Tensor, q: Fp8Tensor, fmt: Format, amax: Tensor) -> dict[str, Contender]:
         """The peers that run here and give `q`. One that does not is dropped, with a note."""

@@ -65,16 +65,20 @@ TWIN8_DEVICE u32 bytes_from(u32 low, u32 high, u32 first) {
   return __builtin_amdgcn_alignbyte(high, low, first);
 }
 
+template <int N>
+struct Native {
+  typedef u32 Vector __attribute__((vector_size(4 * N)));
+};
+
 // As a struct, the load would be split and merged with the narrow loads of another branch.
 template <int N>
 TWIN8_DEVICE Words<N> load_words(const void* address) {
-  typedef u32 Vector __attribute__((vector_size(4 * N)));
-  return __builtin_bit_cast(Words<N>, load<Vector>(address));
+  return __builtin_bit_cast(Words<N>, load<typename Native<N>::Vector>(address));
 }
 
 template <int N>
 TWIN8_DEVICE void store_result(void* address, const Words<N>& value) {
-  typedef u32 Vector __attribute__((vector_size(4 * N)));
+  using Vector = typename Native<N>::Vector;
   __builtin_nontemporal_store(__builtin_bit_cast(Vector, value), static_cast<Vector*>(address));
 }
 
