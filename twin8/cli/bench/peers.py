@@ -13,6 +13,7 @@ from twin8.common.formats import Format
 from twin8.common.tensor import Fp8Tensor
 
 Tensor = torch.Tensor
+Cast = Callable[[Tensor, Tensor, Tensor, torch.dtype, float, bool], tuple[Tensor, ...]]
 
 NAMES = ("eager", "torch.compile", "Triton")
 
@@ -29,7 +30,7 @@ class Peers:
     def __init__(self, transpose: bool, where: torch.device) -> None:
         self.transpose = transpose
         self.notes: list[str] = []
-        self._casts: dict[str, Callable[..., Any]] = {"eager": _in_pytorch}
+        self._casts: dict[str, Cast] = {"eager": _in_pytorch}
         if where.type != "cuda":
             self.notes.append("torch.compile and Triton are timed on a GPU only.")
         elif importlib.util.find_spec("triton") is None:
