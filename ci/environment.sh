@@ -15,6 +15,10 @@ make_venv() {
   [ -x "$PYTHON" ] || python3 -m venv "$ROOT/.venv"
   has_torch "$PYTHON" && return
   if has_torch python3; then
+    if ! python3 -W ignore -c 'import torch; raise SystemExit(torch.__version__ < (2, 8))'; then
+      echo "twin8 needs PyTorch 2.8 or later. Update the one that python3 has." >&2
+      exit 1
+    fi
     python3 -c 'import importlib.util as u; print(u.find_spec("torch").origin.rsplit("/", 2)[0])' \
       > "$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/callers-torch.pth"
   elif [ -e /dev/kfd ]; then

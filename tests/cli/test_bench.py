@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 import torch
@@ -32,6 +33,15 @@ def test_a_files_matrices_are_timed(twin8_command, model, tmp_path, op, bytes_wr
     assert [row["name"] for row in results] == ["stack", "embedding", "overflowed"]
     assert results[1]["bytes"] == 301 * 256 * (4 + bytes_written)
     assert all(row["us"][name] > 0 for row in results for name in ("twin8", "copy", "eager"))
+
+
+def test_a_report_goes_through_a_link_or_a_pipe(twin8_command, model, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "report")
+    read_end, write_end = os.pipe()
+    for path in (tmp_path / "link", f"/dev/fd/{write_end}"):
+        assert twin8_command("bench", "quantize", "--input", model, "--json", path)[0] == 0
+    for report in ((tmp_path / "report").read_bytes(), os.read(read_end, 2**16)):
+        assert json.loads(report)["op"] == "quantize"
 
 
 def test_no_arguments_are_needed(twin8_command):
@@ -75,6 +85,8 @@ def test_wrong_paths_are_refused_before_any_work(twin8_command, model):
     for arguments, message in [
         (("--input", model.with_name("none")), "does not exist"),
         (("--input", model.parent), "is not a file"),
+        (("--input", "n" * 300), "does not exist"),
+        (("--json", "n" * 300), "cannot write"),
         (("--json", model), "would overwrite"),
         (("--json", model.parent), "it is a folder"),
         (("--json", model / "results.json"), "cannot write"),

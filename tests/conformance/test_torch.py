@@ -101,6 +101,14 @@ def test_a_parameter_is_cast_without_a_gradient(backend, mode):
     assert amax == weight.abs().max()
 
 
+def test_autograd_notices_that_amax_has_changed(backend):
+    amax, weight = backend.tensor(1), backend.tensor(1).requires_grad_()
+    product = weight * amax
+    twin8.quantize(backend.tensor([5]), amax=amax)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
 def test_torchs_defaults_change_nothing(backend):
     x = backend.randn(8, 16)
     expected = twin8.quantize(x, scale=0.1)

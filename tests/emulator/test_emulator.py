@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import twin8
-from tests.support import E4M3, E4M3FNUZ, assert_casts_equal_reference, python
+from tests.support import E4M3, E4M3FNUZ, assert_casts_equal_reference, llvm_tool, python
 from twin8.backends.arguments import U32
 from twin8.backends.devices import device_for
 from twin8.backends.interface import KernelSpec
@@ -109,6 +109,14 @@ def test_a_compiled_function_follows_the_emulated_target():
 def test_unknown_target():
     with pytest.raises(ValueError, match='target must be "gfx942" or "sm_90"'):
         twin8.emulate("gfx950").__enter__()
+
+
+@both_targets
+def test_clang_builds_it_too(target, sources, monkeypatch):
+    monkeypatch.setenv("CXX", llvm_tool("clang++"))
+    with twin8.emulate(target):
+        assert "clang" in device_for(torch.device("cpu")).compiler.name
+        assert_casts_equal_reference(torch.randn(130, 70).half())
 
 
 def test_no_cxx_compiler_is_a_clear_error():

@@ -16,7 +16,7 @@ from twin8.backends import amdgpu, launcher
 from twin8.backends.emulator import host
 from twin8.backends.emulator.runtime import TARGETS, EmulatorRuntime
 
-STREAMS = [0x7000_0000_1000, 0x7000_0000_2000]
+STREAMS = [0, 0x7000_0000_2000]  # PyTorch's default stream is the null one
 HOOKS = {
     "load": CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p)),
     "get_function": CFUNCTYPE(c_int, c_void_p, c_char_p),
@@ -73,7 +73,7 @@ class Machine:
     def _launch(self, function, shape, stream, arguments, size):
         device, kernel, binary = self._modules[function]
         blocks, grid_y, grid_z, threads, block_y, block_z, dynamic_lds = shape[:7]
-        assert (self.current_device, stream) == (device, STREAMS[device])
+        assert (self.current_device, stream or 0) == (device, STREAMS[device])
         assert (grid_y, grid_z, block_y, block_z) == (1, 1, 1, 1)
         assert threads == kernel[".max_flat_workgroup_size"]
         assert 0 < blocks * threads < 2**32

@@ -47,6 +47,9 @@ def everyday_use(machine, library):
         with pytest.raises(KernelError, match=f"{message}, the stand-in's own words"):
             conformance.mismatch(case, first, CPU)
         assert machine.library.hipPeekAtLastError() == 0
+    machine.errors = {"launch": 4321}
+    with pytest.raises(KernelError, match=r"launch cast .* 4321 .* hip-python .*TWIN8_KERNELS=0"):
+        conformance.mismatch(case, first, CPU)
     machine.errors = {}
     assert conformance.mismatch(case, first, CPU) is None
     with pytest.raises(KernelError, match="cuda:2: hipErrorInvalidDevice"):

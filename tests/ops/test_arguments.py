@@ -28,7 +28,7 @@ WRONG = [
     (TypeError, "amax must be a float32 tensor of one element, got float", {"amax": 0.0}),
     (TypeError, "amax must be a float32 tensor", {"amax": ONE.bfloat16()}),
     (ValueError, "amax must have one element", {"amax": torch.ones(0)}),
-    (ValueError, "amax and scale must be two tensors", {"amax": ONE, "scale": ONE}),
+    (ValueError, "amax and scale must be two tensors", {"amax": ONE, "scale": ONE.view(1)}),
 ]
 
 
@@ -44,6 +44,13 @@ def test_wrong_argument(op, kind, message, arguments):
 @pytest.mark.parametrize("scale", [2, 2.0, np.float32(2), torch.tensor([[2.0]])], ids=repr)
 def test_a_scale_may_be_any_kind_of_number(scale):
     assert hex_of(twin8.quantize(torch.tensor([2.0]), scale=scale)) == "38"
+
+
+@pytest.mark.parametrize(("device", "kind"), [("gpu", ValueError), (True, TypeError)])
+def test_wrong_device(device, kind):
+    for call in (twin8.quantize(ONE).to, lambda device: twin8.get_format("e4m3", device)):
+        with pytest.raises(kind, match="device must be"):
+            call(device)
 
 
 def test_get_format(emulator):

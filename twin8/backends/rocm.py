@@ -7,6 +7,7 @@ nothing.
 import ctypes
 import functools
 import importlib
+import importlib.metadata
 import os
 import re
 from pathlib import Path
@@ -24,6 +25,10 @@ def require(module: str) -> Any:
         raise SetupError(
             f"AMD GPUs need hip-python and msgpack ({error}). Run: pip install hip-python msgpack"
         ) from error
+
+
+def bindings_name() -> str:
+    return f"hip-python {importlib.metadata.version('hip-python')}"
 
 
 @functools.cache

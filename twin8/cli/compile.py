@@ -1,4 +1,4 @@
-"""Build every kernel for a target into the cache, with no device, and show its resources."""
+"""Build each kernel family for a target into the cache, with no device, and show its resources."""
 
 import argparse
 from pathlib import Path
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    target = Target(options.target)
+    target = Target(options.target.partition(":")[0])  # ROCm prints gfx942:sramecc+:xnack-
     compiler = compiler_for(target)
     if options.out:
         check_writable(options.out / "kernel")

@@ -68,9 +68,11 @@ def writing(path: Path) -> Iterator[None]:
 
 def check_writable(path: Path) -> None:
     """Finds out before the work, not after it, that its result could not be saved."""
-    if path.is_dir():
-        raise UsageError(f"cannot write {path}: it is a folder")
     with writing(path):
+        if path.is_dir():
+            raise UsageError(f"cannot write {path}: it is a folder")
+        if path.exists() and not path.is_file():
+            return  # a pipe or a device, which is written in place
         if not path.parent.exists():
             path.parent.mkdir(parents=True)
         tempfile.TemporaryFile(dir=path.parent).close()

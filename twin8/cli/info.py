@@ -69,7 +69,7 @@ def device_facts(where: torch.device) -> Facts:
         facts += [
             ("target", f"{target.arch}, {target.units} units, waves of {target.wave}{untested}"),
             ("backend", device.runtime.name),
-            ("compiler", device.compiler.name),
+            ("compiler", f"{device.compiler.name} (build {device.compiler.build})"),
             ("conversion", _conversion(target)),
         ]
         facts.append(("table", tuning.table_for(target).description))

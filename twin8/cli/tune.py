@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from twin8.backends.devices import device_for
+from twin8.backends.devices import compiler_for, device_for
 from twin8.backends.launcher import Device
 from twin8.cli.console import (
     UsageError,
@@ -43,6 +43,7 @@ _SIZE_CLASSES: dict[int, tuple[Shape, ...]] = {
 _DTYPES = (torch.bfloat16, torch.float32)  # fp16 moves as bf16 does
 _PANELS = (4, 1024)
 _MOST_TILES_A_CLASS = 3
+_MOST_REGISTERS = 128  # beyond that, too few waves are resident to hide the wait for memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -115,13 +116,18 @@ def _verified(
 ) -> list[TileConfig]:
     target = device.target
     fmt = resolve_format("e4m3", computes_in_fnuz(target.arch))
-    cases = [conformance.Case(dtype, fmt, False, True, config) for config in configs]
-    specs = (spec for case in cases for spec in conformance.kernels_of(case, target))
-    build_all(specs, target, device.compiler)
-    for case in cases:
+    cases = {config: conformance.Case(dtype, fmt, False, True, config) for config in configs}
+    specs = {config: conformance.kernels_of(case, target)[-1] for config, case in cases.items()}
+    codes, compiler = build_all(specs.values(), target, device.compiler), compiler_for(target)
+    verified = []
+    for config, case in cases.items():
+        registers, _, spill_bytes = compiler.resources(codes[specs[config]])
+        if spill_bytes or registers > _MOST_REGISTERS:
+            continue
         if fault := conformance.mismatch(case, device, where):
             raise KernelError(f"{case}: {fault}. Nothing was written; run `twin8 selftest`.")
-    return [config._replace(panel=panel) for config in configs for panel in _PANELS]
+        verified += [config._replace(panel=panel) for panel in _PANELS]
+    return verified
 
 
 def _times(

@@ -16,6 +16,10 @@ def user_directory(override: str, xdg_variable: str, xdg_default: str) -> Path:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Readers see the old file or the new one, whatever happens to this process or the disk."""
+    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+        path.write_bytes(content)
+        return
+    path = Path(os.path.realpath(path))  # nor a link
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:

@@ -81,11 +81,12 @@ class Fp8Tensor:
 
     def to(self, device: torch.device | str | int) -> "Fp8Tensor":
         """The same bytes and scales on another device. It never changes the encoding."""
-        if not isinstance(device, (torch.device, str, int)):
+        if isinstance(device, torch.dtype):
             raise TypeError(
-                f"device must be a device, got {describe(device)}; use .dequantize(dtype) or "
-                ".recode(dtype) for another dtype"
+                f"device must be a device, got {device}; use .dequantize(dtype) or .recode(dtype) "
+                "for another dtype"
             )
+        device = checked_device(device)
         return Fp8Tensor(self._data.to(device), self._scale.to(device), self._scaling)
 
     def recode(self, dtype: torch.dtype) -> "Fp8Tensor":
@@ -145,6 +146,17 @@ def unchecked(data: torch.Tensor, scale: torch.Tensor, scaling: Scaling) -> Fp8T
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     """Leading dimensions count as rows."""
     return math.prod(shape[:-1]), shape[-1] if len(shape) else 1
+
+
+def checked_device(device: object) -> torch.device:
+    if isinstance(device, bool) or not isinstance(device, (torch.device, str, int)):
+        raise TypeError(f"device must be a device, got {describe(device)}")
+    try:
+        return torch.device(device)
+    except RuntimeError:
+        raise ValueError(
+            f'device must be one such as "cpu" or "cuda:0" (on AMD too), got {device!r}'
+        ) from None
 
 
 def checked_scaling(scaling: object) -> Scaling:

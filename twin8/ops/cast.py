@@ -6,7 +6,14 @@ import torch
 
 from twin8.backends.devices import device_of, stores_fnuz
 from twin8.common.formats import Format, resolve_format
-from twin8.common.tensor import Fp8Tensor, Scaling, checked_scaling, matrix_shape, unchecked
+from twin8.common.tensor import (
+    Fp8Tensor,
+    Scaling,
+    checked_device,
+    checked_scaling,
+    matrix_shape,
+    unchecked,
+)
 from twin8.ops import checks, conformance, tuning
 from twin8.ops.cast_launch import PreparedCast, layout_key, problem_of
 from twin8.ops.reference import cast as reference
@@ -17,7 +24,7 @@ Tensor = torch.Tensor
 
 def get_format(fmt: str | torch.dtype, device: torch.device | str | int) -> Format:
     """The dtype that `fmt` is stored in on `device`, and the magnitude that it saturates at."""
-    return resolve_format(fmt, stores_fnuz(torch.device(device)))
+    return resolve_format(fmt, stores_fnuz(checked_device(device)))
 
 
 def quantize(
@@ -75,8 +82,6 @@ def _op_arguments(
         scale = checks.scale_tensor(scale, device)
     if amax is not None:
         checks.check_scalar("amax", amax, device)
-        if amax is scale:
-            raise ValueError("amax and scale must be two tensors: the cast writes to amax")
     return x, stored.dtype, stored.max, scale, amax
 
 
@@ -92,6 +97,8 @@ def _run(
     scale: Tensor | None,
     amax: Tensor | None,
 ) -> tuple[Tensor, ...]:
+    if amax is not None:
+        checks.claim_amax(amax, scale)
     device = device_of(x)
     if device is None:
         run = reference.cast_transpose if transpose else reference.quantize

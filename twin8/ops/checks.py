@@ -1,4 +1,4 @@
-"""Checks of arguments that several ops share. torch.compile can trace all of them."""
+"""Checks of arguments that several ops share. torch.compile can trace all but `claim_amax`."""
 
 import numbers
 
@@ -32,6 +32,13 @@ def check_scalar(name: str, scalar: object, device: torch.device) -> None:
         raise ValueError(
             f"{name} is on {scalar.device}, but the input is on {device}; put both on one device"
         )
+
+
+def claim_amax(amax: torch.Tensor, scale: torch.Tensor | None) -> None:
+    """Call it with real tensors, before a kernel writes to `amax`."""
+    if scale is not None and scale.data_ptr() == amax.data_ptr():
+        raise ValueError("amax and scale must be two tensors: the cast writes to amax")
+    torch._C._increment_version((amax,))  # so that autograd notices, as after any in-place op
 
 
 def scale_tensor(scale: object, device: torch.device) -> torch.Tensor:

@@ -64,7 +64,7 @@ class Case(NamedTuple):
         if not self.measured:
             values[1000 : 1000 + len(_SPECIAL_VALUES)] = values.new_tensor(_SPECIAL_VALUES)
         x = values.to(self.dtype).view(rows, cols).to(where)
-        return x[:, 1:-2] if self.sliced else x
+        return x[1:].view(5, -1, cols)[:, 1:, 1:-2] if self.sliced else x
 
     def table(self) -> tuning.Table:
         return tuning.forced(self.dtype.itemsize, self.tile)
@@ -76,7 +76,8 @@ def cases(target: Target, table: tuning.Table) -> Iterator[Case]:
     formats = dict.fromkeys([*portable, *(resolve_format(dtype, False) for dtype in ENCODINGS)])
     for dtype, fmt, measured in itertools.product(INPUT_KERNEL_NAMES, formats, (False, True)):
         yield Case(dtype, fmt, measured, transpose=False)
-        yield Case(dtype, fmt, measured, transpose=False, sliced=True)
+        if fmt in portable:
+            yield Case(dtype, fmt, measured, transpose=False, sliced=True)
         for tile in (None, *dict.fromkeys(table.configs(dtype.itemsize, float("inf")))):
             yield Case(dtype, fmt, measured, transpose=True, tile=tile)
 
@@ -124,7 +125,8 @@ def first_difference(
 def case_like(problem: CastProblem, planned: CastPlan) -> Case:
     """A small case for the kernels that this plan runs."""
     tile = planned.tile if planned.exact else None
-    return Case(problem.dtype, problem.fmt, problem.measured, planned.tile is not None, tile)
+    sliced = not tile and len(problem.layout.as_matrix().row_dims) > 1
+    return Case(problem.dtype, problem.fmt, problem.measured, bool(planned.tile), tile, sliced)
 
 
 def passes_first_use(device: Device, where: torch.device, case: Case) -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -60,4 +61,4 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _same_file(path: Path, other: Path | None) -> bool:
-    return other is not None and path.exists() and path.samefile(other)
+    return other is not None and os.path.exists(path) and path.samefile(other)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,12 +24,12 @@ _OTHER_KINDS = {
 
 def read_matrices(path: Path) -> tuple[list[tuple[str, Callable[[], torch.Tensor]]], str]:
     """A named loader for one matrix of each of the largest shapes, and a line that says so."""
-    if not path.is_file():
-        fault = "is not a file" if path.exists() else "does not exist"
+    if not os.path.isfile(path):
+        fault = "is not a file" if os.path.exists(path) else "does not exist"
         raise UsageError(f"{path} {fault}; --input takes one .safetensors file")
     try:
         with safe_open(path, "pt") as file:
-            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             kinds = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
     except (SafetensorError, OSError, UnicodeError) as error:
         raise UsageError(_unreadable(path, error)) from None

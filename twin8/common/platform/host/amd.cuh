@@ -2,6 +2,7 @@
 #pragma once
 
 #define __gfx942__ 1
+#define amdgpu_flat_work_group_size(...) used
 #define _Float16 ::twin8::host::Half
 
 namespace twin8::host::amd {
