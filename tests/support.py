@@ -15,6 +15,7 @@ from twin8.backends.devices import compiler_for
 from twin8.backends.emulator import host
 from twin8.common.errors import SetupError
 from twin8.common.target import Target
+from twin8.common.tensor import block_of, matrix_shape
 from twin8.ops import tuning
 from twin8.ops.reference import cast as reference
 
@@ -24,6 +25,7 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 E4M3FNUZ, E5M2FNUZ = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
 FP8_DTYPES = [E4M3, E5M2, E4M3FNUZ, E5M2FNUZ]
 INPUT_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+KERNELS = {path.stem for path in (ROOT / "twin8/common/kernels").glob("*.cu")}
 NAN, INF = float("nan"), float("inf")
 
 
@@ -63,17 +65,19 @@ def assert_same(got, expected):
     torch.testing.assert_close(got.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)
 
 
-def assert_casts_equal_reference(x, fmt="e4m3", scale=None):
+def assert_casts_equal_reference(x, fmt="e4m3", scale=None, scaling="tensor"):
     """Both ops and everything that they give, against the reference on a dense CPU copy."""
     amaxes = torch.zeros(2, device=x.device)
     given = None if scale is None else torch.tensor(scale)
-    q, qt = twin8.cast_transpose(x, fmt, scale=scale, amax=amaxes[0])
-    alone = twin8.quantize(x, fmt, scale=scale, amax=amaxes[1])
+    q, qt = twin8.cast_transpose(x, fmt, scaling=scaling, scale=scale, amax=amaxes[0])
+    alone = twin8.quantize(x, fmt, scaling=scaling, scale=scale, amax=amaxes[1])
 
     stored, amax = twin8.get_format(fmt, x.device), torch.zeros(())
-    data, transposed, expected_scale = reference.cast_transpose(x.cpu(), stored, given, amax)
-    for result, expected in ((q, data), (qt, transposed), (alone, data)):
-        assert (result.dtype, result.device) == (stored.dtype, x.device)
+    of_x = reference.quantize(x.cpu(), stored, given, amax, block_of(scaling))
+    flipped = x.cpu().reshape(matrix_shape(x.shape)).T
+    of_flipped = reference.quantize(flipped, stored, given, None, block_of(scaling))
+    for result, (expected, expected_scale) in ((q, of_x), (qt, of_flipped), (alone, of_x)):
+        assert (result.dtype, result.device, result.scaling) == (stored.dtype, x.device, scaling)
         assert result.data.is_contiguous()
         assert result.shape == expected.shape
         assert torch.equal(codes(result), codes(expected))

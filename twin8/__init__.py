@@ -2,7 +2,24 @@
 
 from twin8.backends.devices import emulate
 from twin8.common.tensor import Fp8Tensor
+from twin8.nn.scaling import DelayedScaling, update_scales
+from twin8.ops import dequantize as _dequantize  # noqa: F401  (registers the op)
 from twin8.ops.cast import cast_transpose, get_format, quantize
+from twin8.ops.fused import cast_transpose_dbias, cast_transpose_dglu, glu_quantize, norm_quantize
+from twin8.ops.multi import multi_cast_transpose
 
-__all__ = ["Fp8Tensor", "cast_transpose", "emulate", "get_format", "quantize"]
+__all__ = [
+    "DelayedScaling",
+    "Fp8Tensor",
+    "cast_transpose",
+    "cast_transpose_dbias",
+    "cast_transpose_dglu",
+    "emulate",
+    "get_format",
+    "glu_quantize",
+    "multi_cast_transpose",
+    "norm_quantize",
+    "quantize",
+    "update_scales",
+]
 __version__ = "0.1.0"

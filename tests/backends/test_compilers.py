@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.support import llvm_tool, require_toolchain
+from tests.support import KERNELS, llvm_tool, require_toolchain
 from twin8.backends import amdgpu, cuda
 from twin8.backends.arguments import POINTER, Arguments
 from twin8.backends.devices import compiler_for
@@ -39,7 +39,7 @@ def disassembly(code, folder):
 )
 def test_every_kernel_compiles_without_spills(arch):
     compiler, codes = built(arch)
-    assert {spec.name for spec in codes} == {"amax", "cast", "cast_transpose"}
+    assert {spec.name for spec in codes} == KERNELS
     assert len({label(spec) for spec in codes}) == len(codes)
     for spec, code in codes.items():
         registers, shared_bytes, spill_bytes = compiler.resources(code)
@@ -47,7 +47,7 @@ def test_every_kernel_compiles_without_spills(arch):
         # Where nobody has tuned, ptxas may spill a few words to fit one more block on an SM.
         assert spill_bytes <= (0 if arch == "sm_90" or "gfx" in arch else 64), label(spec)
         assert registers > 0
-        assert 0 < shared_bytes <= Target(arch).static_shared_bytes
+        assert shared_bytes <= Target(arch).static_shared_bytes
 
 
 def test_gfx942_code_is_what_was_planned(tmp_path):

@@ -71,7 +71,7 @@ def test_selftest_fails_on_a_mismatch(twin8_command, emulator, sources, monkeypa
     sources("kernels/fp8.cuh", "clamp_number(scaled, max_)", "scaled")
     status, out, _ = twin8_command("selftest", "--emulate", "gfx942")
     assert status == 1
-    assert re.search(r"FAILED cast, float32 to float8_e4m3fnuz.* elements of q differ", out)
+    assert re.search(r"FAILED quantize, float32 to float8_e4m3fnuz.* elements of q differ", out)
 
 
 def test_tune_keeps_the_fastest_and_then_only_tiles_that_divide_more():

@@ -6,7 +6,7 @@ import re
 from tests.support import ROOT, python
 
 PACKAGE = ROOT / "twin8"
-LAYERS = ["common", "backends", "ops", "cli"]
+LAYERS = ["common", "backends", "ops", "nn", "cli"]
 
 
 def code_lines(path):
@@ -30,7 +30,7 @@ def test_kernels_include_no_system_header():
 
 def test_every_kernel_waits_for_the_one_before_it():
     for kernel in (PACKAGE / "common/kernels").glob("*.cu"):
-        assert matches(r"await_(earlier_kernels|input)\(", [kernel]), kernel
+        assert matches(r"await_(earlier_kernels|input)\(|tile_routine.cuh", [kernel]), kernel
 
 
 def test_imports_point_one_way():

@@ -9,21 +9,64 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import twin8
 from tests.support import assert_same, codes, hex_of
 
+OPS = [
+    *("quantize", "cast_transpose", "multi_cast_transpose", "dequantize", "update_scales"),
+    *("cast_transpose_dbias", "cast_transpose_dglu", "glu_quantize", "norm_quantize"),
+]
+
 
 def layer(x, scale, amax):
     q, qt = twin8.cast_transpose(x * 2, scale=scale, amax=amax)
     return q, qt.dequantize().T + twin8.quantize(x, "e5m2", scale=0.5).dequantize().flatten(0, -2)
 
 
+def every_other_op(x, weight, state):
+    """For `x` of shape [..., 128]."""
+    given = {"scale": state.scale, "amax": state.amax}
+    q, qt, dbias = twin8.cast_transpose_dbias(x, act="gelu", act_input=x, **given)
+    pairs = twin8.multi_cast_transpose([x, x[..., :64]], amax=[state.amax, state.amax])
+    results = [
+        *(q, qt, *pairs[0], *pairs[1]),
+        *twin8.cast_transpose_dglu(x[..., :64], x, scaling="row"),
+        *twin8.norm_quantize(x, weight, weight, norm="layer", transpose=True, scaling=(1, 128)),
+        twin8.glu_quantize(x, **given),
+    ]
+    state.update()
+    return [dbias, *(result.dequantize() for result in results)]
+
+
 @pytest.mark.heavy
-@pytest.mark.parametrize("op", ["quantize", "cast_transpose"])
-@pytest.mark.parametrize("with_state", [False, True])
-def test_opcheck(backend, op, with_state):
-    x = backend.randn(3, 40, 24)[:, ::2].requires_grad_()
-    state = (backend.tensor(0.1), backend.tensor(0)) if with_state else (None, None)
-    arguments = (x, *twin8.get_format("e4m3", backend.device), *state)
-    report = torch.library.opcheck(getattr(torch.ops.twin8, op).default, arguments)
-    assert set(report.values()) == {"SUCCESS"}
+@pytest.mark.parametrize("op", OPS)
+def test_opcheck(backend, op):
+    calls = {}
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            calls[function] = args
+            return function(*args, **(kwargs or {}))
+
+    x = backend.randn(2, 16, 128)[:, ::2].requires_grad_()
+    with Recorder():
+        layer(x, backend.tensor(0.1), backend.tensor(0))
+        every_other_op(x, backend.randn(128), twin8.DelayedScaling(device=backend.device))
+        twin8.multi_cast_transpose([x, x], scaling="row")  # leaves no unwritten gaps to compare
+    assert {f.name()[7:] for f in calls if f.namespace == "twin8"} == set(OPS)
+    overload = getattr(torch.ops.twin8, op).default
+    assert set(torch.library.opcheck(overload, calls[overload]).values()) == {"SUCCESS"}
+
+
+@pytest.mark.heavy
+def test_fused_casts_and_delayed_scaling_compile_as_one_graph(backend):
+    torch.compiler.reset()
+    compiler = "inductor" if backend.name == "gpu" else "aot_eager"
+    compiled = torch.compile(every_other_op, fullgraph=True, dynamic=True, backend=compiler)
+    states = [twin8.DelayedScaling("e5m2", 4, device=backend.device) for _ in range(2)]
+    for tokens in (64, 37):
+        x, weight = backend.randn(2, tokens, 128), backend.randn(128)
+        got, expected = compiled(x, weight, states[0]), every_other_op(x, weight, states[1])
+        torch.testing.assert_close(got, expected, rtol=0, atol=0)
+        torch.testing.assert_close(*(state.state_dict() for state in states), rtol=0, atol=0)
+    assert states[0].history.count_nonzero() == 2
 
 
 @pytest.mark.heavy

@@ -8,11 +8,11 @@ from tests.support import E4M3FNUZ
 from twin8.backends.devices import device_for
 from twin8.common.errors import KernelError
 from twin8.common.formats import Format
-from twin8.ops import conformance
-from twin8.ops.cast_launch import PreparedCast
+from twin8.ops import cast_steps, conformance
+from twin8.ops.cast_problem import Recipe
 
 CPU = torch.device("cpu")
-CASE = conformance.Case(torch.bfloat16, Format(E4M3FNUZ, 224.0), measured=False, transpose=True)
+CASE = conformance.CastCase(torch.bfloat16, Recipe(Format(E4M3FNUZ, 224.0)), measured=False)
 
 pytestmark = pytest.mark.usefixtures("emulator")
 
@@ -32,7 +32,7 @@ def test_the_copy_passes_before_it_is_changed(sources):
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("target", ["gfx942", "sm_90"])
 def test_a_removed_barrier(sources, target, reverse):
-    sources("kernels/cast_transpose.cu", "block_barrier();", "")
+    sources("kernels/tile_routine.cuh", "block_barrier();", ";")
     assert "races with thread" in verdict(target=target, reverse_lanes=reverse)
 
 
@@ -62,17 +62,11 @@ def test_clamping_a_nan_on_amd(sources):
 
 
 def test_swapped_pointers_in_a_launch(monkeypatch):
-    prepare = PreparedCast.__init__
-
-    def swapping(self, *arguments):
-        prepare(self, *arguments)
-        launch = self._cast
-        self._cast = lambda x, q, qt, *rest: launch(x, qt, q, *rest)
-
-    monkeypatch.setattr(PreparedCast, "__init__", swapping)
+    swapped = [{"q": "qt", "qt": "q"}.get(name, name) for name in cast_steps.TENSORS]
+    monkeypatch.setattr(cast_steps, "TENSORS", swapped)
     assert "elements of q differ" in verdict()
 
 
 def test_swapped_pointers_in_a_kernels_signature(sources):
-    sources("kernels/cast_transpose.cu", "u8* q, u8* qt", "u8* qt, u8* q")
+    sources("kernels/prologue.cuh", "u8* q;\n  u8* qt;", "u8* qt;\n  u8* q;")
     assert "elements of q differ" in verdict()

@@ -10,10 +10,12 @@ import torch
 
 import twin8
 from tests.hip.machine import Machine
+from tests.support import KERNELS, hex_of
 from twin8.backends import devices, rocm
 from twin8.backends.devices import device_for
 from twin8.common.errors import KernelError, SetupError
-from twin8.ops import cast, conformance, tuning
+from twin8.ops import cast_op, conformance, tuning
+from twin8.ops.cast_problem import Recipe
 
 CPU = torch.device("cpu")
 
@@ -31,13 +33,18 @@ def everyday_use(machine, library):
     fmt = twin8.get_format("e4m3", "cuda:1")
     assert fmt == (torch.float8_e4m3fnuz, 224)
 
+    launched = set()
     cases = conformance.cases(second.target, tuning.table_for(second.target))
-    for case in (c for c in cases if c.fmt == fmt and c.dtype != torch.float16):
-        assert conformance.mismatch(case, second, CPU) is None
-        assert machine.current_device == 0
-    assert set(machine.launches) == {"amax", "cast", "cast_transpose"}
+    for case in cases:
+        # Kernels of one name and one list of parameters are launched alike.
+        forms = {(spec.name, spec.params) for spec in conformance.kernels_of(case, second.target)}
+        if not forms <= launched:
+            assert conformance.mismatch(case, second, CPU) is None
+            assert machine.current_device == 0
+            launched |= forms
+    assert set(machine.launches) == KERNELS
 
-    case = conformance.Case(torch.bfloat16, fmt, measured=False, transpose=False)
+    case = conformance.CastCase(torch.bfloat16, Recipe(fmt, transpose=False), measured=False)
     for hook, error, message in [
         ("load", 209, "load cast on cuda:0: hipErrorNoBinaryForGpu"),
         ("get_function", 500, "load cast on cuda:0: hipErrorNotFound"),
@@ -61,11 +68,11 @@ def first_use(machine, library):
     devices._emulation.device, devices._emulation.fnuz = open_gpu(0), True  # CPU tensors go there
 
     with pytest.MonkeyPatch.context() as capture:
-        capture.setattr(conformance, "_is_capturing", lambda _: True)
+        capture.setattr(conformance.check, "_is_capturing", lambda _: True)
         twin8.cast_transpose(x, scale=1.0)
     assert machine.launches == ["cast_transpose"]
     for _ in range(2):
-        assert twin8.cast_transpose(x, scale=1.0)[1].dequantize().tolist() == [[1], [2]]
+        assert hex_of(twin8.cast_transpose(x, scale=1.0)[1]) == "38 40"
     twin8.cast_transpose(x.repeat(3, 1), scale=1.0)
     assert len(machine.launches) == 4 + 1  # one check
 
@@ -73,7 +80,7 @@ def first_use(machine, library):
     for _ in range(2):
         with pytest.raises(KernelError, match=r"first check on AMD .* differ.*TWIN8_KERNELS=0"):
             twin8.quantize(x)
-    assert len(cast._prepared) == 2
+    assert len(cast_op._prepared) == 2
 
     os.environ["TWIN8_KERNELS"] = "0"
     assert open_gpu(1) is None

@@ -10,7 +10,8 @@ from twin8.backends.launcher import Launcher
 from twin8.common.formats import Format
 from twin8.common.target import Target
 from twin8.ops import tuning
-from twin8.ops.cast_plan import CastProblem, plan
+from twin8.ops.cast_plan import plan
+from twin8.ops.cast_problem import CastProblem, Recipe
 from twin8.ops.tiles import general_config
 from twin8.ops.views import Layout
 
@@ -19,7 +20,7 @@ H100, MI300X = Target("sm_90", 132), Target("gfx942", 304)
 
 def planned(shape, target, dtype=torch.bfloat16, misalignment=0, measured=False):
     layout = Layout(shape, (shape[1], 1), dtype.itemsize, misalignment)
-    problem = CastProblem(layout, dtype, Format(E4M3, 448.0), measured, transpose=True)
+    problem = CastProblem(Recipe(Format(E4M3, 448.0)), layout, dtype, measured)
     return plan(problem, target, tuning.table_for(target))
 
 
@@ -66,7 +67,7 @@ def test_tuning_can_be_turned_off(tuning_folder, monkeypatch):
 @pytest.mark.parametrize("target", [H100, MI300X], ids=str)
 def test_token_counts_stay_out_of_the_compile_key(target):
     plans = [planned((tokens, 4096), target, measured=True) for tokens in range(2, 20000, 7)]
-    assert len({launch.spec for chosen in plans for launch in chosen.launches}) <= 9
+    assert len({step.launch.spec for chosen in plans for step in chosen.steps}) <= 9
 
 
 @given(rows=st.integers(1, 2**17), cols=st.integers(2, 2**17), step=st.sampled_from([1, 64, 256]))
@@ -76,7 +77,7 @@ def test_tiles_cover_the_matrix_with_none_to_spare(rows, cols, step):
         chosen = planned((rows, cols), target)
         assert chosen.tile.fault(2, target) is None
         down = len(range(0, rows, chosen.tile.tile_rows(2, target)))
-        assert chosen.cast.blocks == down * len(range(0, cols, chosen.tile.tile_cols))
+        assert chosen.steps[0].launch.blocks == down * len(range(0, cols, chosen.tile.tile_cols))
 
 
 def test_a_grid_past_the_targets_limit_is_refused():
@@ -84,4 +85,4 @@ def test_a_grid_past_the_targets_limit_is_refused():
         target = MI300X
 
     with pytest.raises(ValueError, match=r"too large: .* gfx942 runs at most 8388607"):
-        Launcher(Untouched(), planned((2**31, 2), MI300X).cast)
+        Launcher(Untouched(), planned((2**31, 2), MI300X).steps[0].launch)

@@ -46,3 +46,16 @@ def test_leading_dimensions_count_as_rows():
     q, qt = twin8.cast_transpose(x, scale=1.0)
     assert torch.equal(q.dequantize(), x)
     assert qt.dequantize().tolist() == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]
+
+
+@given(shape=st.tuples(*[st.integers(1, 12)] * 2), block=st.tuples(*[st.integers(1, 14)] * 2))
+def test_each_row_and_block_is_a_tensor_of_its_own(shape, block):
+    x = np.random.default_rng(0).lognormal(0, 3, shape).astype(np.float32)
+    for scaling in ("row", block):
+        pair = twin8.cast_transpose(torch.from_numpy(x), scaling=scaling)
+        for q, real in zip(pair, (x, x.T), strict=True):
+            rows, cols = (1, real.shape[1]) if scaling == "row" else block
+            for (i, j), scale in np.ndenumerate(q.scale.numpy()):
+                part = np.s_[i * rows : (i + 1) * rows, j * cols : (j + 1) * cols]
+                assert scale == real[part].max() / np.float32(448)
+                assert (codes(q).numpy()[part] == expected_codes(real[part], q.dtype, scale)).all()

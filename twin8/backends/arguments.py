@@ -23,6 +23,7 @@ class Param(NamedTuple):
 
 POINTER = Param("Q", 8)
 U32 = Param("I", 4)
+I64 = Param("q", 8)
 
 
 class Arguments(threading.local):

@@ -132,16 +132,17 @@ class _Function(NamedTuple):
 class CudaRuntime:
     def __init__(self, index: int) -> None:
         properties = torch.cuda.get_device_properties(index)
-        self.target = Target(
-            f"sm_{properties.major}{properties.minor}",
-            properties.multi_processor_count,
-            properties.name,
-        )
         self._index = index
         self._driver = driver = _bindings("driver")
         self._check(driver.cuInit(0), "start the driver")
         version = self._check(driver.cuDriverGetVersion(), "read the driver's version")
         self.driver_version = (version // 1000, version % 1000 // 10)
+        self.target = Target(
+            f"sm_{properties.major}{properties.minor}",
+            properties.multi_processor_count,
+            properties.name,
+            old_driver=self.driver_version < (12, 1),
+        )
         self.name = "CUDA driver {}.{}".format(*self.driver_version)
         device = self._check(driver.cuDeviceGet(index), "find the device")
         self._context = self._check(driver.cuDevicePrimaryCtxRetain(device), "open the device")

@@ -8,15 +8,19 @@ import torch
 from twin8.backends.arguments import Arguments, Param
 from twin8.common.target import Target
 
+Defines = tuple[tuple[str, int | str], ...]
+
 
 class KernelSpec(NamedTuple):
     """One compiled form of a kernel, and how it is launched."""
 
     name: str  # of the entry point
     path: str  # of its source, absolute or within common/kernels
-    defines: tuple[tuple[str, int | str], ...]
-    pointers: int  # the parameters start with this many tensors
-    params: tuple[Param, ...]  # and go on with these, by value
+    defines: Defines
+    pointers: int  # the parameters start with this many pointers
+    params: tuple[
+        Param, ...
+    ]  # and go on with these, by value; structs may start with more pointers
     threads: int
     dynamic_shared_bytes: int = 0
     cluster: int = 1  # blocks

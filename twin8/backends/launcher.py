@@ -1,5 +1,6 @@
 """The one way from a kernel's description to its launch, on any backend."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ class Launch(NamedTuple):
 
     spec: KernelSpec
     blocks: int
-    values: tuple[object, ...]  # the fields of spec.params, in order
+    values: tuple[object, ...]  # the fields of spec.params that follow the pointers, in order
 
 
 def build(spec: KernelSpec, target: Target, compiler: Compiler) -> CodeObject:
@@ -55,4 +56,9 @@ class Launcher:
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         self._arguments.pack(*[0 if t is None else t.data_ptr() for t in tensors], *self._values)
+        self._launch(self._function, self._blocks, self._arguments, tensors)
+
+    def at(self, addresses: Sequence[int], tensors: Sequence[torch.Tensor]) -> None:
+        """With pointers that are worked out already. They must point into these tensors."""
+        self._arguments.pack(*addresses, *self._values)
         self._launch(self._function, self._blocks, self._arguments, tensors)

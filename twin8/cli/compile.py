@@ -1,6 +1,7 @@
 """Build each kernel family for a target into the cache, with no device, and show its resources."""
 
 import argparse
+import re
 from pathlib import Path
 
 from twin8.backends import cache
@@ -11,14 +12,25 @@ from twin8.common.files import write_atomically
 from twin8.common.target import Target
 from twin8.ops import conformance, tuning
 
+# How a kernel's parameters appear in its name. A flag appears only when it has the given value.
 _LABELS = {
-    "INPUT": "{}",
-    "ENCODING": "{}",
+    **dict.fromkeys(
+        ("ROUTINE", "PROLOGUE", "SCALING", "TASK", "INPUT", "ENCODING", "OUTPUT"), "{}"
+    ),
     "ROW_DIMS": "dims{}",
     "LOAD_BYTES": "load{}",
     "STORE_BYTES": "store{}",
     "WAVES": "waves{}",
     "TILE_COLS": "cols{}",
+    "LANES": "lanes{}",
+    "CHUNKS": "chunks{}",
+    "MOST_STATES": "states{}",
+}
+_FLAGS = {
+    ("COLUMN_SUMS", 1): "sums",
+    ("RESIDENT", 0): "long",
+    ("ONE_SCALE_A_CHUNK", 0): "narrow",
+    ("EXACT", 0): "general",
 }
 
 
@@ -51,7 +63,6 @@ def every_kernel(target: Target) -> list[KernelSpec]:
 
 def label(spec: KernelSpec) -> str:
     defines = dict(spec.defines)
-    parts = [
-        form.format(defines[name]).lower() for name, form in _LABELS.items() if name in defines
-    ]
-    return "-".join([spec.name, *parts, *["general"] * (defines.get("EXACT") == 0)])
+    parts = [form.format(defines[name]) for name, form in _LABELS.items() if name in defines]
+    parts += [word for flag, word in _FLAGS.items() if flag in spec.defines]
+    return "-".join(re.findall(r"\w+", " ".join([spec.name, *parts]).lower()))

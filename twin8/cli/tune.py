@@ -1,7 +1,6 @@
 """Measure tile configurations on this GPU, and save the winners to override the shipped table."""
 
 import argparse
-import functools
 import itertools
 import statistics
 from collections.abc import Mapping, Sequence
@@ -26,7 +25,8 @@ from twin8.common.files import write_atomically
 from twin8.common.formats import resolve_format
 from twin8.common.target import Target, computes_in_fnuz
 from twin8.ops import conformance, tuning
-from twin8.ops.cast_launch import PreparedCast, problem_of
+from twin8.ops.cast_launch import PreparedCast
+from twin8.ops.cast_problem import RESULTS, Operands, Recipe, problem_of
 from twin8.ops.reference import cast as reference
 from twin8.ops.tiles import TileConfig
 from twin8.ops.tuning.table import entries_as_text
@@ -116,7 +116,9 @@ def _verified(
 ) -> list[TileConfig]:
     target = device.target
     fmt = resolve_format("e4m3", computes_in_fnuz(target.arch))
-    cases = {config: conformance.Case(dtype, fmt, False, True, config) for config in configs}
+    cases = {
+        config: conformance.CastCase(dtype, Recipe(fmt), False, tile=config) for config in configs
+    }
     specs = {config: conformance.kernels_of(case, target)[-1] for config, case in cases.items()}
     codes, compiler = build_all(specs.values(), target, device.compiler), compiler_for(target)
     verified = []
@@ -136,17 +138,18 @@ def _times(
     fmt = resolve_format("e4m3", computes_in_fnuz(device.target.arch))
     inputs = cold_copies(torch.randn(shape, dtype=dtype, device=where))
     scale, amax = torch.full((), 0.02, device=where), torch.zeros((), device=where)
-    problem = problem_of(inputs[0], fmt, measured=False, transpose=True)
-    expected = reference.cast_transpose(inputs[0], fmt, scale)
+    operands = Operands(inputs[0], scale, amax)
+    problem = problem_of(Recipe(fmt), operands)
+    expected = dict(zip(RESULTS, reference.cast(Recipe(fmt), operands), strict=True))
     contenders = {}
     for config in configs:
         cast = PreparedCast(device, problem, tuning.forced(dtype.itemsize, config))
         if not cast.plan.exact:
             continue
-        results = cast(inputs[0], scale, amax)
-        if fault := conformance.first_difference(("q", "qt", "scale"), results, expected):
+        results = dict(zip(RESULTS, cast(operands), strict=True))
+        if fault := conformance.first_difference(results, expected):
             raise KernelError(f"{config} at {list(shape)}: {fault}. Nothing was written.")
-        for result in results[:2]:
+        for result in (each for each in results.values() if each is not None and each.ndim):
             result.view(torch.uint8).zero_()  # the next candidate gets this memory
-        contenders[config] = (functools.partial(cast, scale=scale, amax=amax), inputs)
+        contenders[config] = (lambda x, cast=cast: cast(operands._replace(x=x)), inputs)
     return time_in_turns(contenders, rounds=5)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 
 LEAST_AMAX = 2.0**-100
+# A scale and its reciprocal must both be normal fp32 numbers, also when gfx942 doubles it.
+LEAST_SCALE, LARGEST_SCALE = 2.0**-126, 2.0**125
 
 
 class Encoding(NamedTuple):

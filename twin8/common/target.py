@@ -23,6 +23,7 @@ class Target:
     units: int = 128  # SMs or CUs; only plans depend on it, never compiled code
     card: str = ""
     emulated: bool = False
+    old_driver: bool = False  # before CUDA 12.1
 
     def __post_init__(self) -> None:
         sm = re.fullmatch(r"sm_([1-9][0-9]{1,2})", self.arch)
@@ -52,6 +53,10 @@ class Target:
     @property
     def static_shared_bytes(self) -> int:
         return (64 if self.is_amd else 48) * 1024
+
+    @property
+    def argument_bytes(self) -> int:
+        return 4096 if self.is_amd or self.old_driver else 32764
 
     def max_blocks(self, threads: int) -> int:
         return (2**32 - 1) // threads if self.is_amd else 2**31 - 1

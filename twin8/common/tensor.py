@@ -9,6 +9,9 @@ from torch.utils import _pytree
 from twin8.common.formats import ENCODINGS
 
 Scaling = str | tuple[int, int]
+# A scaling as ops take it: () for the tensor, or a block's rows and columns, where 0 means all.
+Block = tuple[int, ...]
+BY_ROW: Block = (1, 0)
 
 _STATE_VERSION = 1
 
@@ -34,8 +37,8 @@ class Fp8Tensor:
             raise TypeError(f"scale must be a float32 tensor, got {describe(scale)}")
         if scale.device != data.device:
             raise ValueError(f"scale is on {scale.device}, but data is on {data.device}")
-        scaling = checked_scaling(scaling)
-        expected = scale_shape(data.shape, scaling)
+        block = block_of(scaling)
+        scaling, expected = scaling_of(block), scale_shape(data.shape, block)
         if scale.shape != expected:
             raise ValueError(
                 f"scale must have shape {list(expected)} for data of shape {list(data.shape)} "
@@ -71,13 +74,11 @@ class Fp8Tensor:
         """The real values: the product is taken in fp32 and then converted to `dtype`."""
         if dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
             raise TypeError(f"dtype must be float32, float16, bfloat16 or float64, got {dtype!r}")
-        scale = self._scale
-        if not isinstance(self._scaling, str):
-            rows, cols = matrix_shape(self.shape)
-            block_row = torch.arange(rows, device=self.device) // self._scaling[0]
-            block_col = torch.arange(cols, device=self.device) // self._scaling[1]
-            scale = scale[block_row][:, block_col].reshape(self.shape)
-        return (self._data.float() * scale).to(dtype)
+        # By its name, since the ops are built on this module.
+        op, narrow = torch.ops.twin8.dequantize.default, dtype != torch.float64
+        parts = (self._data.view(torch.uint8), self.dtype, self._scale, block_of(self._scaling))
+        real: torch.Tensor = op(*parts, dtype if narrow else torch.float32)
+        return real.to(dtype)
 
     def to(self, device: torch.device | str | int) -> "Fp8Tensor":
         """The same bytes and scales on another device. It never changes the encoding."""
@@ -159,12 +160,12 @@ def checked_device(device: object) -> torch.device:
         ) from None
 
 
-def checked_scaling(scaling: object) -> Scaling:
+def block_of(scaling: object) -> Block:
     if isinstance(scaling, str) and scaling in ("tensor", "row"):
-        return scaling
+        return () if scaling == "tensor" else BY_ROW
     if isinstance(scaling, (tuple, list)) and len(scaling) == 2:
         rows, cols = scaling
-        if type(rows) is int and type(cols) is int and rows > 0 and cols > 0:
+        if type(rows) is int and type(cols) is int and 0 < rows < 2**62 and 0 < cols < 2**62:
             return rows, cols
     raise ValueError(
         f'scaling must be "tensor", "row" or a block of two positive integers such as (1, 128); '
@@ -172,11 +173,17 @@ def checked_scaling(scaling: object) -> Scaling:
     )
 
 
-def scale_shape(shape: tuple[int, ...], scaling: Scaling) -> tuple[int, ...]:
-    if isinstance(scaling, str):
-        return () if scaling == "tensor" else (*shape[:-1], 1)
+def scaling_of(block: Block) -> Scaling:
+    if not block:
+        return "tensor"
+    return (block[0], block[1]) if block[1] else "row"
+
+
+def scale_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
+    if not block or block == BY_ROW:
+        return (*shape[:-1], 1) if block else ()
     rows, cols = matrix_shape(shape)
-    return ceil_div(rows, scaling[0]), ceil_div(cols, scaling[1])
+    return ceil_div(rows, block[0]), ceil_div(cols, block[1])
 
 
 def ceil_div(a: int, b: int) -> int:

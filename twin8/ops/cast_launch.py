@@ -1,16 +1,18 @@
 """Runs a planned cast on a device."""
 
+import operator
+from collections.abc import Sequence
+
 import torch
 
 from twin8.backends.launcher import Device, Launcher
-from twin8.common.formats import Format
-from twin8.common.tensor import matrix_shape
 from twin8.ops import tuning
-from twin8.ops.cast_plan import CastProblem, plan
+from twin8.ops.cast_plan import plan
+from twin8.ops.cast_problem import RESULTS, CastProblem, Operands
 from twin8.ops.outputs import allocator, dense
-from twin8.ops.views import WIDEST_LOAD, Layout
 
 Tensor = torch.Tensor
+Results = tuple[Tensor | None, ...]  # as RESULTS names them
 
 
 class PreparedCast:
@@ -18,34 +20,22 @@ class PreparedCast:
 
     def __init__(self, device: Device, problem: CastProblem, table: tuning.Table) -> None:
         self.plan = plan(problem, device.target, table)
-        self._amax = Launcher(device, self.plan.amax) if self.plan.amax else None
-        self._cast = Launcher(device, self.plan.cast)
-        shape, dtype = problem.layout.shape, problem.fmt.dtype
-        self._q = dense(shape, dtype)
-        self._qt = dense(matrix_shape(shape)[::-1], dtype) if problem.transpose else None
-        self._partials = dense([self.plan.amax.blocks if self.plan.amax else 0], torch.float32)
+        buffers = problem.recipe.results(problem.layout.shape, problem.dtype) | self.plan.scratch
+        self._buffers = [dense(buffer.shape, buffer.dtype) for buffer in buffers.values()]
+        places = {name: place for place, name in enumerate((*Operands._fields, *buffers))}
+        self._zeroed = [places[name] for name, buffer in buffers.items() if buffer.zeroed]
 
-    def __call__(self, x: Tensor, scale: Tensor | None, amax: Tensor | None) -> tuple[Tensor, ...]:
-        empty = allocator(x)
-        q, qt = empty(*self._q), empty(*self._qt) if self._qt else None
-        scale_out = empty((), (), torch.float32)
-        if self._amax:
-            scale = empty(*self._partials)
-            self._amax(x, scale)
-        if self.plan.tile is None:
-            self._cast(x, q, scale, scale_out, amax)
-        elif self.plan.swapped:
-            self._cast(x, qt, q, scale, scale_out, amax)
-        else:
-            self._cast(x, q, qt, scale, scale_out, amax)
-        return (q, scale_out) if qt is None else (q, qt, scale_out)
+        def picker(names: Sequence[str]) -> "operator.itemgetter[tuple[int, ...]]":
+            return operator.itemgetter(*(places.get(name, -1) for name in names))
 
+        self._steps = [(Launcher(device, s.launch), picker(s.tensors)) for s in self.plan.steps]
+        self._pick_results = picker(RESULTS)
 
-def layout_key(x: Tensor) -> tuple[object, ...]:
-    """Equal for tensors that make the same problem, and much quicker to build."""
-    return x.shape, x.stride(), x.dtype, x.data_ptr() % WIDEST_LOAD
-
-
-def problem_of(x: Tensor, fmt: Format, measured: bool, transpose: bool) -> CastProblem:
-    layout = Layout(tuple(x.shape), x.stride(), x.itemsize, x.data_ptr() % WIDEST_LOAD)
-    return CastProblem(layout, x.dtype, fmt, measured, transpose)
+    def __call__(self, operands: Sequence[Tensor | None]) -> Results:
+        empty = allocator(operands[0])  # type: ignore[arg-type]
+        tensors = [*operands, *[empty(*buffer) for buffer in self._buffers], None]
+        for place in self._zeroed:
+            tensors[place].zero_()  # type: ignore[union-attr]
+        for launch, pick in self._steps:
+            launch(*pick(tensors))
+        return self._pick_results(tensors)  # type: ignore[no-any-return]

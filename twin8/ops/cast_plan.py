@@ -1,142 +1,147 @@
 """Which kernels a cast runs, and how. Planning is pure: it needs a Target and no device."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
-from twin8.backends.arguments import U32, Param
-from twin8.backends.interface import KernelSpec
-from twin8.backends.launcher import Launch
-from twin8.common.formats import ENCODINGS, INPUT_KERNEL_NAMES, Format, given_scale_factor
 from twin8.common.target import Target
-from twin8.common.tensor import ceil_div
-from twin8.ops.tiles import TileConfig, general_config
+from twin8.common.tensor import BY_ROW, Block, ceil_div
+from twin8.ops import cast_steps as steps
+from twin8.ops.cast_problem import PLAIN, Buffer, CastProblem
+from twin8.ops.cast_steps import Step, Tiling, scale_rule
+from twin8.ops.tiles import SQUARE, TileConfig, general_config, square_config
 from twin8.ops.tuning import Table
-from twin8.ops.views import WIDEST_LOAD, Layout, View
+from twin8.ops.views import View, with_equal_row_dims
 
-_SCALE_RULE = Param("ffI", 4)
-_TILE_ORDER = Param("III", 4)
-# For the kernels without tiles. Chunks are the loads that a thread keeps in flight.
-_CAST_THREADS, _CAST_CHUNKS = 512, 4
-_AMAX_THREADS, _AMAX_CHUNKS = 512, 8
-_AMAX_BLOCKS_A_UNIT = 2
-
-Defines = tuple[tuple[str, int | str], ...]
-
-
-class CastProblem(NamedTuple):
-    layout: Layout
-    dtype: torch.dtype
-    fmt: Format
-    measured: bool  # the scale
-    transpose: bool
+_ROW_TASKS = {(): "kByTensor", BY_ROW: "kByRow", (1, SQUARE): "kBySegment"}
+_ACROSS_TILES: dict[Block, str] = {(): "ByTensor", BY_ROW: "ByRow"}
+_WITHIN_A_TILE: dict[Block, str] = {(1, SQUARE): "ByTileLine", (SQUARE, SQUARE): "ByTile"}
+_PARTIAL_MAXIMA = 128  # of a tensor, so that blocks do not queue at one address
 
 
 class CastPlan(NamedTuple):
-    amax: Launch | None  # leaves one partial maximum a block
-    cast: Launch
-    tile: TileConfig | None = None  # None for the kernel without tiles, which has no qt
+    steps: tuple[Step, ...]
+    scratch: dict[str, Buffer]
+    tile: TileConfig | None = None
     exact: bool = False  # the tile divides the matrix
-    swapped: bool = False  # the kernel reads x.T, so its q and qt change places
-
-    @property
-    def launches(self) -> tuple[Launch, ...]:
-        return (self.amax, self.cast) if self.amax else (self.cast,)
 
 
 def plan(problem: CastProblem, target: Target, table: Table) -> CastPlan:
-    amax = _amax_launch(problem, target) if problem.measured else None
-    rule = (problem.fmt.max, given_scale_factor(problem.fmt), amax.blocks if amax else 0)
-    row = problem.layout.in_order()
-    if row.cols == 0 or not (problem.transpose or row.row_dims):
-        return CastPlan(amax, _row_launch(problem, row, rule, target))
-
-    view = problem.layout.as_matrix()
-    swapped = view.is_column_major
-    if swapped:
-        view = view.transposed()
-    tuned = _tuned_config(view, target, table)
-    tile, exact = tuned or general_config(view.layout.element_bytes, target), tuned is not None
-    return CastPlan(
-        amax, _tile_launch(problem, view, rule, target, tile, exact), tile, exact, swapped
-    )
+    """For an input with elements."""
+    _, block, transpose, fusion = problem.recipe
+    if fusion == PLAIN and not block:
+        return _plain_with_one_scale(problem, target, table)
+    if fusion.is_norm:
+        return _norm(problem, target, table)
+    view = _views(problem)[0]
+    if block == BY_ROW and not transpose and not (fusion == PLAIN and view.is_column_major):
+        rule = scale_rule(problem, 0, second_pass=False)
+        return CastPlan((steps.rows_step("kByRow", problem, view, rule, target),), {})
+    return tiled(problem, target, table)
 
 
-def _tuned_config(view: View, target: Target, table: Table) -> TileConfig | None:
-    element_bytes = view.layout.element_bytes
-    for config in table.configs(element_bytes, view.rows * view.cols / target.units):
-        tile_rows = config.tile_rows(element_bytes, target)
-        divides = view.rows % tile_rows == 0 and view.cols % config.tile_cols == 0
-        if divides and view.is_aligned(config.load_bytes):
-            return config
-    return None
+def tiled(
+    problem: CastProblem, target: Target, table: Table, first: Step | None = None
+) -> CastPlan:
+    """By the tile routine alone, or after a `first` pass that has measured a whole tensor."""
+    tiling, recipe = _tiling(problem, target, table), problem.recipe
+    partials = _partial_count(problem)
+    planned, scratch = [first] if first else [], {}
+
+    def add(kernel: str) -> None:
+        rule = scale_rule(problem, partials, second_pass=bool(planned))
+        planned.append(steps.tile_step(kernel, problem, tiling, rule, target))
+
+    if problem.measured and recipe.block and tiling.scaling not in _WITHIN_A_TILE.values():
+        cells = sum(_scale_count(problem, name) for name in ("q_scale", "qt_scale"))
+        scratch["peaks"] = _floats(cells, zeroed=True)
+        add("measure")
+    elif partials:
+        scratch["peaks"] = _floats(partials, zeroed=True)
+        if not first:
+            add("measure")
+    add("cast_transpose")
+    if recipe.fusion.kind == "dbias":
+        view = tiling.views[0]
+        down = ceil_div(view.rows, tiling.config.tile_rows(problem.dtype.itemsize, target))
+        scratch["column_sums"] = _floats(down * view.cols)
+        planned.append(steps.sum_columns_step(down, view.cols, problem.dtype, target))
+    return CastPlan(tuple(planned), scratch, tiling.config, tiling.exact)
 
 
-def _amax_launch(problem: CastProblem, target: Target) -> Launch:
-    view = problem.layout.in_any_order()
-    chunks = view.rows * ceil_div(view.cols * view.layout.element_bytes, WIDEST_LOAD)
-    useful = min(ceil_div(chunks, _AMAX_THREADS * _AMAX_CHUNKS), _AMAX_BLOCKS_A_UNIT * target.units)
-    blocks = 4 * max(1, ceil_div(useful, 4))  # the cast reads their results in fours
-    defines = (
-        *_reading(problem, view, WIDEST_LOAD, _AMAX_THREADS, target),
-        ("CHUNKS", _AMAX_CHUNKS),
-    )
-    spec = KernelSpec("amax", "amax.cu", defines, 2, (view.param(), U32), _AMAX_THREADS)
-    return Launch(spec, blocks, (*view.values(WIDEST_LOAD), blocks))
+def _plain_with_one_scale(problem: CastProblem, target: Target, table: Table) -> CastPlan:
+    first = (steps.amax_step(problem, target),) if problem.measured else ()
+    partials = sum(step.launch.blocks for step in first)
+    scratch = {"peaks": _floats(partials)} if first else {}
+    rule, row = scale_rule(problem, partials, second_pass=bool(first)), problem.layout.in_order()
+    if not (problem.recipe.transpose or row.row_dims):
+        return CastPlan((*first, steps.flat_step(problem, row, rule, target)), scratch)
+
+    tiling = _tiling(problem, target, table)
+    view, size = tiling.views[0], problem.dtype.itemsize
+    offered = table.configs(size, view.rows * view.cols / target.units)
+    tuned = next((config for config in offered if config.divides(view, target)), None)
+    tiling = tiling._replace(config=tuned or general_config(size, target), exact=bool(tuned))
+    cast = steps.tile_step("cast_transpose", problem, tiling, rule, target)
+    return CastPlan((*first, cast), scratch, tiling.config, tiling.exact)
 
 
-def _row_launch(
-    problem: CastProblem, view: View, rule: tuple[float, ...], target: Target
-) -> Launch:
-    defines = (
-        *_reading(problem, view, WIDEST_LOAD, _CAST_THREADS, target),
-        *_writing(problem, target),
-        ("CHUNKS", _CAST_CHUNKS),
-    )
-    spec = KernelSpec("cast", "cast.cu", defines, 5, (view.param(), _SCALE_RULE), _CAST_THREADS)
-    blocks = ceil_div(
-        view.cols * view.layout.element_bytes, _CAST_THREADS * _CAST_CHUNKS * WIDEST_LOAD
-    )
-    return Launch(spec, max(1, blocks), (*view.values(WIDEST_LOAD), *rule))
+def _norm(problem: CastProblem, target: Target, table: Table) -> CastPlan:
+    """No tile can be normalized before its whole rows have been read."""
+    _, block, transpose, _ = problem.recipe
+    (view,), partials = _views(problem), _partial_count(problem)
+
+    def rows_step(task: str, second_pass: bool = False) -> Step:
+        rule = scale_rule(problem, partials, second_pass)
+        return steps.rows_step(task, problem, view, rule, target)
+
+    if not problem.measured:
+        flip = (steps.transpose_step(view.rows, view.cols, target),) if transpose else ()
+        return CastPlan((rows_step("kByTensor"), *flip), {})
+    if transpose or block not in _ROW_TASKS:
+        planned = tiled(problem, target, table, first=rows_step("kMeasure"))
+        return planned._replace(scratch={**planned.scratch, "statistics": _floats(2 * view.rows)})
+    if block:
+        return CastPlan((rows_step(_ROW_TASKS[block]),), {})
+    both = rows_step("kMeasure"), rows_step("kByTensor", second_pass=True)
+    return CastPlan(both, {"peaks": _floats(partials, zeroed=True)})
 
 
-def _tile_launch(
-    problem: CastProblem,
-    view: View,
-    rule: tuple[float, ...],
-    target: Target,
-    tile: TileConfig,
-    exact: bool,
-) -> Launch:
-    threads = tile.threads(target)
-    defines = (
-        *_reading(problem, view, tile.load_bytes, threads, target),
-        *_writing(problem, target),
-        ("STORE_BYTES", tile.store_bytes),
-        ("TILE_COLS", tile.tile_cols),
-        ("EXACT", int(exact)),
-    )
-    params = (view.param(), _SCALE_RULE, _TILE_ORDER)
-    spec = KernelSpec("cast_transpose", "cast_transpose.cu", defines, 6, params, threads)
-    down = ceil_div(view.rows, tile.tile_rows(view.layout.element_bytes, target))
-    across = ceil_div(view.cols, tile.tile_cols)
-    order = (down, across, min(tile.panel, across))
-    return Launch(spec, down * across, (*view.values(tile.load_bytes), *rule, *order))
+def _tiling(problem: CastProblem, target: Target, table: Table) -> Tiling:
+    _, block, _, fusion = problem.recipe
+    views, renamed, first_scales = _views(problem), {}, "q_scale"
+    if fusion == PLAIN and views[0].is_column_major:
+        # qt is defined as the cast of x.T, so reading x.T only makes the results change places.
+        views, renamed = (views[0].transposed(),), {"q": "qt", "qt": "q"}
+        if block:
+            renamed |= {"q_scale": "qt_scale", "qt_scale": "q_scale"}
+            first_scales = "qt_scale"
+
+    scaling = (_ACROSS_TILES | _WITHIN_A_TILE).get(block, "ByBlock")
+    if fusion.kind == "dglu" and block in _WITHIN_A_TILE and views[0].cols % SQUARE:
+        scaling = "ByBlock"  # a block would straddle the two halves
+    config = square_config(problem.dtype.itemsize, fusion.kind, scaling, target)
+    exact = bool(table.entries) and all(config.divides(view, target) for view in views)
+    return Tiling(views, config, exact, scaling, renamed, _scale_count(problem, first_scales))
 
 
-def _reading(
-    problem: CastProblem, view: View, load_bytes: int, threads: int, target: Target
-) -> Defines:
-    return (
-        ("INPUT", INPUT_KERNEL_NAMES[problem.dtype]),
-        ("LOAD_BYTES", load_bytes),
-        ("ROW_DIMS", len(view.row_dims)),
-        ("WAVES", threads // target.wave),
-    )
+def _views(problem: CastProblem) -> tuple[View, ...]:
+    """The prologue's inputs. Of a matrix [gate | up], the view is of one half."""
+    layouts = [layout for layout in (problem.layout, problem.act_layout) if layout]
+    if problem.recipe.fusion.kind in ("glu", "dglu"):
+        layouts[-1] = layouts[-1].half()
+    return with_equal_row_dims([layout.as_matrix() for layout in layouts])
 
 
-def _writing(problem: CastProblem, target: Target) -> Defines:
-    return (
-        ("ENCODING", ENCODINGS[problem.fmt.dtype].kernel_name),
-        ("NATIVE_FP8", int(target.converts_natively(problem.fmt.dtype))),
-    )
+def _partial_count(problem: CastProblem) -> int:
+    return _PARTIAL_MAXIMA if problem.measured and not problem.recipe.block else 0
+
+
+def _scale_count(problem: CastProblem, name: str) -> int:
+    scales = problem.recipe.results(problem.layout.shape, problem.dtype).get(name)
+    return math.prod(scales.shape) if scales else 0
+
+
+def _floats(count: int, zeroed: bool = False) -> Buffer:
+    return Buffer((count,), torch.float32, zeroed)

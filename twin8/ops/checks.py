@@ -1,14 +1,14 @@
-"""Checks of arguments that several ops share. torch.compile can trace all but `claim_amax`."""
+"""Checks of arguments that several ops share. torch.compile can trace all but `claim_amaxes`."""
 
 import numbers
+from collections.abc import Sequence
 
 import torch
 
-from twin8.common.formats import INPUT_KERNEL_NAMES
-from twin8.common.tensor import describe
+from twin8.common.formats import INPUT_KERNEL_NAMES, LARGEST_SCALE, LEAST_SCALE
+from twin8.common.tensor import Block, describe, scaling_of
 
-# A scale and its reciprocal must both be normal fp32 numbers, also when gfx942 doubles it.
-_LEAST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**125
+_address = torch.Tensor.data_ptr
 
 
 def check_input(name: str, x: object) -> None:
@@ -28,29 +28,51 @@ def check_scalar(name: str, scalar: object, device: torch.device) -> None:
         raise TypeError(f"{name} must be a float32 tensor of one element, got {describe(scalar)}")
     if scalar.numel() != 1:
         raise ValueError(f"{name} must have one element, got shape {list(scalar.shape)}")
-    if scalar.device != device:
+    check_device(name, scalar, device)
+
+
+def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+    if tensor.device != device:
         raise ValueError(
-            f"{name} is on {scalar.device}, but the input is on {device}; put both on one device"
+            f"{name} is on {tensor.device}, but the input is on {device}; put both on one device"
         )
 
 
-def claim_amax(amax: torch.Tensor, scale: torch.Tensor | None) -> None:
-    """Call it with real tensors, before a kernel writes to `amax`."""
-    if scale is not None and scale.data_ptr() == amax.data_ptr():
+def claim_amaxes(amaxes: Sequence[torch.Tensor], scales: Sequence[torch.Tensor]) -> None:
+    """Call it with real tensors, before a kernel writes to `amaxes`."""
+    if scales and not set(map(_address, scales)).isdisjoint(map(_address, amaxes)):
         raise ValueError("amax and scale must be two tensors: the cast writes to amax")
-    torch._C._increment_version((amax,))  # so that autograd notices, as after any in-place op
+    torch._C._increment_version(amaxes)  # so that autograd notices, as after any in-place op
 
 
-def scale_tensor(scale: object, device: torch.device) -> torch.Tensor:
+def check_scale_may_be_given(block: Block) -> None:
+    if block:
+        raise ValueError(
+            f'scale can be given only with scaling="tensor"; leave it out for {scaling_of(block)!r}'
+        )
+
+
+def check_beside(name: str, tensor: torch.Tensor, shape: Sequence[int], x: torch.Tensor) -> None:
+    """A further input, which must have this shape and be where `x` is."""
+    check_input(name, tensor)
+    if tuple(tensor.shape) != tuple(shape):
+        raise ValueError(
+            f"{name} must have shape {list(shape)} to go with an input of shape {list(x.shape)}, "
+            f"got {list(tensor.shape)}"
+        )
+    check_device(name, tensor, x.device)
+
+
+def scale_tensor(name: str, scale: object, device: torch.device) -> torch.Tensor:
     """A given scale as a tensor. Only a number's value is checked: a tensor's would need a sync."""
     if isinstance(scale, torch.Tensor):
-        check_scalar("scale", scale, device)
+        check_scalar(name, scale, device)
         return scale
     if isinstance(scale, bool) or not isinstance(scale, (float, int, numbers.Real)):
-        raise TypeError(f"scale must be a number or a float32 tensor, got {describe(scale)}")
-    if not _LEAST_SCALE <= scale <= _LARGEST_SCALE:  # type: ignore[operator]
+        raise TypeError(f"{name} must be a number or a float32 tensor, got {describe(scale)}")
+    if not LEAST_SCALE <= scale <= LARGEST_SCALE:  # type: ignore[operator]
         raise ValueError(
-            f"scale must be positive and finite, from 2**-126 to 2**125, got {scale}; "
+            f"{name} must be positive and finite, from 2**-126 to 2**125, got {scale}; "
             "leave it out to have it measured"
         )
     return torch.full((), float(scale), dtype=torch.float32, device=device)

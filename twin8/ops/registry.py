@@ -16,14 +16,16 @@ _UNUSUAL_KEYS = ~(torch._C.DispatchKeySet(_KEY.BackendSelect).add(_KEY.ADInplace
 def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     """Defines `twin8::<schema>`, an op without a gradient, for CPU and GPU tensors.
 
+    `run` and `fake` may give None for a result that is absent; the op gives an empty tensor.
+
     The result calls it. When nothing could tell the difference it calls `run` directly, since the
     way through the dispatcher and back to Python takes as long as a launch.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, run, "CPU")
-    _LIBRARY.impl(name, run, "CUDA")
+    _LIBRARY.impl(name, _without_nones(run), "CPU")
+    _LIBRARY.impl(name, _without_nones(run), "CUDA")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"twin8::{name}", fake, lib=_LIBRARY)
+    torch.library.register_fake(f"twin8::{name}", _without_nones(fake), lib=_LIBRARY)
     op = getattr(torch.ops.twin8, name).default
     tensor_places = [i for i, arg in enumerate(op._schema.arguments) if "Tensor" in str(arg.type)]
 
@@ -35,13 +37,24 @@ def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) ->
     return call
 
 
+def _without_nones(run: Callable[..., Any]) -> Callable[..., Any]:
+    def run_as_op(*args: Any) -> Any:
+        results = run(*args)
+        if not isinstance(results, tuple):
+            return results
+        return tuple(results[0].new_empty(0) if each is None else each for each in results)
+
+    return run_as_op
+
+
 def _needs_dispatcher(args: tuple[Any, ...], tensor_places: list[int]) -> bool:
     for place in tensor_places:
-        t = args[place]
-        if t is not None and (
-            type(t) not in _PLAIN_TYPES or t.is_meta or t.is_neg() or t._is_zerotensor()
-        ):
-            return True
+        given = args[place]
+        if given is None:
+            continue
+        for t in given if type(given) is list else (given,):
+            if type(t) not in _PLAIN_TYPES or t.is_meta or t.is_neg() or t._is_zerotensor():
+                return True
     return bool(
         torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
         or torch._C._is_torch_function_mode_enabled()

@@ -1,9 +1,12 @@
-"""The parameters of the tile routine in tile.cuh, and what follows from them."""
+"""How kernels cut a matrix: into the tiles of tile.cuh, or the rows of row.cuh."""
 
 from typing import NamedTuple
 
 from twin8.common.target import Target
+from twin8.common.tensor import ceil_div
+from twin8.ops.views import View
 
+SQUARE = 128  # the side of the blocks that are scaled within one tile
 _MOST_THREADS = 1024
 
 
@@ -20,6 +23,11 @@ class TileConfig(NamedTuple):
     def tile_rows(self, element_bytes: int, target: Target) -> int:
         lanes_across = self.tile_cols * element_bytes // self.load_bytes
         return self.threads(target) // lanes_across * self.store_bytes
+
+    def divides(self, view: View, target: Target) -> bool:
+        rows = self.tile_rows(view.layout.element_bytes, target)
+        whole = view.rows % rows == 0 and view.cols % self.tile_cols == 0
+        return whole and view.is_aligned(self.load_bytes)
 
     def fault(self, element_bytes: int, target: Target) -> str | None:
         """Why no kernel can be built from this, or None."""
@@ -58,3 +66,32 @@ def general_config(element_bytes: int, target: Target) -> TileConfig:
 def heuristic_config(element_bytes: int, target: Target) -> TileConfig:
     """For a target with no table."""
     return TileConfig(16, 8, 256 // target.wave, 256 // element_bytes, 1024)
+
+
+def square_config(element_bytes: int, fusion: str, scaling: str, target: Target) -> TileConfig:
+    """For casts with a prologue or with many scales."""
+    if scaling == "ByBlock":  # its code is long for each element, so a thread takes few
+        return TileConfig(4 * element_bytes, 4, 256 // target.wave, 64, 1024)
+    return TileConfig(4 * element_bytes, 8, 512 // target.wave, SQUARE, 1024)
+
+
+def transpose_config(target: Target) -> TileConfig:
+    return TileConfig(16, 8, 128 // target.wave, 128, 1024)
+
+
+class RowConfig(NamedTuple):
+    threads: int
+    lanes: int  # a row
+    chunks: int  # that a thread holds of each operand
+
+
+def row_config(row_chunks: int, operands: int, least_lanes: int, target: Target) -> RowConfig:
+    """Holds the row in registers if it can, in few enough threads that blocks share a unit."""
+    for chunks in (4, 8) if operands == 1 else (2, 4):
+        lanes = max(ceil_div(row_chunks, chunks), least_lanes)
+        if lanes <= target.wave:
+            return RowConfig(256, 1 << (lanes - 1).bit_length(), chunks)
+        if lanes <= 512:
+            threads = ceil_div(lanes, target.wave) * target.wave
+            return RowConfig(threads, threads, chunks)
+    return RowConfig(512, 512, 4)

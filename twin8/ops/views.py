@@ -1,10 +1,14 @@
 """A strided tensor as the matrix that kernels read: `View` in input.cuh."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from twin8.backends.arguments import Param
+from twin8.backends.interface import Defines
+from twin8.common.target import Target
 
 WIDEST_LOAD = 16
 
@@ -22,6 +26,13 @@ class Layout(NamedTuple):
     element_bytes: int
     misalignment: int = 0  # of its first element, modulo WIDEST_LOAD
 
+    def half(self) -> "Layout":
+        """Either half of the last dimension: it is aligned only as far as both are."""
+        width = self.shape[-1] // 2
+        second = width * self.strides[-1] * self.element_bytes % WIDEST_LOAD
+        shape = (*self.shape[:-1], width)
+        return self._replace(shape=shape, misalignment=self.misalignment | second)
+
     def as_matrix(self) -> "View":
         """The last dimension as columns, and the others as rows."""
         *leading, last = list(map(Dim, self.shape, self.strides)) or [Dim(1, 1)]
@@ -37,8 +48,6 @@ class Layout(NamedTuple):
         return self._view(sorted(dims, key=lambda dim: -dim.stride))
 
     def _view(self, dims: Iterable[Dim]) -> "View":
-        if 0 in self.shape:
-            return View(self, Dim(0, 1), ())
         cols, *rows = _merged(dims) or (Dim(1, 1),)
         return View(self, cols, tuple(rows))
 
@@ -75,6 +84,31 @@ class View(NamedTuple):
     def values(self, load_bytes: int) -> tuple[int, ...]:
         dims = (number for dim in (self.col_dim, *self.row_dims) for number in dim)
         return (self.rows, self.is_aligned(load_bytes), *dims)
+
+
+def layout_of(x: torch.Tensor) -> Layout:
+    return Layout(tuple(x.shape), x.stride(), x.itemsize, x.data_ptr() % WIDEST_LOAD)
+
+
+def layout_key(x: torch.Tensor) -> tuple[object, ...]:
+    """Equal for tensors of one dtype and layout, and much quicker to build."""
+    return x.shape, x.stride(), x.dtype, x.data_ptr() % WIDEST_LOAD
+
+
+def with_equal_row_dims(views: Sequence[View]) -> tuple[View, ...]:
+    """A kernel has one count of row dimensions for all its inputs."""
+    most = max(len(view.row_dims) for view in views)
+    return tuple(v._replace(row_dims=(*v.row_dims, *[Dim(1, 0)] * most)[:most]) for v in views)
+
+
+def reading(dtype: str, view: View, load_bytes: int, threads: int, target: Target) -> Defines:
+    """The parameters of input.cuh and block.cuh."""
+    return (
+        ("INPUT", dtype),
+        ("LOAD_BYTES", load_bytes),
+        ("ROW_DIMS", len(view.row_dims)),
+        ("WAVES", threads // target.wave),
+    )
 
 
 def _merged(outermost_first: Iterable[Dim]) -> tuple[Dim, ...]:

@@ -9,13 +9,14 @@ import torch
 
 from twin8.backends.devices import device_for
 from twin8.cli import info
-from twin8.cli.bench import cast
+from twin8.cli.bench import cast, multi, recipes
 from twin8.cli.bench.inputs import read_matrices
 from twin8.cli.console import UsageError, best_device, check_writable, writing
 from twin8.common.files import write_atomically
 
 _REPORT_VERSION = 1
-_OPS = ("cast-transpose", "quantize")
+_CASTS = ("cast-transpose", "quantize")
+_OPS = (*_CASTS, "scalings", "fused", "multi")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data.add_argument(
         "--full",
         action="store_true",
-        help="add other dtypes, measured scales, odd shapes and, on a GPU, the costs on the host",
+        help="add more variants, such as measured scales and odd shapes, and the costs on the host",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
 
@@ -38,6 +39,8 @@ def run(options: argparse.Namespace) -> int:
     where = best_device()
     workloads, notes = cast.random_workloads(where, options.full), []
     if options.input:
+        if options.op == "multi":
+            raise UsageError("multi times 64 random matrices, and takes no --input")
         matrices, note = read_matrices(options.input)
         workloads, notes = [cast.Workload(*matrix) for matrix in matrices], [note]
     if options.json:
@@ -48,7 +51,13 @@ def run(options: argparse.Namespace) -> int:
     device = device_for(where)
     name = torch.cuda.get_device_name(where) if where.type == "cuda" else "the CPU"
     print(f"{options.op} on {name}, by {'its kernels' if device else 'the PyTorch reference'}")
-    results, table = cast.measure(options.op == "cast-transpose", workloads, where, options.full)
+    if options.op in _CASTS:
+        results, table = cast.measure(options.op == _CASTS[0], workloads, where, options.full)
+    elif options.op == "multi":
+        results, table = multi.measure(where)
+    else:
+        loaders = [workload.load for workload in workloads] if options.input else None
+        results, table = recipes.measure(options.op, loaders, where, options.full)
     print("\n".join([table, *notes]))
 
     if options.json:

@@ -8,12 +8,12 @@ import torch
 
 import twin8
 from twin8.cli.bench import overhead, peers
-from twin8.cli.console import format_table, progress
-from twin8.cli.timing import Contender, cold_copies, time_in_turns
+from twin8.cli.bench.rows import copies, describe_rows, difference_from_reference, make_row
+from twin8.cli.console import progress
+from twin8.cli.timing import Contender, cold_copies
 from twin8.common.errors import KernelError
-from twin8.common.formats import INPUT_KERNEL_NAMES, LEAST_AMAX, Format
-from twin8.ops.conformance import first_difference
-from twin8.ops.reference import cast as reference
+from twin8.common.formats import LEAST_AMAX, Format
+from twin8.ops.cast_problem import Operands, Recipe
 
 Tensor = torch.Tensor
 
@@ -65,28 +65,12 @@ def measure(
     costs = overhead.measure(op, where) if full and where.type == "cuda" else None
     field = peers.Peers(transpose, where)
     rows = [_measure(op, field, workload, where) for workload in progress(workloads, "timing")]
-    names = [name for name in peers.NAMES if any(name in row["us"] for row in rows)]
-    header = ("input", "shape", "dtype", "twin8 us", "GB/s", "of copy", *(f"vs {n}" for n in names))
     lines = [
-        format_table(header, [_cells(row, names) for row in rows], left=3),
-        "Results were checked first. 'of copy' and 'vs' are speed ratios: higher is faster.",
+        describe_rows(rows, peers.NAMES),
         *field.notes,
         *([overhead.describe(costs)] if costs else []),
     ]
     return {"results": rows, **({"overhead": costs} if costs else {})}, "\n".join(lines)
-
-
-def _cells(row: dict[str, Any], peer_names: list[str]) -> list[str]:
-    times, ours = row["us"], row["us"]["twin8"]
-    return [
-        row["name"],
-        "x".join(map(str, row["shape"])),
-        row["dtype"],
-        f"{ours:.1f}",
-        f"{row['bytes'] / ours / 1e3:.1f}",
-        f"{times['copy'] / ours:.3f}",
-        *(f"{times[name] / ours:.2f}x" if name in times else "-" for name in peer_names),
-    ]
 
 
 def _measure(
@@ -98,31 +82,17 @@ def _measure(
     peak = x.nan_to_num(0, 0, 0).abs().max().float().clamp(min=LEAST_AMAX)
     scale = None if workload.measured else peak / twin8.get_format(workload.fmt, "cpu").max
     amax = torch.zeros((), device=where)
-    ours = functools.partial(op, fmt=workload.fmt, scale=scale, amax=amax)
-    result = ours(x)
+    ours: Contender = functools.partial(op, fmt=workload.fmt, scale=scale, amax=amax)
+    result: Any = ours(x)
     q = _checked(workload.name, result if field.transpose else (result,), x, fmt, scale, amax)
 
-    # A measured scale reads x twice. A copy moves each of its bytes twice.
+    # A measured scale reads x twice.
     moved = x.nbytes * (1 + workload.measured) + x.numel() * (1 + field.transpose)
     inputs = cold_copies(x)
-    words = cold_copies(torch.rand(max(1, moved // 8), dtype=torch.float32, device=where))
-    contenders: dict[str, tuple[Contender, list[Tensor]]] = {
-        "twin8": (ours, inputs),
-        "memcpy": (torch.clone, words),
-        "elementwise copy": (torch.neg, words),
-    }
+    contenders = {"twin8": (ours, inputs), **copies(moved, where)}
     if workload.with_peers:
         contenders |= {name: (peer, inputs) for name, peer in field.ready(x, q, fmt, amax).items()}
-    times = time_in_turns(contenders, rounds=9 if x.is_cuda else 3)
-    times["copy"] = min(times["memcpy"], times["elementwise copy"])
-    return {
-        "name": workload.name,
-        "shape": list(loaded.shape),
-        "dtype": INPUT_KERNEL_NAMES[x.dtype].lower(),
-        "fmt": workload.fmt,
-        "bytes": moved,
-        "us": {name: round(time, 3) for name, time in times.items()},
-    }
+    return make_row(workload.name, loaded.shape, x.dtype, workload.fmt, moved, contenders)
 
 
 def _checked(
@@ -133,13 +103,8 @@ def _checked(
     scale: Tensor | None,
     amax: Tensor,
 ) -> twin8.Fp8Tensor:
-    q, expected_amax = results[0], torch.zeros_like(amax)
-    data, transposed, expected_scale = reference.cast_transpose(x, fmt, scale, expected_amax)
-    fault = first_difference(
-        ("scale", "amax", "q", "qt")[: 2 + len(results)],
-        (q.scale, amax, *(result.data for result in results)),
-        (expected_scale, expected_amax, data, transposed)[: 2 + len(results)],
-    )
+    q, recipe = results[0], Recipe(fmt, transpose=len(results) == 2)
+    fault = difference_from_reference(results, recipe, Operands(x, scale, amax))
     # On the CPU that compared the reference with itself, so the rounding error is bounded too:
     # half a step of two mantissa bits, or of a subnormal.
     if not fault and ((q.dequantize() - x).abs() > x.abs() * 0.126 + q.scale * 2**-9).any():

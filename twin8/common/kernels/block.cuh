@@ -1,4 +1,4 @@
-// A block's size, and its largest magnitude. Parameter: WAVES.
+// A block's size, and maxima and sums across its threads. Parameter: WAVES.
 #pragma once
 
 #include "../platform/platform.cuh"
@@ -7,24 +7,62 @@ namespace twin8 {
 
 constexpr int kThreads = WAVES * kWave;
 
-// Lives in shared memory. Every thread contributes; after a barrier any may take the result.
-// Magnitudes compare as integers, where NaN is the largest and so is never lost.
-class BlockPeak {
+// Of magnitudes. They compare as integers, where NaN is the largest and so is never lost.
+struct Maximum {
+  TWIN8_DEVICE static float of(float a, float b) {
+    return from_bits(larger(to_bits(a), to_bits(b)));
+  }
+};
+
+struct Sum {
+  TWIN8_DEVICE static float of(float a, float b) { return a + b; }
+};
+
+// Over every `kStep`th lane of each aligned group of kLanes. Each lane gets its own result.
+template <class Total, int kLanes, int kStep = 1>
+TWIN8_DEVICE float across_lanes(float value) {
+  TWIN8_UNROLL
+  for (int distance = kStep; distance < kLanes; distance *= 2) {
+    value = Total::of(value, from_bits(from_lane_xor(to_bits(value), distance)));
+  }
+  return value;
+}
+
+template <>
+TWIN8_DEVICE float across_lanes<Maximum, kWave, 1>(float value) {
+  return from_bits(wave_max(to_bits(value)));
+}
+
+// Lives in shared memory, one for each Use. Every thread contributes; after a barrier any may take
+// the result.
+template <class Total, class Use = void>
+class BlockTotal {
  public:
-  TWIN8_DEVICE void contribute(float peak) {
-    const u32 of_wave = wave_max(to_bits(peak));
+  TWIN8_DEVICE void contribute(float value) {
+    const float of_wave = across_lanes<Total, kWave>(value);
     if (thread_index() % kWave == 0) store(&of_wave_[thread_index() / kWave], of_wave);
   }
 
   TWIN8_DEVICE float result() const {
-    u32 peak = 0;
+    float total = 0.0f;
     TWIN8_UNROLL
-    for (int wave = 0; wave < WAVES; ++wave) peak = larger(peak, load<u32>(&of_wave_[wave]));
-    return from_bits(peak);
+    for (int wave = 0; wave < WAVES; ++wave) total = Total::of(total, load<float>(&of_wave_[wave]));
+    return total;
   }
 
  private:
-  u32 of_wave_[WAVES];
+  float of_wave_[WAVES];
 };
+
+using BlockPeak = BlockTotal<Maximum>;
+
+// Every thread gets the result. It passes a barrier.
+template <class Total, class Use>
+TWIN8_DEVICE float across_block(float value) {
+  auto& total = shared<BlockTotal<Total, Use>>();
+  total.contribute(value);
+  block_barrier();
+  return total.result();
+}
 
 }  // namespace twin8

@@ -1,16 +1,8 @@
-// Quantizes a tensor that can be seen as one row.
+// Quantizes a tensor that can be seen as one row, with one scale.
 // Parameter: CHUNKS, the loads that a thread keeps in flight.
-#include "tensor_scale.cuh"
+#include "scale.cuh"
 
 namespace twin8 {
-
-TWIN8_DEVICE void store_within(u8* q, i64 col, i64 cols, const Codes& codes) {
-  if (col + kChunkElements <= cols) return store_result(q + col, codes);
-  TWIN8_UNROLL
-  for (int i = 0; i < kChunkElements; ++i) {
-    if (col + i < cols) store<u8>(q + col + i, codes.word[i / 4] >> 8 * (i % 4));
-  }
-}
 
 TWIN8_KERNEL(kThreads)
 cast(const Element* x, u8* q, const float* scale_source, float* scale_out, float* amax, View view,
@@ -21,25 +13,22 @@ cast(const Element* x, u8* q, const float* scale_source, float* scale_out, float
   for (int i = 0; i < CHUNKS; ++i) {
     col[i] = ((i64(block_index()) * CHUNKS + i) * kThreads + thread_index()) * kChunkElements;
   }
-  // An empty tensor still gets its scale from here.
-  const bool empty = view.cols() == 0;
-  const bool whole = col[CHUNKS - 1] + kChunkElements <= view.cols();
   Chunk chunks[CHUNKS];
   await_input(rule);
-  if (!empty) view.load_chunks(chunks, x, row, col, whole);
+  view.load_chunks(chunks, x, row, col, col[CHUNKS - 1] + kChunkElements <= view.cols());
 
   await_scale(rule);
   const RunningAmax running_amax(amax);
   const float scale = tensor_scale(scale_source, rule);
-  publish_scale(scale_out, scale);
-  if (empty) return;
+  if (block_index() == 0 && thread_index() == 0) store(scale_out, scale);
 
-  const Quantizer quantizer(scale, rule.max);
+  const Scaler scaler(scale, rule.max);
   float peak = 0.0f;
   TWIN8_UNROLL
   for (int i = 0; i < CHUNKS; ++i) {
-    peak = raise_peak(peak, chunks[i]);
-    store_within(q, col[i], view.cols(), quantize(quantizer, chunks[i]));
+    const Values values = values_of(chunks[i]);
+    peak = raise_peak(peak, values);
+    store_codes(q + col[i], encode(values, scaler), view.cols() - col[i]);
   }
 
   if (!amax) return;

@@ -2,7 +2,7 @@
 // that encoding in hardware.
 #pragma once
 
-#include "../platform/platform.cuh"
+#include "dtypes.cuh"
 
 namespace twin8 {
 
@@ -21,10 +21,6 @@ using E5M2Fnuz = Fp8Encoding<2, 16, true>;
 
 using Encoding = ENCODING;
 
-constexpr u32 kSignBit = 0x80000000u;
-
-TWIN8_DEVICE bool is_nan(float value) { return value != value; }
-
 // Rounds a number within the encoding's range to its nearest code, ties to even.
 TWIN8_DEVICE u32 software_fp8(float value) {
   constexpr int kDroppedBits = 23 - Encoding::kMantissaBits;
@@ -33,43 +29,58 @@ TWIN8_DEVICE u32 software_fp8(float value) {
   // A float whose last place is worth one FP8 subnormal: adding it rounds to a count of those.
   constexpr u32 kSubnormalCounter = kLeastNormal + (u32(kDroppedBits) << 23);
 
-  const u32 magnitude = to_bits(value) & ~kSignBit;
-  const u32 half_or_just_under = (1u << (kDroppedBits - 1)) - 1 + (magnitude >> kDroppedBits & 1);
-  const u32 normal = (magnitude - kRebias + half_or_just_under) >> kDroppedBits;
-  const u32 subnormal =
-      to_bits(from_bits(magnitude) + from_bits(kSubnormalCounter)) - kSubnormalCounter;
-  const u32 code = magnitude < kLeastNormal ? subnormal : normal;
+  const u32 size = to_bits(value) & ~kSignBit;
+  const u32 half_or_just_under = (1u << (kDroppedBits - 1)) - 1 + (size >> kDroppedBits & 1);
+  const u32 normal = (size - kRebias + half_or_just_under) >> kDroppedBits;
+  const u32 subnormal = to_bits(from_bits(size) + from_bits(kSubnormalCounter)) - kSubnormalCounter;
+  const u32 code = size < kLeastNormal ? subnormal : normal;
   // In FNUZ the place of -0 is taken by NaN.
   if (Encoding::kFnuz && code == 0) return 0;
   return code | (to_bits(value) & kSignBit) >> 24;
 }
 
-// Turns real values into the FP8 bytes that stand for them at one scale.
-class Quantizer {
+TWIN8_DEVICE u32 mark_nans(u32 codes, const float (&scaled)[4]) {
+  TWIN8_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    if (is_nan(scaled[i])) codes = (codes & ~(0xFFu << 8 * i)) | Encoding::kNan << 8 * i;
+  }
+  return codes;
+}
+
+// Rounds what a Scaler gave. The first value lands in the low byte.
+TWIN8_DEVICE u32 fp8x4(const float (&scaled)[4]) {
+#if NATIVE_FP8
+  const u32 codes = native_fp8x4<Encoding::kMantissaBits>(scaled);
+  return kNativeFp8NanIsCanonical ? codes : mark_nans(codes, scaled);
+#else
+  u32 codes = 0;
+  TWIN8_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    codes |= (is_nan(scaled[i]) ? Encoding::kNan : software_fp8(scaled[i])) << 8 * i;
+  }
+  return codes;
+#endif
+}
+
+// The FP8 bytes of N values, which `scaled(i)` gives.
+template <int N, class Scaled>
+TWIN8_DEVICE Words<N / 4> encode(Scaled scaled) {
+  Words<N / 4> codes;
+  TWIN8_UNROLL
+  for (int i = 0; i < N; i += 4) {
+    codes.word[i / 4] = fp8x4({scaled(i), scaled(i + 1), scaled(i + 2), scaled(i + 3)});
+  }
+  return codes;
+}
+
+// Brings real values into the encoding's range, at one scale.
+class Scaler {
  public:
-  TWIN8_DEVICE Quantizer(float scale, float max)
+  Scaler() = default;
+  TWIN8_DEVICE Scaler(float scale, float max)
       : reciprocal_(1.0f / scale), zero_(from_bits(to_bits(scale) & kSignBit)), max_(max) {}
 
-  // The first value lands in the low byte.
-  TWIN8_DEVICE u32 pack(const float (&real)[4]) const {
-    float scaled[4];
-    TWIN8_UNROLL
-    for (int i = 0; i < 4; ++i) scaled[i] = into_range(real[i]);
-#if NATIVE_FP8
-    const u32 codes = native_fp8x4<Encoding::kMantissaBits>(scaled);
-    return kNativeFp8NanIsCanonical ? codes : mark_nans(codes, scaled);
-#else
-    u32 codes = 0;
-    TWIN8_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      codes |= (is_nan(scaled[i]) ? Encoding::kNan : software_fp8(scaled[i])) << 8 * i;
-    }
-    return codes;
-#endif
-  }
-
- private:
-  TWIN8_DEVICE float into_range(float real) const {
+  TWIN8_DEVICE float operator()(float real) const {
     float scaled = real * reciprocal_;
     if constexpr (!(NATIVE_FP8 && kNativeFp8Saturates)) {
       scaled = is_nan(scaled) ? scaled : clamp_number(scaled, max_);
@@ -79,17 +90,22 @@ class Quantizer {
     return multiply_add(real, zero_, scaled);
   }
 
-  TWIN8_DEVICE static u32 mark_nans(u32 codes, const float (&scaled)[4]) {
-    TWIN8_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      if (is_nan(scaled[i])) codes = (codes & ~(0xFFu << 8 * i)) | Encoding::kNan << 8 * i;
-    }
-    return codes;
-  }
-
+ private:
   float reciprocal_;
   float zero_;
   float max_;
 };
+
+// The real value of a code at scale 1.
+TWIN8_DEVICE float decode(u32 code) {
+  constexpr bool kHasInf = !Encoding::kFnuz && Encoding::kMantissaBits == 2;
+  constexpr u32 kFirstSpecial = kHasInf ? 0x7C : 0x7F;
+  const u32 size = code & 0x7F, sign = (code & 0x80) << 24;
+  if (kHasInf && size == kFirstSpecial) return from_bits(sign | kInfBits);
+  if (Encoding::kFnuz ? code == 0x80 : size >= kFirstSpecial) return from_bits(kNanBits);
+  // In a float's fields, subnormals too, the code is its value under fp32's bias.
+  const float rebias = from_bits(u32(127 + 127 - Encoding::kBias) << 23);
+  return from_bits(sign | size << (23 - Encoding::kMantissaBits)) * rebias;
+}
 
 }  // namespace twin8

@@ -2,26 +2,9 @@
 // Parameters: INPUT, LOAD_BYTES, ROW_DIMS.
 #pragma once
 
-#include "../platform/platform.cuh"
+#include "dtypes.cuh"
 
 namespace twin8 {
-
-struct F32 {
-  using Bits = u32;
-  TWIN8_DEVICE static float value(u32 word, int) { return from_bits(word); }
-};
-
-struct F16 {
-  using Bits = u16;
-  TWIN8_DEVICE static float value(u32 word, int half) { return half_to_float(word >> 16 * half); }
-};
-
-struct BF16 {
-  using Bits = u16;
-  TWIN8_DEVICE static float value(u32 word, int half) {
-    return from_bits(half ? word & 0xFFFF0000u : word << 16);
-  }
-};
 
 using Element = INPUT::Bits;
 constexpr int kChunkWords = LOAD_BYTES / 4;
@@ -29,13 +12,23 @@ using Chunk = Words<kChunkWords>;
 constexpr int kChunkElements = LOAD_BYTES / sizeof(Element);
 constexpr int kWordElements = 4 / sizeof(Element);
 
-TWIN8_DEVICE float value_at(const Chunk& chunk, int index) {
-  return INPUT::value(chunk.word[index / kWordElements], index % kWordElements);
+// A chunk's worth of real values.
+struct Values {
+  float at[kChunkElements];
+};
+
+TWIN8_DEVICE Values values_of(const Chunk& chunk) {
+  Values values;
+  TWIN8_UNROLL
+  for (int i = 0; i < kChunkElements; ++i) {
+    values.at[i] = INPUT::value(chunk.word[i / kWordElements], i % kWordElements);
+  }
+  return values;
 }
 
-TWIN8_DEVICE float raise_peak(float peak, const Chunk& chunk) {
+TWIN8_DEVICE float raise_peak(float peak, const Values& values) {
   TWIN8_UNROLL
-  for (int i = 0; i < kChunkElements; ++i) peak = raise_peak(peak, value_at(chunk, i));
+  for (int i = 0; i < kChunkElements; ++i) peak = raise_peak(peak, values.at[i]);
   return peak;
 }
 
@@ -61,6 +54,24 @@ struct View {
       row /= dims[d].size;
     }
     return offset + row * dims[ROW_DIMS].stride;
+  }
+
+  TWIN8_DEVICE u64 chunk_count() const { return rows * ceil_div(cols(), kChunkElements); }
+
+  // Deals out the chunks in order: N to each of kThreads threads make a span, and those past the
+  // end repeat the last. Says whether all of this thread's are whole.
+  template <int kThreads, int N>
+  TWIN8_DEVICE bool place_chunks(u64 span, i64 (&row)[N], i64 (&col)[N]) const {
+    const u64 row_chunks = ceil_div(cols(), kChunkElements);
+    bool whole = true;
+    TWIN8_UNROLL
+    for (int i = 0; i < N; ++i) {
+      const u64 index = smaller((span * N + i) * kThreads + thread_index(), chunk_count() - 1);
+      row[i] = ROW_DIMS == 0 ? 0 : index / row_chunks;
+      col[i] = (index - row[i] * row_chunks) * kChunkElements;
+      whole &= col[i] + kChunkElements <= cols();
+    }
+    return whole;
   }
 
   template <int N>
@@ -98,7 +109,7 @@ struct View {
       TWIN8_UNROLL
       for (int i = 0; i < kChunkElements; ++i) {
         const u32 bits = load<Element>(first + offset(chunk, i));
-        chunks[chunk].word[i / kWordElements] |= bits << 16 * (i % kWordElements);
+        chunks[chunk].word[i / kWordElements] |= bits << 8 * sizeof(Element) * (i % kWordElements);
       }
     }
   }

@@ -31,34 +31,48 @@ struct TileOrder {
   u32 down;
   u32 across;
   u32 panel;
+
+  TWIN8_DEVICE u32 count() const { return down * across; }
 };
 
 struct Tile {
-  i64 row, col;    // of the first element
-  int rows, cols;  // that lie within the matrix
+  i64 height, width;  // of the matrix
+  i64 row, col;       // of the first element
+  int rows, cols;     // that lie within the matrix
+
+  TWIN8_DEVICE bool is_first() const { return row == 0 && col == 0; }
+
+  // Of this thread's patch. Past the edges of the matrix, a patch repeats its last row and column.
+  TWIN8_DEVICE bool holds_row(int r) const { return EXACT || patch_down() * kPatchRows + r < rows; }
+  TWIN8_DEVICE i64 patch_row(int r) const {
+    return row + (holds_row(r) ? patch_down() * kPatchRows + r : rows - 1);
+  }
+  TWIN8_DEVICE i64 patch_col(int c) const {
+    const int in_tile = patch_across() * kPatchCols + c;
+    return col + (EXACT ? in_tile : smaller(in_tile, cols - 1));
+  }
+  TWIN8_DEVICE i64 patch_left() const { return col + patch_across() * kPatchCols; }
 };
 
-TWIN8_DEVICE Tile this_tile(const View& view, const TileOrder& order) {
+TWIN8_DEVICE Tile tile_at(u32 index, const View& view, const TileOrder& order) {
   const u32 panel_tiles = order.panel * order.down;
-  const u32 panel_left = block_index() / panel_tiles * order.panel;
-  const u32 in_panel = block_index() % panel_tiles;
+  const u32 panel_left = index / panel_tiles * order.panel;
+  const u32 in_panel = index % panel_tiles;
   const u32 width = smaller(order.panel, order.across - panel_left);
   const i64 row = i64(in_panel / width) * kTileRows;
   const i64 col = i64(panel_left + in_panel % width) * kTileCols;
-  if constexpr (EXACT) return {row, col, kTileRows, kTileCols};
-  return {row, col, int(smaller<i64>(view.rows - row, kTileRows)),
+  if constexpr (EXACT) return {view.rows, view.cols(), row, col, kTileRows, kTileCols};
+  return {view.rows, view.cols(), row, col, int(smaller<i64>(view.rows - row, kTileRows)),
           int(smaller<i64>(view.cols() - col, kTileCols))};
 }
 
-// Past the edges of the matrix a patch repeats elements from within it.
 TWIN8_DEVICE void load_patch(Chunk (&patch)[kPatchRows], const Element* x, const View& view,
                              const Tile& tile) {
   i64 row[kPatchRows], col[kPatchRows];
   TWIN8_UNROLL
   for (int r = 0; r < kPatchRows; ++r) {
-    const int in_tile = patch_down() * kPatchRows + r;
-    row[r] = tile.row + (EXACT ? in_tile : smaller(in_tile, tile.rows - 1));
-    col[r] = tile.col + patch_across() * kPatchCols;
+    row[r] = tile.patch_row(r);
+    col[r] = tile.patch_left();
   }
   if constexpr (EXACT) return view.load_aligned(patch, x, row, col);
   view.load_chunks(patch, x, row, col, (patch_across() + 1) * kPatchCols <= tile.cols);
@@ -129,11 +143,12 @@ struct StagedLine {
 // The tile as rows of q. Call begin, pass a barrier, then call finish.
 class RowWriter {
  public:
-  TWIN8_DEVICE RowWriter(u8* q, const View& view, const Tile& tile)
-      : first_(q + (tile.row + patch_down() * kPatchRows) * view.cols() + tile.col),
-        pitch_(view.cols()),
+  TWIN8_DEVICE RowWriter(u8* q, const Tile& tile)
+      : first_(q + (tile.row + patch_down() * kPatchRows) * tile.width + tile.col),
+        pitch_(tile.width),
         rows_(tile.rows - patch_down() * kPatchRows),
-        cols_(tile.cols) {}
+        cols_(tile.cols),
+        ragged_((tile.width | tile.col | tile.cols) % kPatchCols != 0) {}
 
   TWIN8_DEVICE void begin(const PatchRow (&patch)[kPatchRows]) const {
     const int col = patch_across() * kPatchCols;
@@ -161,24 +176,29 @@ class RowWriter {
     Line lines[kPatchRows][kPatchesDown];
   };
 
-  // Rows that start at aligned addresses go straight from registers.
-  TWIN8_DEVICE bool needs_staging() const { return !EXACT && pitch_ % kPatchCols != 0; }
+  // Rows that start and end at aligned addresses go straight from registers.
+  TWIN8_DEVICE bool needs_staging() const { return !EXACT && ragged_; }
   TWIN8_DEVICE static Line& line(int r) { return shared<Staging>().lines[r][patch_down()]; }
 
   u8* first_;
   i64 pitch_;
   int rows_, cols_;
+  bool ragged_;
 };
 
 // The tile's columns as rows of qt. Call begin, pass a barrier, then call finish.
 class ColumnWriter {
  public:
-  TWIN8_DEVICE ColumnWriter(u8* qt, const View& view, const Tile& tile)
-      : corner_(qt + tile.col * view.rows + tile.row), pitch_(view.rows), tile_(tile) {}
+  TWIN8_DEVICE ColumnWriter(u8* qt, const Tile& tile)
+      : corner_(qt + tile.col * tile.height + tile.row), pitch_(tile.height), tile_(tile) {}
 
   TWIN8_DEVICE void begin(const PatchRow (&patch)[kPatchRows]) const {
     PatchCol cols[kPatchCols];
     transpose_patch(patch, cols);
+    begin_transposed(cols);
+  }
+
+  TWIN8_DEVICE void begin_transposed(const PatchCol (&cols)[kPatchCols]) const {
     TWIN8_UNROLL
     for (int c = 0; c < kPatchCols; ++c) line(c, patch_across()).put(patch_down(), cols[c]);
   }

@@ -30,4 +30,6 @@ TWIN8_DEVICE T larger(T a, T b) {
   return a > b ? a : b;
 }
 
+TWIN8_DEVICE u64 ceil_div(u64 a, u64 b) { return (a + b - 1) / b; }
+
 }  // namespace twin8

@@ -5,7 +5,12 @@
 #include "ptx.cuh"
 #endif
 
+// With BLOCKS_A_UNIT, a kernel keeps to few enough registers for that many blocks to share an SM.
+#if defined(BLOCKS_A_UNIT)
+#define TWIN8_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, BLOCKS_A_UNIT) void
+#else
 #define TWIN8_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
+#endif
 
 namespace twin8 {
 
@@ -32,6 +37,13 @@ TWIN8_DEVICE u32 to_bits(float value) { return __float_as_uint(value); }
 TWIN8_DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
 TWIN8_DEVICE float half_to_float(u16 half) { return ptx::cvt_f32_f16(half); }
 TWIN8_DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+TWIN8_DEVICE u16 float_to_half(float value) { return ptx::cvt_f16_f32(value); }
+TWIN8_DEVICE float magnitude(float value) { return fabsf(value); }
+TWIN8_DEVICE float square_root(float value) { return __fsqrt_rn(value); }
+
+// Within two units of the last place. Subnormal results may become zero.
+TWIN8_DEVICE float fast_exp2(float value) { return ptx::ex2_approx(value); }
+TWIN8_DEVICE float fast_reciprocal(float value) { return ptx::rcp_approx(value); }
 
 // max(peak, |value|), or NaN if either is.
 TWIN8_DEVICE float raise_peak(float peak, float value) { return ptx::max_nan(peak, fabsf(value)); }
@@ -39,6 +51,11 @@ TWIN8_DEVICE float raise_peak(float peak, float value) { return ptx::max_nan(pea
 // Limits a number, never a NaN, to [-bound, bound].
 TWIN8_DEVICE float clamp_number(float value, float bound) {
   return fminf(fmaxf(value, -bound), bound);
+}
+
+// The value of the lane whose number differs from this one's in the bits of `mask`.
+TWIN8_DEVICE u32 from_lane_xor(u32 value, u32 mask) {
+  return __shfl_xor_sync(kAllLanes, value, mask);
 }
 
 TWIN8_DEVICE u32 wave_max(u32 value) { return __reduce_max_sync(kAllLanes, value); }

@@ -33,6 +33,11 @@ TWIN8_DEVICE u32 to_bits(float value) { return __builtin_bit_cast(u32, value); }
 TWIN8_DEVICE float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
 TWIN8_DEVICE float half_to_float(u16 half) { return __builtin_bit_cast(_Float16, half); }
 TWIN8_DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+TWIN8_DEVICE u16 float_to_half(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
+TWIN8_DEVICE float magnitude(float value) { return __builtin_fabsf(value); }
+TWIN8_DEVICE float square_root(float value) { return __builtin_sqrtf(value); }
+TWIN8_DEVICE float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
+TWIN8_DEVICE float fast_reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
 
 TWIN8_DEVICE float raise_peak(float peak, float value) {
   // v_max_f32 drops NaN. As integers, magnitudes keep their order and NaN is the largest.
@@ -43,11 +48,14 @@ TWIN8_DEVICE float clamp_number(float value, float bound) {
   return __builtin_amdgcn_fmed3f(value, bound, -bound);
 }
 
+TWIN8_DEVICE u32 from_lane_xor(u32 value, u32 mask) {
+  return __builtin_amdgcn_ds_bpermute(4 * (thread_index() % kWave ^ mask), value);
+}
+
 TWIN8_DEVICE u32 wave_max(u32 value) {
-  const u32 lane = thread_index() % kWave;
   TWIN8_UNROLL
   for (u32 distance = kWave / 2; distance > 0; distance /= 2) {
-    value = larger(value, u32(__builtin_amdgcn_ds_bpermute(4 * (lane ^ distance), value)));
+    value = larger(value, from_lane_xor(value, distance));
   }
   return value;
 }

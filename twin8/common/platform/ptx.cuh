@@ -9,6 +9,24 @@ TWIN8_DEVICE float cvt_f32_f16(u16 half) {
   return value;
 }
 
+TWIN8_DEVICE u16 cvt_f16_f32(float value) {
+  u16 half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+  return half;
+}
+
+TWIN8_DEVICE float ex2_approx(float exponent) {
+  float value;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(exponent));
+  return value;
+}
+
+TWIN8_DEVICE float rcp_approx(float divisor) {
+  float value;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(divisor));
+  return value;
+}
+
 TWIN8_DEVICE float max_nan(float a, float b) {
   float value;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(value) : "f"(a), "f"(b));

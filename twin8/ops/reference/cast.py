@@ -1,35 +1,81 @@
-"""The definition of a cast."""
+"""The definition of a cast, and of the way back."""
 
 import torch
+import torch.nn.functional as F
 
 from twin8.common.formats import ENCODINGS, LEAST_AMAX, Format, given_scale_factor
-from twin8.common.tensor import matrix_shape
+from twin8.common.tensor import BY_ROW, Block, matrix_shape, scale_shape
+from twin8.ops.cast_problem import Operands, Recipe
+from twin8.ops.reference.fusion import fused_value
 
 Tensor = torch.Tensor
 
 
 @torch.no_grad()
+def cast(recipe: Recipe, operands: Operands) -> tuple[Tensor | None, ...]:
+    """q, its scale, qt, its scale and dbias, or None for those that the recipe does not have."""
+    fmt, block, transpose, fusion = recipe
+    real = fused_value(fusion, operands)
+    matrix = real.reshape(matrix_shape(real.shape))
+    q, q_scale = quantize(real, fmt, operands.scale, operands.amax, block)
+    qt = qt_scale = dbias = None
+    if transpose and block:
+        qt, qt_scale = quantize(matrix.T, fmt, block=block)
+    elif transpose:
+        codes = q.view(torch.uint8).view(matrix.shape)
+        qt = codes.T.clone(memory_format=torch.contiguous_format).view(fmt.dtype)
+    if fusion.kind == "dbias":
+        dbias = matrix.sum(0, dtype=torch.float64).float().to(operands.x.dtype)
+    return q, q_scale, qt, qt_scale, dbias
+
+
+@torch.no_grad()
 def quantize(
-    x: Tensor, fmt: Format, scale: Tensor | None = None, amax: Tensor | None = None
+    x: Tensor,
+    fmt: Format,
+    scale: Tensor | None = None,
+    amax: Tensor | None = None,
+    block: Block = (),
 ) -> tuple[Tensor, Tensor]:
     real = x.float().contiguous()
-    peak = x.abs().amax().float() if real.numel() else real.new_zeros(())
     # Divisors are tensors: on a GPU, torch turns division by a number into a multiplication.
     if scale is None:
-        scale = peak.clamp(min=LEAST_AMAX) / real.new_full((), fmt.max)
+        scale = _peaks(real, block).clamp(min=LEAST_AMAX) / real.new_full((), fmt.max)
     else:
         scale = scale.reshape(()) * given_scale_factor(fmt)
-    scaled = (real * (real.new_ones(()) / scale)).clamp_(-fmt.max, fmt.max)
-    codes = scaled.to(fmt.dtype).view(torch.uint8)
+    scaled = real * _spread(real.new_ones(()) / scale, real.shape, block)
+    codes = scaled.clamp_(-fmt.max, fmt.max).to(fmt.dtype).view(torch.uint8)
     codes.masked_fill_(scaled.isnan() | x.isinf(), ENCODINGS[fmt.dtype].nan_code)
     if amax is not None and real.numel():
-        amax.copy_(torch.maximum(amax, peak))
+        amax.copy_(torch.maximum(amax, real.abs().amax()))
     return codes.view(fmt.dtype), scale
 
 
-def cast_transpose(
-    x: Tensor, fmt: Format, scale: Tensor | None = None, amax: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    data, scale = quantize(x, fmt, scale, amax)
-    codes = data.view(torch.uint8).view(matrix_shape(x.shape))
-    return data, codes.T.clone(memory_format=torch.contiguous_format).view(fmt.dtype), scale
+@torch.no_grad()
+def dequantize(data: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
+    return (data.float() * _spread(scale, data.shape, block)).to(dtype).contiguous()
+
+
+def _peaks(real: Tensor, block: Block) -> Tensor:
+    shape = scale_shape(real.shape, block)
+    if real.numel() == 0:
+        return real.new_zeros(shape)
+    if not block:
+        return real.abs().amax()
+    matrix = real.abs().view(matrix_shape(real.shape))
+    if block == BY_ROW:
+        return matrix.amax(1).view(shape)
+    rows, cols = map(min, block, matrix.shape)
+    padded = F.pad(matrix, (0, -matrix.shape[1] % cols, 0, -matrix.shape[0] % rows))
+    return padded.view(shape[0], rows, shape[1], cols).amax((1, 3))
+
+
+def _spread(scale: Tensor, shape: tuple[int, ...], block: Block) -> Tensor:
+    """The scale of each element, in a form that broadcasts to `shape`."""
+    if not block or block == BY_ROW:
+        return scale if shape else scale.reshape(())
+    block_row, block_col = (
+        torch.arange(size, device=scale.device) // side
+        for size, side in zip(matrix_shape(shape), block, strict=True)
+    )
+    return scale[block_row][:, block_col].reshape(shape)

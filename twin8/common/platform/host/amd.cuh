@@ -58,6 +58,8 @@ inline int ds_bpermute(u32 byte_address, int value) {
 #define __builtin_amdgcn_cvt_pk_fp8_f32 ::twin8::host::amd::cvt_pk<3, 8>
 #define __builtin_amdgcn_cvt_pk_bf8_f32 ::twin8::host::amd::cvt_pk<2, 16>
 #define __builtin_amdgcn_fmed3f ::twin8::host::amd::med3
+#define __builtin_amdgcn_exp2f(x) ::twin8::host::flushed(__builtin_exp2f(x))
+#define __builtin_amdgcn_rcpf(x) ::twin8::host::flushed(1.0f / (x))
 #define __builtin_amdgcn_perm ::twin8::host::amd::perm
 #define __builtin_amdgcn_alignbyte ::twin8::host::amd::alignbyte
 #define __builtin_amdgcn_ds_bpermute ::twin8::host::amd::ds_bpermute

@@ -11,8 +11,17 @@ inline u32 nearest_code(float magnitude, int mantissa_bits, int bias) {
   return (u32(exponent + bias - 1) << mantissa_bits) + steps;
 }
 
+inline float flushed(float value) { return __builtin_fabsf(value) < 0x1p-126f ? 0 * value : value; }
+
 struct Half {
   u16 bits;
+
+  Half() = default;
+  explicit Half(float value) {
+    const float size = __builtin_fabsf(value);
+    const u32 code = size != size ? 0x7E00 : size >= 65536 ? 0x7C00 : nearest_code(size, 10, 15);
+    bits = code | (__builtin_signbit(value) ? 0x8000 : 0);
+  }
 
   operator float() const {
     const int exponent = bits >> 10 & 31, mantissa = bits & 1023;

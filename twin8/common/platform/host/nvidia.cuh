@@ -17,6 +17,7 @@ inline void __syncthreads() { host::machine->barrier(); }
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float __fsqrt_rn(float value) { return __builtin_sqrtf(value); }
 inline float fabsf(float value) { return __builtin_fabsf(value); }
 inline float fminf(float a, float b) { return __builtin_fminf(a, b); }
 inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
@@ -28,6 +29,10 @@ inline u32 __reduce_max_sync(u32 lanes, u32 value) {
     if (lanes >> lane & 1) value = larger(value, of_lane[lane]);
   }
   return value;
+}
+
+inline u32 __shfl_xor_sync(u32, u32 value, u32 mask) {
+  return host::from_every_lane(value)[(threadIdx.x ^ mask) % 32];
 }
 
 inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
@@ -57,7 +62,10 @@ inline u16 cvt_e5m2x2(float high, float low) {
   return saturated_code(high, 2, 15, 0x7B) << 8 | saturated_code(low, 2, 15, 0x7B);
 }
 
-inline float cvt_f32_f16(u16 half) { return host::Half{half}; }
+inline float cvt_f32_f16(u16 half) { return __builtin_bit_cast(host::Half, half); }
+inline u16 cvt_f16_f32(float value) { return host::Half(value).bits; }
+inline float ex2_approx(float exponent) { return host::flushed(__builtin_exp2f(exponent)); }
+inline float rcp_approx(float divisor) { return host::flushed(1.0f / divisor); }
 
 inline float max_nan(float a, float b) {
   return a != a || b != b ? __uint_as_float(0x7FFFFFFF) : larger(a, b);

@@ -1,0 +1,86 @@
+// Casts that need a whole row before they can round any of it: norms, and scales by row.
+// Parameter: TASK.
+#include "row.cuh"
+#include "scale.cuh"
+
+namespace twin8 {
+
+enum Task {
+  kMeasure,    // only leave the row's statistics and raise the tensor's maxima, where asked for
+  kByTensor,
+  kByRow,
+  kBySegment,  // blocks of one row by kSegmentCols
+};
+
+constexpr int kSegmentCols = 128;
+
+template <class P>
+TWIN8_DEVICE RowStatistics statistics_of(Row& row, float cols, float eps) {
+  struct Mean;
+  struct Variance;
+  if constexpr (P::kIsNorm) {
+    const float mean = P::kCentres ? row.sum<Mean>([](float x) { return x; }) / cols : 0.0f;
+    const float squares = row.sum<Variance>([=](float x) { return (x - mean) * (x - mean); });
+    return {mean, 1.0f / square_root(squares / cols + eps)};
+  }
+  return {};
+}
+
+TWIN8_DEVICE float peak_of(Row& row, const RowStatistics& statistics) {
+  float peak = 0.0f;
+  row.for_each_result(statistics, [&](const Values& values, i64) { peak = raise_peak(peak, values); });
+  return peak;
+}
+
+TWIN8_KERNEL(kThreads) cast_rows(Tensors t, View view, ScaleRule rule, float eps) {
+  // A first pass runs backwards, to meet in L2 both the producer and the pass after it.
+  const u32 last_block = ceil_div(view.rows, Row::kEachBlock) - 1;
+  await_input(rule);
+  Row row(t, view, TASK == kMeasure ? last_block - block_index() : block_index());
+  await_scale(rule);
+  const RunningAmax running_amax(t.amax);
+  float scale = TASK == kByTensor ? tensor_scale(t.scale_source, rule) : 1.0f;
+  const RowStatistics statistics = statistics_of<Prologue>(row, view.cols(), eps);
+  const bool leads_row = row.exists() && Row::lane() == 0;
+
+  if constexpr (TASK == kMeasure) {
+    const Words<2> both = {to_bits(statistics.mean), to_bits(statistics.inverse_deviation)};
+    if (t.statistics && leads_row) store(t.statistics + 2 * row.number(), both);
+    if (rule.partial_count) raise_partial(t.scale_source, peak_of(row, statistics), rule);
+    return;
+  }
+
+  float peak = 0.0f;
+  if constexpr (TASK == kByRow) {
+    peak = Row::total<Maximum, Row>(peak_of(row, statistics));
+    scale = measured_scale(peak, rule);
+    if (leads_row) store(t.q_scale + row.number(), scale);
+  } else if (TASK == kByTensor && leads_row && row.number() == 0) {
+    store(t.q_scale, scale);
+  }
+
+  Scaler scaler(scale, rule.max);
+  row.for_each_result(statistics, [&](const Values& values, i64 col) {
+    const bool inside = row.exists() && col < view.cols();
+    const float chunk_peak = raise_peak(0.0f, values);
+    if constexpr (TASK != kByRow) peak = Maximum::of(peak, chunk_peak);
+    if constexpr (TASK == kBySegment) {
+      const float segment_peak = across_lanes<Maximum, kSegmentCols / kChunkElements>(chunk_peak);
+      scale = measured_scale(segment_peak, rule);
+      scaler = Scaler(scale, rule.max);
+      float* scales = t.q_scale + row.number() * ceil_div(view.cols(), kSegmentCols);
+      if (inside && col % kSegmentCols == 0) store(scales + col / kSegmentCols, scale);
+    }
+    u8* out = t.q + row.number() * view.cols() + col;
+    if (EXACT && inside) store_result(out, encode(values, scaler));
+    if (!EXACT && inside) store_codes(out, encode(values, scaler), view.cols() - col);
+  });
+
+  if (!t.amax) return;
+  BlockPeak& block_peak = shared<BlockPeak>();
+  block_peak.contribute(peak);
+  block_barrier();
+  running_amax.raise_to(block_peak);
+}
+
+}  // namespace twin8

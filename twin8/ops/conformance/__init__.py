@@ -1,0 +1,24 @@
+"""Small cases that hold each kernel against the reference.
+
+The self-test, the tuner, the check at first use and `twin8 compile` all draw on them.
+"""
+
+from twin8.ops.conformance.cast_cases import BatchCase, CastCase, case_like
+from twin8.ops.conformance.catalogue import cases
+from twin8.ops.conformance.check import Case, kernels_of, mismatch, passes_first_use
+from twin8.ops.conformance.compare import first_difference
+from twin8.ops.conformance.other_cases import DequantizeCase, UpdateCase
+
+__all__ = [
+    "BatchCase",
+    "Case",
+    "CastCase",
+    "DequantizeCase",
+    "UpdateCase",
+    "case_like",
+    "cases",
+    "first_difference",
+    "kernels_of",
+    "mismatch",
+    "passes_first_use",
+]

@@ -1,0 +1,85 @@
+"""The cases that stand for all of twin8's kernels on a target."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from twin8.common.formats import (
+    ENCODINGS,
+    INPUT_KERNEL_NAMES,
+    PORTABLE_FORMATS,
+    Format,
+    resolve_format,
+)
+from twin8.common.target import Target, computes_in_fnuz
+from twin8.common.tensor import BY_ROW, Block
+from twin8.ops import tuning
+from twin8.ops.cast_problem import PLAIN, Fusion, Recipe
+from twin8.ops.conformance.cast_cases import EVEN, RAGGED, BatchCase, CastCase
+from twin8.ops.conformance.check import Case
+from twin8.ops.conformance.other_cases import DequantizeCase, UpdateCase
+
+_BLOCKS: tuple[Block, ...] = ((), BY_ROW, (1, 128), (128, 128), (3, 20))
+_FUSIONS = (
+    Fusion("dbias"),
+    Fusion("dbias", "gelu"),
+    Fusion("dglu", "silu"),
+    Fusion("glu", "relu"),
+    Fusion("layer", eps=1e-5),
+)
+_BF16, _F16, _F32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def cases(target: Target, table: tuning.Table) -> Iterator[Case]:
+    e4m3, e5m2 = (resolve_format(name, computes_in_fnuz(target.arch)) for name in PORTABLE_FORMATS)
+    yield from _with_one_scale((e4m3, e5m2), table)
+    yield from _by_tiles(e4m3, e5m2)
+    yield from _by_rows(e4m3)
+    yield BatchCase(_BF16, Recipe(e4m3))
+    yield BatchCase(_F32, Recipe(e5m2, (1, 128)))
+    dtypes = itertools.cycle(INPUT_KERNEL_NAMES)
+    yield from map(DequantizeCase, itertools.cycle(ENCODINGS), _BLOCKS, dtypes)
+    yield UpdateCase()
+    yield UpdateCase(states=130)
+
+
+def _with_one_scale(portable: tuple[Format, Format], table: tuning.Table) -> Iterator[Case]:
+    """Every input dtype, encoding and configuration, with both kinds of scale."""
+    formats = dict.fromkeys([*portable, *(resolve_format(dtype, False) for dtype in ENCODINGS)])
+    for dtype, fmt, measured in itertools.product(INPUT_KERNEL_NAMES, formats, (False, True)):
+        alone = CastCase(dtype, Recipe(fmt, transpose=False), measured)
+        yield alone
+        if fmt == portable[0]:
+            yield alone._replace(sliced=True)
+        for tile in (None, *dict.fromkeys(table.configs(dtype.itemsize, float("inf")))):
+            yield CastCase(dtype, Recipe(fmt), measured, tile=tile)
+
+
+def _by_tiles(e4m3: Format, e5m2: Format) -> Iterator[Case]:
+    """Every prologue with every scaling. Dtypes and shapes take turns, to keep the list short."""
+    dtypes, shapes = itertools.cycle((_BF16, _F32, _BF16, _F16)), itertools.cycle((EVEN, RAGGED))
+    for block, shape in itertools.product(_BLOCKS[1:], (EVEN, RAGGED)):
+        yield CastCase(_BF16, Recipe(e4m3, block), shape=shape)
+    for fusion, block in itertools.product(_FUSIONS, _BLOCKS):
+        recipe = Recipe(e5m2 if fusion.kind.startswith("d") else e4m3, block, fusion=fusion)
+        norm = (_F32, True) if fusion.is_norm else ()
+        yield CastCase(next(dtypes), recipe, True, next(shapes), None, False, *norm)
+
+
+def _by_rows(fmt: Format) -> Iterator[Case]:
+    """Rows within a wave, in a block's registers, and longer than those hold."""
+    for fusion, shape in (
+        *((PLAIN, shape) for shape in ((300, 3), RAGGED, (3, 8192), (3, 28672), (2, 40001))),
+        (Fusion("glu", "silu"), (3, 14336)),
+    ):
+        yield CastCase(_BF16, Recipe(fmt, BY_ROW, False, fusion), shape=shape)
+    rms = Recipe(fmt, transpose=False, fusion=Fusion("rms", eps=1e-6))
+    for recipe, measured, shape in (
+        (rms, True, (3, 4096)),
+        (rms._replace(block=BY_ROW), True, (3, 4096)),
+        (rms._replace(block=(1, 128)), True, RAGGED),
+        (rms._replace(transpose=True), False, EVEN),
+        (rms._replace(transpose=True), False, RAGGED),
+    ):
+        yield CastCase(_BF16, recipe, measured, shape, weight_dtype=_BF16)

@@ -1,0 +1,51 @@
+"""When a kernel's results count as the reference's."""
+
+from collections.abc import Mapping
+
+import torch
+
+from twin8.common.formats import ENCODINGS
+
+Tensor = torch.Tensor
+Outputs = Mapping[str, Tensor | None]
+
+
+def first_difference(results: Outputs, expected: Outputs, exact: bool = True) -> str | None:
+    """Exact FP8 results agree in every bit, and others in value, where NaN equals NaN.
+
+    Fused ones may round the other way now and then, as any two fp32 computations would.
+    """
+    for name, want in expected.items():
+        got = results[name]
+        if got is None or want is None:
+            if got is not want:
+                return f"only one of the two has {name}"
+            continue
+        got = got.to(want.device)
+        if got.dtype in ENCODINGS:
+            got, want = got.view(torch.uint8), want.view(torch.uint8)
+            wrong = got != want if exact else _too_far_apart(got, want)
+        else:
+            relative = 0 if exact else max(1e-4, torch.finfo(want.dtype).eps)
+            absolute = 0 if exact else 1e-4 * want.abs().nan_to_num(0, 0).median().item()
+            wrong = ~got.isclose(want, relative, absolute, equal_nan=True)
+        if wrong.any():
+            at = tuple(wrong.nonzero()[0].tolist())
+            return (
+                f"{int(wrong.sum())} of {wrong.numel()} elements of {name} differ; at {list(at)} "
+                f"it has {got[at].item()} for {want[at].item()}"
+            )
+    return None
+
+
+def _too_far_apart(got: Tensor, want: Tensor) -> Tensor:
+    steps = (_in_order(got) - _in_order(want)).abs()
+    if steps.count_nonzero() > 2 + steps.numel() // 200:
+        return steps > 0
+    # Where terms cancel, a result near zero has no correct digits in fp32.
+    return (steps > 1) & ((steps > 1).sum() > steps.numel() // 20_000)
+
+
+def _in_order(codes: Tensor) -> Tensor:
+    size = (codes & 0x7F).to(torch.int16)
+    return torch.where(codes > 0x7F, -size, size)

@@ -1,0 +1,138 @@
+"""`multi_cast_transpose`."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from twin8.backends.devices import device_of, stores_fnuz
+from twin8.common.formats import resolve_format
+from twin8.common.tensor import Block, Fp8Tensor, Scaling, block_of, describe, scaling_of, unchecked
+from twin8.ops import checks, conformance, tuning
+from twin8.ops.cast_op import COMMON_SCHEMA, recipe_of
+from twin8.ops.cast_problem import Operands, Recipe, problem_of
+from twin8.ops.memo import Memo
+from twin8.ops.multi_launch import PreparedBatch
+from twin8.ops.packing import PackedResults, packed_results
+from twin8.ops.reference import cast as reference
+from twin8.ops.registry import define_op
+from twin8.ops.views import layout_key
+
+Tensor = torch.Tensor
+
+_packings: Memo[PackedResults] = Memo()
+_prepared: Memo[PreparedBatch] = Memo()
+
+
+def multi_cast_transpose(
+    xs: Iterable[Tensor],
+    fmt: str | torch.dtype = "e4m3",
+    *,
+    scaling: Scaling = "tensor",
+    scale: Sequence[Tensor | float] | Tensor | None = None,
+    amax: Sequence[Tensor] | Tensor | None = None,
+) -> list[tuple[Fp8Tensor, Fp8Tensor]]:
+    """`cast_transpose` of each tensor, in few launches. Shapes and dtypes may differ.
+
+    `scale` and `amax` have one entry for each tensor, in a sequence or a 1-d tensor. All the
+    `q` are views of one allocation and all the `qt` of another, which lives as long as any does.
+    """
+    if isinstance(xs, Tensor) or not isinstance(xs, Iterable):
+        raise TypeError(f"xs must be a sequence of tensors, got {describe(xs)}")
+    xs, block = list(xs), block_of(scaling)
+    scales, amaxes = _one_each("scale", scale, len(xs)), _one_each("amax", amax, len(xs))
+    for i, x in enumerate(xs):
+        checks.check_input(f"xs[{i}]", x)
+        checks.check_device(f"xs[{i}]", x, xs[0].device)
+    stored = resolve_format(fmt, bool(xs) and stores_fnuz(xs[0].device))
+    if not xs:
+        return []
+    device = xs[0].device
+    if scales:
+        checks.check_scale_may_be_given(block)
+        scales = [checks.scale_tensor(f"scale[{i}]", each, device) for i, each in enumerate(scales)]
+    for i, each in enumerate(amaxes):
+        checks.check_scalar(f"amax[{i}]", each, device)
+
+    buffers = _multi(xs, stored.dtype, stored.max, block, scales, amaxes)
+    packings = _packed(Recipe(stored, block), xs)
+    qs, qts, all_scales = (p.views(buffer) for p, buffer in zip(packings, buffers, strict=True))
+    how, count = scaling_of(block), len(xs)
+    return [
+        (unchecked(qs[i], all_scales[i], how), unchecked(qts[i], all_scales[i - count], how))
+        for i in range(count)
+    ]
+
+
+def _one_each(name: str, given: object, count: int) -> list[Tensor]:
+    if given is None:
+        return []
+    if not (isinstance(given, (list, tuple)) or (isinstance(given, Tensor) and given.ndim == 1)):
+        raise TypeError(
+            f"{name} must be a sequence or a 1-d tensor, with an entry for each of xs; got "
+            f"{describe(given)}"
+        )
+    if len(given) != count:
+        raise ValueError(f"{name} has {len(given)} entries, but xs has {count}")
+    # Indexed: autograd forbids writing to the views that iteration gives.
+    return [given[i] for i in range(count)]
+
+
+def _packed(recipe: Recipe, xs: list[Tensor]) -> PackedResults:
+    shapes = [x.shape for x in xs]
+    if torch.compiler.is_compiling() or type(xs[0]) not in (Tensor, torch.nn.Parameter):
+        return packed_results(recipe, shapes)  # sizes may be symbolic
+    key = (recipe, *shapes)
+    return _packings.get(key) or _packings.remember(key, packed_results(recipe, shapes))
+
+
+def _allocate(
+    xs: list[Tensor], dtype: torch.dtype, limit: float, block: Block, *_: object
+) -> tuple[Tensor, ...]:
+    packings = _packed(recipe_of(dtype, limit, block, True), xs)
+    return tuple(packing.allocate(xs[0]) for packing in packings)
+
+
+def _run(
+    xs: list[Tensor],
+    dtype: torch.dtype,
+    limit: float,
+    block: Block,
+    scales: list[Tensor],
+    amaxes: list[Tensor],
+) -> tuple[Tensor, ...]:
+    checks.claim_amaxes(amaxes, scales)
+    recipe, device = recipe_of(dtype, limit, block, True), device_of(xs[0])
+    packings = _packed(recipe, xs)
+    buffers = tuple(packing.allocate(xs[0]) for packing in packings)
+
+    def operands(i: int) -> Operands:
+        return Operands(xs[i], scales[i] if scales else None, amaxes[i] if amaxes else None)
+
+    if unlaunched := [i for i, x in enumerate(xs) if device is None or not x.numel()]:
+        qs, qts, all_scales = (p.views(buffer) for p, buffer in zip(packings, buffers, strict=True))
+        for i in unlaunched:
+            places = qs[i], all_scales[i], qts[i], all_scales[i - len(xs)]
+            for place, result in zip(places, reference.cast(recipe, operands(i)), strict=False):
+                if result is not None:
+                    place.copy_(result)
+    if device is None:
+        return buffers
+
+    key = (device, recipe, not scales, *map(layout_key, xs))
+    batch = _prepared.get(key)
+    if batch is None:
+        problems = [problem_of(recipe, operands(i)) for i in range(len(xs))]
+        batch = PreparedBatch(device, problems, packings, tuning.table_for(device.target))
+        cases = [conformance.BatchCase(kind, recipe, not scales) for kind in {x.dtype for x in xs}]
+        if all(conformance.passes_first_use(device, xs[0].device, case) for case in cases):
+            _prepared.remember(key, batch)
+    batch(buffers, xs, scales, amaxes)
+    return buffers
+
+
+_multi = define_op(
+    f"multi_cast_transpose(Tensor[] xs, {COMMON_SCHEMA}, Tensor[] scales, Tensor(a!)[] amaxes) "
+    "-> (Tensor, Tensor, Tensor)",
+    _run,
+    _allocate,
+)
