@@ -1,10 +1,12 @@
 import json
 import os
+import re
 
 import pytest
 import torch
 from safetensors.torch import save, save_file
 
+from twin8.cli.bench import multi
 from twin8.ops.reference import cast as reference
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
@@ -42,6 +44,25 @@ def test_a_report_goes_through_a_link_or_a_pipe(twin8_command, model, tmp_path):
         assert twin8_command("bench", "quantize", "--input", model, "--json", path)[0] == 0
     for report in ((tmp_path / "report").read_bytes(), os.read(read_end, 2**16)):
         assert json.loads(report)["op"] == "quantize"
+
+
+@pytest.mark.parametrize(("op", "variants"), [("scalings", 9), ("fused", 9)])
+def test_every_variant_runs_on_a_file(twin8_command, tmp_path, op, variants):
+    save_file({"odd": torch.randn(301, 259).half()}, tmp_path / "model.safetensors")
+    arguments = ("--input", tmp_path / "model.safetensors", "--json", tmp_path / "r.json")
+    assert twin8_command("bench", op, *arguments)[0] == 0
+    rows = json.loads((tmp_path / "r.json").read_text())["results"]
+    per_element = {row["name"]: round(row["bytes"] / 301 / 259, 1) for row in rows}
+    assert len(per_element) == variants
+    name = {"scalings": "cast_transpose by row", "fused": "dbias, gelu, given scale"}[op]
+    assert per_element[name] == 6
+
+
+def test_multi_is_timed_beside_a_loop(twin8_command, monkeypatch):
+    monkeypatch.setattr(multi, "_SHAPE", (96, 96))
+    status, out, _ = twin8_command("bench", "multi")
+    assert status == 0
+    assert re.search(r"measured scale +\d+ +\d+ +[\d.]+x", out)
 
 
 def test_no_arguments_are_needed(twin8_command):

@@ -9,9 +9,9 @@ from tests.support import E4M3
 from twin8.backends.launcher import Launcher
 from twin8.common.formats import Format
 from twin8.common.target import Target
-from twin8.ops import tuning
+from twin8.ops import conformance, tuning
 from twin8.ops.cast_plan import plan
-from twin8.ops.cast_problem import CastProblem, Recipe
+from twin8.ops.cast_problem import PLAIN, CastProblem, Fusion, Recipe
 from twin8.ops.tiles import general_config
 from twin8.ops.views import Layout
 
@@ -86,3 +86,34 @@ def test_a_grid_past_the_targets_limit_is_refused():
 
     with pytest.raises(ValueError, match=r"too large: .* gfx942 runs at most 8388607"):
         Launcher(Untouched(), planned((2**31, 2), MI300X).steps[0].launch)
+
+
+RMS, ROW = Fusion("rms"), (1, 0)
+PASSES = [
+    (PLAIN, ROW, False, True, "cast_rows"),
+    (PLAIN, ROW, True, True, "measure cast_transpose"),
+    (PLAIN, (1, 128), True, True, "cast_transpose"),
+    (PLAIN, (128, 128), True, True, "cast_transpose"),
+    (PLAIN, (32, 32), True, True, "measure cast_transpose"),
+    (Fusion("dbias"), (), True, False, "cast_transpose sum_columns"),
+    (Fusion("glu", "silu"), (), True, False, "cast_transpose"),
+    (Fusion("glu", "silu"), ROW, False, True, "cast_rows"),
+    (RMS, (), True, False, "cast_rows transpose"),
+    (RMS, (), True, True, "cast_rows cast_transpose"),
+    (RMS, (), False, True, "cast_rows cast_rows"),
+    (RMS, (1, 128), False, True, "cast_rows"),
+    (RMS, ROW, True, True, "cast_rows measure cast_transpose"),
+]
+
+
+@pytest.mark.parametrize("target", [H100, MI300X], ids=lambda target: target.arch)
+@pytest.mark.parametrize("shape", [(4096, 4096), (1001, 1368)], ids=str)
+@pytest.mark.parametrize(("fusion", "block", "transpose", "measured", "kernels"), PASSES)
+def test_passes_and_their_first_check(target, shape, fusion, block, transpose, measured, kernels):
+    recipe = Recipe(Format(E4M3, 448.0), block, transpose, fusion)
+    layout, weight = Layout(shape, (shape[1], 1), 2), torch.float32 if fusion == RMS else None
+    problem = CastProblem(recipe, layout, torch.bfloat16, measured, None, weight)
+    chosen = plan(problem, target, tuning.table_for(target))
+    specs = [step.launch.spec for step in chosen.steps]
+    assert [spec.name for spec in specs] == kernels.split()
+    assert conformance.kernels_of(conformance.case_like(problem, chosen), target) == specs

@@ -34,7 +34,8 @@ def _run(
 
 # It takes bytes, since PyTorch's own checks of an op cannot compare FP8 inputs.
 define_op(
-    "dequantize(Tensor codes, ScalarType fp8, Tensor scale, int[] block, ScalarType dtype) -> Tensor",
+    "dequantize(Tensor codes, ScalarType fp8, Tensor scale, int[] block, ScalarType dtype) "
+    "-> Tensor",
     _run,
     lambda codes, fp8, scale, block, dtype: codes.new_empty(codes.shape, dtype=dtype),
 )
