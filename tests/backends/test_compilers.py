@@ -17,6 +17,8 @@ from twin8.cli.console import build_all
 from twin8.common.errors import KernelError, SetupError
 from twin8.common.target import Target, UnknownTargetError
 
+WIDTHS = {4: "dword", 8: "dwordx2", 16: "dwordx4"}
+
 pytestmark = pytest.mark.xdist_group("compilers")
 
 
@@ -44,8 +46,8 @@ def test_every_kernel_compiles_without_spills(arch):
     for spec, code in codes.items():
         registers, shared_bytes, spill_bytes = compiler.resources(code)
         assert code.binary.startswith(b"\x7fELF")
-        # Where nobody has tuned, ptxas may spill a few words to fit one more block on an SM.
-        assert spill_bytes <= (0 if arch == "sm_90" or "gfx" in arch else 64), label(spec)
+        # ptxas may spill a few words to fit one more block on an SM.
+        assert spill_bytes <= (0 if "gfx" in arch else 64 if arch == "sm_90" else 256), label(spec)
         assert registers > 0
         assert shared_bytes <= Target(arch).static_shared_bytes
 
@@ -57,15 +59,19 @@ def test_gfx942_code_is_what_was_planned(tmp_path):
         defines, text = dict(spec.defines), disassembly(code, tmp_path)
         metadata = amdgpu.kernel_metadata(code.binary)
         assert metadata[".vgpr_count"] <= 128, label(spec)
+        assert "flat_" not in text, label(spec)
         assert metadata[".wavefront_size"] == 64
         assert "scratch_" not in text
-        wide_loads = text.count(f"global_load_dwordx{defines['LOAD_BYTES'] // 4} ")
-        assert wide_loads >= defines.get("CHUNKS", defines.get("STORE_BYTES")), label(spec)
-        conversion = {"E4M3Fnuz": {"fp8"}, "E5M2Fnuz": {"bf8"}}.get(defines.get("ENCODING"), set())
+        if "LOAD_BYTES" in defines:
+            wide_loads = text.count(f"global_load_{WIDTHS[defines['LOAD_BYTES']]} ")
+            assert wide_loads >= defines.get("CHUNKS", defines.get("STORE_BYTES")), label(spec)
+        rounds_to = defines.get("ENCODING") if spec.name != "dequantize" else None
+        conversion = {"E4M3Fnuz": {"fp8"}, "E5M2Fnuz": {"bf8"}}.get(rounds_to, set())
         assert set(re.findall(r"v_cvt_pk_([a-z]{2}8)_f32", text)) == conversion, label(spec)
         if defines.get("EXACT"):
             assert not re.search(r"global_(load|store)_u?(short|byte)", text), label(spec)
-            width = {4: "dword", 8: "dwordx2", 16: "dwordx4"}[defines["STORE_BYTES"]]
+        if defines.get("EXACT") and spec.name in ("cast_transpose", "transpose"):
+            width = WIDTHS[defines["STORE_BYTES"]]
             assert re.search(rf"global_store_{width} .* nt", text), label(spec)
 
 

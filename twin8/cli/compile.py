@@ -24,6 +24,7 @@ _LABELS = {
     "TILE_COLS": "cols{}",
     "LANES": "lanes{}",
     "CHUNKS": "chunks{}",
+    "BLOCKS_A_UNIT": "blocks{}",
     "MOST_STATES": "states{}",
 }
 _FLAGS = {

@@ -10,7 +10,7 @@ from twin8.common.tensor import BY_ROW, Block, ceil_div
 from twin8.ops import cast_steps as steps
 from twin8.ops.cast_problem import PLAIN, Buffer, CastProblem
 from twin8.ops.cast_steps import Step, Tiling, scale_rule
-from twin8.ops.tiles import SQUARE, TileConfig, general_config, square_config
+from twin8.ops.tiles import SQUARE, TileConfig, fixed_config, general_config
 from twin8.ops.tuning import Table
 from twin8.ops.views import View, with_equal_row_dims
 
@@ -121,7 +121,7 @@ def _tiling(problem: CastProblem, target: Target, table: Table) -> Tiling:
     scaling = (_ACROSS_TILES | _WITHIN_A_TILE).get(block, "ByBlock")
     if fusion.kind == "dglu" and block in _WITHIN_A_TILE and views[0].cols % SQUARE:
         scaling = "ByBlock"  # a block would straddle the two halves
-    config = square_config(problem.dtype.itemsize, fusion.kind, scaling, target)
+    config = fixed_config(problem.dtype.itemsize, fusion.operands, scaling, target)
     exact = bool(table.entries) and all(config.divides(view, target) for view in views)
     return Tiling(views, config, exact, scaling, renamed, _scale_count(problem, first_scales))
 

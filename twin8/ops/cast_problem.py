@@ -28,6 +28,11 @@ class Fusion(NamedTuple):
     def is_norm(self) -> bool:
         return self.kind in NORMS
 
+    @property
+    def operands(self) -> int:
+        """The matrices that a kernel loads, where [gate | up] counts as two."""
+        return {"dbias": 2 if self.act else 1, "glu": 2, "dglu": 3}.get(self.kind, 1)
+
     def output_shape(self, shape: Sequence[int]) -> Shape:
         if self.kind in ("glu", "dglu"):
             return (*shape[:-1], shape[-1] // 2 if self.kind == "glu" else shape[-1] * 2)

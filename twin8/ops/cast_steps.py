@@ -11,7 +11,7 @@ from twin8.backends.launcher import Launch
 from twin8.common.formats import ENCODINGS, INPUT_KERNEL_NAMES, given_scale_factor
 from twin8.common.target import Target
 from twin8.common.tensor import ceil_div
-from twin8.ops.cast_problem import ACTIVATIONS, CastProblem
+from twin8.ops.cast_problem import ACTIVATIONS, PLAIN, CastProblem
 from twin8.ops.tiles import TileConfig, row_config, transpose_config
 from twin8.ops.views import WIDEST_LOAD, Layout, View, reading
 
@@ -102,6 +102,8 @@ def tile_step(
         ("SCALING", tiling.scaling),
         ("COLUMN_SUMS", int(casts and problem.recipe.fusion.kind == "dbias")),
     )
+    if _needs_register_limit(problem, tiling):
+        defines += _leaving_room(threads)
     views = view.param().fields * len(tiling.views)
     job = Param(f"{views}3q{_SCALE_RULE.fields}{_TILE_ORDER.fields}4x", 8)
     spec = KernelSpec(kernel, f"{kernel}.cu", defines, 0, (_TENSORS, job), threads)
@@ -118,8 +120,7 @@ def rows_step(task: str, problem: CastProblem, view: View, rule: ScaleRule, targ
     """`task` is a Task of cast_rows.cu."""
     fusion, chunk = problem.recipe.fusion, WIDEST_LOAD // view.layout.element_bytes
     least_lanes = 128 // chunk if task == "kBySegment" else 1
-    operands = 2 if fusion.kind == "glu" else 1
-    config = row_config(ceil_div(view.cols, chunk), operands, least_lanes, target)
+    config = row_config(ceil_div(view.cols, chunk), fusion.operands, least_lanes, target)
     fmt = torch.float8_e4m3fn if task == "kMeasure" else problem.recipe.fmt.dtype
     defines = (
         *_reading(problem, view, WIDEST_LOAD, config.threads, target),
@@ -131,6 +132,8 @@ def rows_step(task: str, problem: CastProblem, view: View, rule: ScaleRule, targ
         ("RESIDENT", int(config.lanes * config.chunks * chunk >= view.cols)),
         ("EXACT", int(view.is_aligned(WIDEST_LOAD) and view.cols % chunk == 0)),
     )
+    if ("EXACT", 1) in defines:
+        defines += _leaving_room(config.threads)
     params = (_TENSORS, view.param(), _SCALE_RULE, _EPS)
     spec = KernelSpec("cast_rows", "cast_rows.cu", defines, 0, params, config.threads)
     blocks = ceil_div(view.rows, config.threads // config.lanes)
@@ -168,6 +171,20 @@ def _reading(
     problem: CastProblem, view: View, load_bytes: int, threads: int, target: Target
 ) -> Defines:
     return reading(INPUT_KERNEL_NAMES[problem.dtype], view, load_bytes, threads, target)
+
+
+def _needs_register_limit(problem: CastProblem, tiling: Tiling) -> bool:
+    """Tuned tiles were measured without one, and the largest patches would only spill."""
+    fusion, config = problem.recipe.fusion, tiling.config
+    if fusion == PLAIN and tiling.scaling == "ByTensor":
+        return not tiling.exact and problem.dtype == torch.float32
+    loaded_bytes = config.load_bytes * config.store_bytes * fusion.operands
+    return tiling.exact and tiling.scaling != "ByBlock" and loaded_bytes <= 128
+
+
+def _leaving_room(threads: int) -> Defines:
+    """Keeps a thread to about 64 registers, so that several blocks overlap their waits."""
+    return (("BLOCKS_A_UNIT", 1024 // threads),)
 
 
 def _tile_defines(config: TileConfig, exact: bool) -> Defines:

@@ -68,15 +68,21 @@ def heuristic_config(element_bytes: int, target: Target) -> TileConfig:
     return TileConfig(16, 8, 256 // target.wave, 256 // element_bytes, 1024)
 
 
-def square_config(element_bytes: int, fusion: str, scaling: str, target: Target) -> TileConfig:
-    """For casts with a prologue or with many scales."""
+def fixed_config(element_bytes: int, operands: int, scaling: str, target: Target) -> TileConfig:
+    """For casts with a prologue or with many scales. A thread loads four elements at once."""
+    rows_each, threads, cols = 8, 512, SQUARE
     if scaling == "ByBlock":  # its code is long for each element, so a thread takes few
-        return TileConfig(4 * element_bytes, 4, 256 // target.wave, 64, 1024)
-    return TileConfig(4 * element_bytes, 8, 512 // target.wave, SQUARE, 1024)
+        rows_each, threads, cols = 4, 256, 64
+    elif scaling in ("ByTile", "ByTileLine"):  # the tile must be square
+        if operands == 3 and target.is_amd:
+            rows_each, threads = 4, 1024
+    elif operands > 1:  # more and smaller blocks, so that some compute while others load
+        rows_each, threads = (8, 256) if operands * element_bytes <= 4 else (4, 512)
+    return TileConfig(4 * element_bytes, rows_each, threads // target.wave, cols, 1024)
 
 
 def transpose_config(target: Target) -> TileConfig:
-    return TileConfig(16, 8, 128 // target.wave, 128, 1024)
+    return TileConfig(8, 8, 256 // target.wave, 128, 1024)
 
 
 class RowConfig(NamedTuple):

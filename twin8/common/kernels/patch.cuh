@@ -52,13 +52,6 @@ class ColumnTotals {
 struct Patch {
   Values rows[kPatchRows];
 
-  TWIN8_DEVICE float peak() const {
-    float peak = 0.0f;
-    TWIN8_UNROLL
-    for (const Values& row : rows) peak = raise_peak(peak, row);
-    return peak;
-  }
-
   // Of the tile's whole row, which must lie within a wave.
   TWIN8_DEVICE float row_peak(int r) const {
     return across_lanes<Maximum, kPatchesAcross>(raise_peak(0.0f, rows[r]));
@@ -72,16 +65,6 @@ struct Patch {
       for (int c = 0; c < kPatchCols; ++c) peaks.at[c] = raise_peak(peaks.at[c], row.at[c]);
     }
     return peaks;
-  }
-
-  TWIN8_DEVICE Values column_sums(const Tile& tile) const {
-    Values sums = {};
-    TWIN8_UNROLL
-    for (int r = 0; r < kPatchRows; ++r) {
-      TWIN8_UNROLL
-      for (int c = 0; c < kPatchCols; ++c) sums.at[c] += tile.holds_row(r) ? rows[r].at[c] : 0.0f;
-    }
-    return sums;
   }
 };
 
@@ -107,24 +90,54 @@ class PatchReader {
     return tile;
   }
 
-  TWIN8_DEVICE Patch patch(int part, const Tensors& t) const {
-    const Prologue::ColumnTerms columns(t, tile_.patch_left(), tile_.width);
+ private:
+  friend class PatchRows;
+
+  Tile tile_;
+  OperandChunks<kPatchRows> chunks_;
+};
+
+// Computes one part's values, and keeps their totals. Each row is to be taken once. Taking them one
+// at a time, where the scale is known, needs far fewer registers than taking all.
+class PatchRows {
+ public:
+  TWIN8_DEVICE PatchRows(const PatchReader& reader, int part, const Tensors& t)
+      : reader_(reader),
+        part_(part),
+        statistics_(t.statistics),
+        columns_(t, reader.tile_.patch_left(), reader.tile_.width) {}
+
+  TWIN8_DEVICE Values take(int r) {
+    const Values values = reader_.chunks_.values(r, part_, statistics(r), columns_);
+    peak_ = raise_peak(peak_, values);
+    TWIN8_UNROLL
+    for (int c = 0; c < kPatchCols; ++c) sums_.at[c] += reader_.tile_.holds_row(r) ? values.at[c] : 0;
+    return values;
+  }
+
+  TWIN8_DEVICE Patch take_all() {
     Patch patch;
     TWIN8_UNROLL
-    for (int r = 0; r < kPatchRows; ++r) {
-      RowStatistics row = {};
-      if constexpr (Prologue::kIsNorm) {
-        const Words<2> both = load_words<2>(t.statistics + 2 * tile_.patch_row(r));
-        row = {from_bits(both.word[0]), from_bits(both.word[1])};
-      }
-      patch.rows[r] = chunks_.values(r, part, row, columns);
-    }
+    for (int r = 0; r < kPatchRows; ++r) patch.rows[r] = take(r);
     return patch;
   }
 
+  TWIN8_DEVICE float peak() const { return peak_; }
+  TWIN8_DEVICE const Values& column_sums() const { return sums_; }
+
  private:
-  Tile tile_;
-  OperandChunks<kPatchRows> chunks_;
+  TWIN8_DEVICE RowStatistics statistics(int r) const {
+    if constexpr (!Prologue::kIsNorm) return {};
+    const Words<2> both = load_words<2>(statistics_ + 2 * reader_.tile_.patch_row(r));
+    return {from_bits(both.word[0]), from_bits(both.word[1])};
+  }
+
+  const PatchReader& reader_;
+  int part_;
+  const float* statistics_;
+  Prologue::ColumnTerms columns_;
+  float peak_ = 0.0f;
+  Values sums_ = {};
 };
 
 // Writes a tile to q and qt, where they exist. Begin both, pass a barrier, then finish.

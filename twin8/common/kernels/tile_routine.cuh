@@ -18,14 +18,12 @@ TWIN8_DEVICE void cast_tile(const Tensors& t, const TileJob& job, u32 index) {
   for (int part = 0; part < Prologue::kParts; ++part) {
     if (part > 0) block_barrier();  // the parts take turns in shared memory
     const Tile tile = reader.place(part);
-    Scaling scaling{{t, job, tile}};
-    scaling.prepare();
-    const Patch patch = reader.patch(part, t);
-    const Values sums = patch.column_sums(tile);
-
+    PatchRows rows(reader, part, t);
     const PatchWriter writer(t, tile);
-    peak = Maximum::of(peak, scaling.cast(patch, writer));
-    if constexpr (COLUMN_SUMS) shared<ColumnTotals>().contribute<Sum>(sums);
+    Scaling{{t, job, tile}}.cast(rows, writer);
+    peak = part == 0 ? rows.peak() : raise_peak(peak, rows.peak());
+
+    if constexpr (COLUMN_SUMS) shared<ColumnTotals>().contribute<Sum>(rows.column_sums());
     if (part == Prologue::kParts - 1) block_peak.contribute(peak);
     block_barrier();
     writer.finish();
@@ -46,7 +44,8 @@ TWIN8_DEVICE void measure_tile(const Tensors& t, const TileJob& job, u32 index) 
   for (int part = 0; part < Prologue::kParts; ++part) {
     if (part > 0) block_barrier();
     const Tile tile = reader.place(part);
-    Scaling{{t, job, tile}}.measure(reader.patch(part, t));
+    PatchRows rows(reader, part, t);
+    Scaling{{t, job, tile}}.measure(rows);
   }
 }
 

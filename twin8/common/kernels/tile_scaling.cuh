@@ -1,8 +1,7 @@
 // The ways in which a tile finds its scales. Parameter: SCALING, one of these classes.
 //
-// `cast` writes the scales that this tile owns and begins its FP8 outputs. It returns the peak that
-// the running amax needs. Scales that span tiles take a first pass, in which `measure` raises
-// maxima that start at zero.
+// `cast` writes the scales that this tile owns and begins its FP8 outputs. Scales that span tiles
+// take a first pass, in which `measure` raises maxima that start at zero.
 #pragma once
 
 #include "patch.cuh"
@@ -49,48 +48,36 @@ struct TileScaling {
   const TileJob& job;
   const Tile& tile;
 
-  // Does what need not wait for the patch's loads.
-  TWIN8_DEVICE void prepare() {}
   TWIN8_DEVICE float scale_for(float peak) const { return measured_scale(peak, job.rule); }
   TWIN8_DEVICE Scaler scaler(float scale) const { return {scale, job.rule.max}; }
 };
 
 // One scale for the tensor.
 struct ByTensor : TileScaling {
-  float scale;
-  Scaler of_tensor;
-
-  TWIN8_DEVICE void measure(const Patch& patch) const {
-    raise_partial(t.scale_source, patch.peak(), job.rule);
+  TWIN8_DEVICE void measure(PatchRows& rows) const {
+    rows.take_all();
+    raise_partial(t.scale_source, rows.peak(), job.rule);
   }
 
-  TWIN8_DEVICE void prepare() {
-    scale = tensor_scale(t.scale_source, job.rule);
-    of_tensor = scaler(scale);
-  }
-
-  TWIN8_DEVICE float cast(const Patch& patch, const PatchWriter& writer) const {
-    float peak = 0.0f;
-    writer.begin_both([&](int r) {
-      peak = raise_peak(peak, patch.rows[r]);  // here, so that each row's registers are free at once
-      return encode(patch.rows[r], of_tensor);
-    });
+  TWIN8_DEVICE void cast(PatchRows& rows, const PatchWriter& writer) const {
+    const float scale = tensor_scale(t.scale_source, job.rule);
+    const Scaler of_tensor = scaler(scale);
+    writer.begin_both([&](int r) { return encode(rows.take(r), of_tensor); });
     if (tile.is_first() && thread_index() == 0) store(t.q_scale, scale);
-    return peak;
   }
 };
 
 // Square blocks that are the tiles themselves.
 struct ByTile : TileScaling {
-  TWIN8_DEVICE float cast(const Patch& patch, const PatchWriter& writer) const {
-    const float peak = across_block<Maximum, ByTile>(patch.peak()), scale = scale_for(peak);
+  TWIN8_DEVICE void cast(PatchRows& rows, const PatchWriter& writer) const {
+    const Patch patch = rows.take_all();
+    const float scale = scale_for(across_block<Maximum, ByTile>(rows.peak()));
     const Scaler of_tile = scaler(scale);
     writer.begin_both([&](int r) { return encode(patch.rows[r], of_tile); });
-    if (thread_index() != 0) return peak;
+    if (thread_index() != 0) return;
     const i64 down = tile.row / kTileRows, across = tile.col / kTileCols;
     if (t.q) store(t.q_scale + down * ceil_div(tile.width, kTileCols) + across, scale);
     if (t.qt) store(t.qt_scale + across * ceil_div(tile.height, kTileRows) + down, scale);
-    return peak;
   }
 };
 
@@ -102,8 +89,8 @@ struct ByTileLine : TileScaling {
     float at[kTileCols];
   };
 
-  TWIN8_DEVICE float cast(const Patch& patch, const PatchWriter& writer) const {
-    const float peak = t.amax ? patch.peak() : 0.0f;
+  TWIN8_DEVICE void cast(PatchRows& rows, const PatchWriter& writer) const {
+    const Patch patch = rows.take_all();
     OneRowEach row_scale;
     writer.begin_q([&](int r) {
       const float scale = scale_for(patch.row_peak(r));
@@ -114,7 +101,7 @@ struct ByTileLine : TileScaling {
     row_scale.hand_to(tile, [&](i64 row, float scale) {
       if (t.q) store(t.q_scale + row * ceil_div(tile.width, kTileCols) + across, scale);
     });
-    if (!t.qt) return peak;
+    if (!t.qt) return;
 
     ColumnScales& scales = shared<ColumnScales>();
     with_column_peaks(patch, tile, [&](i64 col, float of_column) {
@@ -127,7 +114,6 @@ struct ByTileLine : TileScaling {
       const float scale = load<float>(&scales.at[tile.patch_col(c) - tile.col]);
       return encode_column(patch, c, scaler(scale));
     });
-    return peak;
   }
 };
 
@@ -135,7 +121,8 @@ struct ByTileLine : TileScaling {
 struct ByRow : TileScaling {
   static constexpr bool kFitsTile = kTileHasLines;
 
-  TWIN8_DEVICE void measure(const Patch& patch) const {
+  TWIN8_DEVICE void measure(PatchRows& rows) const {
+    const Patch patch = rows.take_all();
     if (t.q) {
       OneRowEach row_peak;
       TWIN8_UNROLL
@@ -147,7 +134,8 @@ struct ByRow : TileScaling {
     with_column_peaks(patch, tile, [&](i64 col, float p) { raise_in_memory(peaks + col, p); });
   }
 
-  TWIN8_DEVICE float cast(const Patch& patch, const PatchWriter& writer) const {
+  TWIN8_DEVICE void cast(PatchRows& rows, const PatchWriter& writer) const {
+    const Patch patch = rows.take_all();
     writer.begin_q([&](int r) {
       const i64 row = tile.patch_row(r);
       return encode(patch.rows[r], scaler(scale_for(load<float>(t.scale_source + row))));
@@ -159,7 +147,6 @@ struct ByRow : TileScaling {
     });
     if (t.q && tile.col == 0) publish(t.q_scale, t.scale_source, tile.row, tile.rows);
     if (t.qt && tile.row == 0) publish(t.qt_scale, column_peaks, tile.col, tile.cols);
-    return t.amax ? patch.peak() : 0.0f;
   }
 
   TWIN8_DEVICE void publish(float* scales, const float* peaks, i64 first, int count) const {
@@ -188,7 +175,8 @@ struct ByBlock : TileScaling {
     return cell(tile.patch_col(c), tile.patch_row(r), tile.height);
   }
 
-  TWIN8_DEVICE void measure(const Patch& patch) const {
+  TWIN8_DEVICE void measure(PatchRows& rows) const {
+    const Patch patch = rows.take_all();
     TWIN8_UNROLL
     for (int i = 0; i < kPatchRows * kPatchCols; ++i) {
       const int r = i / kPatchCols, c = i % kPatchCols;
@@ -203,7 +191,8 @@ struct ByBlock : TileScaling {
     if (to_bits(peak) > load<u32>(address)) raise_in_memory(address, peak);
   }
 
-  TWIN8_DEVICE float cast(const Patch& patch, const PatchWriter& writer) const {
+  TWIN8_DEVICE void cast(PatchRows& rows, const PatchWriter& writer) const {
+    const Patch patch = rows.take_all();
     const auto scaled = [&](int r, int c, Cell cell, const float* peaks, float* scales) {
       const float scale = scale_for(load<float>(peaks + cell.index));
       if (cell.starts_here) store(scales + cell.index, scale);
@@ -218,7 +207,6 @@ struct ByBlock : TileScaling {
         return scaled(r, c, in_qt(r, c), t.scale_source + job.qt_peaks, t.qt_scale);
       });
     });
-    return patch.peak();
   }
 };
 
