@@ -190,6 +190,12 @@ def test_dbias_is_summed_before_scaling_and_narrowed_once(backend):
     assert twin8.cast_transpose_dbias(grad, scale=1e-3)[2].tolist() == [60000, 1199]
 
 
+def test_dbias_loses_nothing_between_tiles(backend):
+    grad = backend.tensor([[0] * 16] * (128 * 33))
+    grad[0], grad[128], grad[128 * 32] = 2**24, -(2**24), 1
+    assert twin8.cast_transpose_dbias(grad)[2].tolist() == [1] * 16
+
+
 def test_dbias_is_the_same_on_every_run(backend):
     grad, _, act_input = inputs(backend, 1000, 130, dtype=torch.float32)
     runs = [twin8.cast_transpose_dbias(grad, act="gelu", act_input=act_input)[2] for _ in range(3)]

@@ -64,6 +64,7 @@ def test_it_can_be_built_on_the_meta_device():
     [
         (ValueError, 'fmt must be "e4m3" or "e5m2"', {"fmt": torch.float8_e4m3fn}),
         (ValueError, "history must be from 1 to 1048576, got 0", {"history": 0}),
+        (ValueError, "device must be one such as", {"device": "gpu"}),
         (TypeError, "history must be an integer, got float", {"history": 16.0}),
         (ValueError, "margin must be from -8 to 32, got 200", {"margin": 200}),
     ],
@@ -76,6 +77,10 @@ def test_wrong_argument(kind, message, arguments):
 def test_update_refuses_what_it_could_not_write_to():
     with pytest.raises(TypeError, match="model must be a module or a sequence of them, got int"):
         twin8.update_scales([used_state(), 3])
+    with pytest.raises(TypeError, match="group must be a process group"):
+        used_state().update("world")
+    with pytest.raises(TypeError, match="amax must be a float32 tensor"):
+        used_state().amax = 3.0
     state = used_state()
     state.history = state.history.half()
     with pytest.raises(ValueError, match="dense 1-d float32 history"):
@@ -90,6 +95,16 @@ class Layer(torch.nn.Linear):
     def forward(self, x):
         twin8.quantize(x, scale=self.state.scale, amax=self.state.amax)
         return super().forward(x)
+
+
+def test_its_tensors_can_be_swapped_and_its_states_named():
+    layer = Layer()
+    swapped = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
+    torch.func.functional_call(layer, swapped, torch.tensor([-3.0]))
+    assert (swapped["state.amax"], layer.state.amax) == (3, 0)
+    layer.state.amax += 448
+    twin8.update_scales({"x": layer.state})
+    assert layer.state.history[0] == 448
 
 
 def run_rank(rank, rendezvous):

@@ -1,14 +1,14 @@
 """Delayed scaling: a scale that comes from earlier steps, so that a cast reads its input once."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from twin8.common.formats import ENCODINGS, PORTABLE_FORMATS
-from twin8.common.tensor import describe
-from twin8.ops import scaling
+from twin8.common.tensor import checked_device, describe
+from twin8.ops import checks, scaling
 
 Tensor = torch.Tensor
 
@@ -46,6 +46,7 @@ class DelayedScaling(torch.nn.Module):
         _check_whole_number("history", history, range(1, _LONGEST_HISTORY + 1))
         _check_whole_number("margin", margin, _MARGINS)
         self.fmt, self.margin = fmt, margin
+        device = None if device is None else checked_device(device)
         self.register_buffer("scale", torch.ones((), dtype=torch.float32, device=device))
         self.register_buffer("history", self.scale.new_zeros(history))
         # Not a buffer, or DDP would overwrite it with rank 0's between microbatches.
@@ -58,6 +59,11 @@ class DelayedScaling(torch.nn.Module):
             meta = self._amax.is_meta
             self._amax = self.scale.new_zeros(()) if meta else self._amax.to(self.scale.device)
         return self._amax
+
+    @amax.setter
+    def amax(self, value: Tensor) -> None:
+        checks.check_scalar("amax", value, getattr(value, "device", self.scale.device))
+        self._amax = value
 
     def update(self, group: "dist.ProcessGroup | None" = None) -> None:
         """Pushes amax into the history, resets it and sets the scale.
@@ -100,14 +106,19 @@ class DelayedScaling(torch.nn.Module):
 
 
 def update_scales(
-    model: torch.nn.Module | Iterable[torch.nn.Module], group: "dist.ProcessGroup | None" = None
+    model: torch.nn.Module | Iterable[torch.nn.Module] | Mapping[str, torch.nn.Module],
+    group: "dist.ProcessGroup | None" = None,
 ) -> None:
     """Updates every `DelayedScaling` in a module, or in several. Call it once an optimizer step.
 
     States on one device share a launch. With `group`, all share one all-reduce, so every rank must
     pass the same states in the same order.
     """
-    states = _states_in(model)
+    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(
+            f"group must be a process group that this rank is in, got {describe(group)}"
+        )
+    states = _states_in(model.values() if isinstance(model, Mapping) else model)
     if not states:
         return
     agreed = None if group is None else _largest_amaxes(states, group)
@@ -152,7 +163,7 @@ def _check_state(state: DelayedScaling) -> None:
 
 def _largest_amaxes(states: list[DelayedScaling], group: "dist.ProcessGroup") -> Tensor:
     device = states[0].scale.device
-    amaxes = torch.stack([state.amax.to(device) for state in states])
+    amaxes = torch.stack([state.amax.reshape(()).to(device) for state in states])
     # A collective's maximum may drop NaN, but never Inf, and the two mean the same here.
     amaxes.nan_to_num_(nan=torch.inf, posinf=torch.inf)
     dist.all_reduce(amaxes, dist.ReduceOp.MAX, group)

@@ -35,7 +35,6 @@ class Variant(NamedTuple):
     fusion: Fusion = PLAIN
     block: Block = ()
     measured: bool = True
-    with_peer: bool = True
 
     @property
     def fmt(self) -> str:
@@ -86,8 +85,8 @@ def _variants(op: str, full: bool) -> list[Variant]:
     if full:
         variants += [v._replace(name=f"{v.name}, measured") for v in FUSED]
         variants += [
-            v._replace(name=f"{v.name}, by {scaling_of(block)}", block=block, with_peer=False)
-            for block in _BLOCKS[:2]
+            v._replace(name=f"{v.name}, by {scaling_of(block)}", block=block)
+            for block in _BLOCKS
             for v in FUSED
         ]
     return variants
@@ -137,7 +136,7 @@ class Setting:
 
     def least_bytes(self) -> int:
         """Every result written once, and the inputs read again only where a scale must wait."""
-        _, transpose, fusion, block, measured, _ = self.variant
+        _, transpose, fusion, block, measured = self.variant
         x = self.operands(self.inputs).x
         results = self.recipe.results(x.shape, x.dtype).values()
         written = sum(torch.Size(each.shape).numel() * each.dtype.itemsize for each in results)
@@ -161,9 +160,7 @@ def _time_cast(variant: Variant, matrix: Tensor, notes: list[str]) -> Row:
         return cast(setting.recipe, given._replace(scale=None if variant.measured else scale))
 
     scale = results[0].scale
-    if variant.with_peer and (
-        ready := _compiled(formulas.cast, peer, inputs[0], results[0].data, notes)
-    ):
+    if ready := _compiled(formulas.cast, peer, inputs[0], results[0].data, notes):
         contenders[_PEER] = (ready, inputs)
     contenders |= copies(moved, matrix.device)
     return make_row(variant.name, setting.shape, matrix.dtype, variant.fmt, moved, contenders)

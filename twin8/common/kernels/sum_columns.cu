@@ -8,7 +8,7 @@ constexpr int kColumns = 16;  // a block: few, so that even a narrow matrix fill
 constexpr int kLayers = kThreads / kColumns;
 
 struct Layers {
-  float sums[kLayers][kColumns];
+  double sums[kLayers][kColumns];
 };
 
 TWIN8_KERNEL(kThreads) sum_columns(const float* partials, OUTPUT::Bits* out, i64 rows, i64 cols) {
@@ -21,13 +21,13 @@ TWIN8_KERNEL(kThreads) sum_columns(const float* partials, OUTPUT::Bits* out, i64
   double sum = 0.0;
   for (i64 row = layer; row < rows; row += kLayers) sum += load<float>(partials + row * cols + col);
   Layers& layers = shared<Layers>();
-  store(&layers.sums[layer][in_block], float(sum));
+  store(&layers.sums[layer][in_block], sum);
   block_barrier();
 
   if (layer != 0) return;
   sum = 0.0;
   TWIN8_UNROLL
-  for (const auto& sums : layers.sums) sum += load<float>(&sums[in_block]);
+  for (const auto& sums : layers.sums) sum += load<double>(&sums[in_block]);
   store(out + col, OUTPUT::rounded(float(sum)));
 }
 
