@@ -37,7 +37,8 @@ class Fiber {
   }
 
  private:
-  static constexpr unsigned kStackBytes = 64 * 1024;
+  // Room for a few copies of the largest arguments, 32 KiB. Pages that stay untouched cost nothing.
+  static constexpr unsigned kStackBytes = 256 * 1024;
   static inline thread_local Fiber* starting_;
 
   std::function<void()> body_;
