@@ -39,7 +39,7 @@ def disassembly(code, folder):
 @pytest.mark.parametrize(
     "arch", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950"]
 )
-def test_every_kernel_compiles_without_spills(arch):
+def test_every_kernel_compiles_within_its_resources(arch):
     compiler, codes = built(arch)
     assert {spec.name for spec in codes} == KERNELS
     assert len({label(spec) for spec in codes}) == len(codes)

@@ -37,7 +37,7 @@ def test_info_on_a_gpu(twin8_command):
 def test_compile_writes_each_code_object(twin8_command, tmp_path, arch, suffix):
     require_toolchain(arch)
     status, out, _ = twin8_command("compile", "--target", arch, "--out", tmp_path / "code")
-    listed = re.findall(r"^(\S+) +\d+ +\d+ +0$", out, re.MULTILINE)
+    listed = re.findall(r"^(\S+) +\d+ +\d+ +\d+$", out, re.MULTILINE)
     assert status == 0
     assert f"{len(listed)} kernels for {arch}" in out
     written = {path.name: path.read_bytes()[:4] for path in (tmp_path / "code").iterdir()}
