@@ -43,7 +43,7 @@ def multi_cast_transpose(
     for i, x in enumerate(xs):
         checks.check_input(f"xs[{i}]", x)
         checks.check_device(f"xs[{i}]", x, xs[0].device)
-    stored = resolve_format(fmt, bool(xs) and stores_fnuz(xs[0].device))
+    stored = resolve_format(fmt, stores_fnuz(xs[0].device) if xs else False)
     if not xs:
         return []
     device = xs[0].device
