@@ -7,6 +7,7 @@ import torch
 
 import twin8
 from tests.support import E5M2, codes, hex_of, python
+from twin8.cli.timing import time_in_turns
 
 pytestmark = pytest.mark.gpu
 
@@ -73,6 +74,15 @@ def test_nothing_waits_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert q.dequantize().abs().max().item() == pytest.approx(amax.item())
+
+
+@pytest.mark.heavy
+def test_timing_gives_back_the_memory_of_earlier_graphs():
+    x, reserved = torch.ones(2**26, device="cuda"), []
+    for _ in range(4):
+        time_in_turns({"copy": (torch.clone, [x])}, rounds=1)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] < reserved[0] + x.nbytes
 
 
 @pytest.mark.parametrize("name", ["scale", "amax"])

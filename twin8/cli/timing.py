@@ -67,6 +67,8 @@ class _GraphTimers:
     """Graph replays leave the host out of the time. They never overlap, so they share memory."""
 
     def __init__(self) -> None:
+        # Earlier graphs' pools stay reserved, and a capture that runs short cannot release them.
+        torch.cuda.empty_cache()
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def capture(self, contender: Contender, inputs: list[torch.Tensor]) -> Callable[[], float]:
