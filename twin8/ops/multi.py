@@ -54,12 +54,10 @@ def multi_cast_transpose(
         checks.check_scalar(f"amax[{i}]", each, device)
 
     buffers = _multi(xs, stored.dtype, stored.max, block, scales, amaxes)
-    packings = _packed(Recipe(stored, block), xs)
-    qs, qts, all_scales = (p.views(buffer) for p, buffer in zip(packings, buffers, strict=True))
-    how, count = scaling_of(block), len(xs)
+    how = scaling_of(block)
     return [
-        (unchecked(qs[i], all_scales[i], how), unchecked(qts[i], all_scales[i - count], how))
-        for i in range(count)
+        (unchecked(q, q_scale, how), unchecked(qt, qt_scale, how))
+        for q, q_scale, qt, qt_scale in _packed(Recipe(stored, block), xs).views(buffers)
     ]
 
 
@@ -88,8 +86,7 @@ def _packed(recipe: Recipe, xs: list[Tensor]) -> PackedResults:
 def _allocate(
     xs: list[Tensor], dtype: torch.dtype, limit: float, block: Block, *_: object
 ) -> tuple[Tensor, ...]:
-    packings = _packed(recipe_of(dtype, limit, block, True), xs)
-    return tuple(packing.allocate(xs[0]) for packing in packings)
+    return _packed(recipe_of(dtype, limit, block, True), xs).allocate(xs[0])
 
 
 def _run(
@@ -103,16 +100,15 @@ def _run(
     checks.claim_amaxes(amaxes, scales)
     recipe, device = recipe_of(dtype, limit, block, True), device_of(xs[0])
     packings = _packed(recipe, xs)
-    buffers = tuple(packing.allocate(xs[0]) for packing in packings)
+    buffers = packings.allocate(xs[0])
 
     def operands(i: int) -> Operands:
         return Operands(xs[i], scales[i] if scales else None, amaxes[i] if amaxes else None)
 
     if unlaunched := [i for i, x in enumerate(xs) if device is None or not x.numel()]:
-        qs, qts, all_scales = (p.views(buffer) for p, buffer in zip(packings, buffers, strict=True))
+        places = packings.views(buffers)
         for i in unlaunched:
-            places = qs[i], all_scales[i], qts[i], all_scales[i - len(xs)]
-            for place, result in zip(places, reference.cast(recipe, operands(i)), strict=False):
+            for place, result in zip(places[i], reference.cast(recipe, operands(i)), strict=False):
                 if result is not None:
                     place.copy_(result)
     if device is None:

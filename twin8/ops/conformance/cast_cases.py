@@ -1,6 +1,5 @@
 """Cases for the casts, alone and in batches."""
 
-import itertools
 from typing import NamedTuple
 
 import torch
@@ -153,13 +152,14 @@ class BatchCase(NamedTuple):
             results = [reference.cast(self.recipe, operands) for operands in each]
         else:
             packings = packed_results(self.recipe, shapes)
-            buffers = [packing.allocate(xs[0]) for packing in packings]
+            buffers = packings.allocate(xs[0])
             problems = [problem_of(self.recipe, operands) for operands in each]
             batch = PreparedBatch(device, problems, packings, tuning.shipped_table(target))
             batch(buffers, xs, scales, amaxes)
-            qs, qts, both = (p.views(buffer) for p, buffer in zip(packings, buffers, strict=True))
-            qt_scales = both[len(xs) :] if self.recipe.block else itertools.repeat(None)
-            results = list(zip(qs, both, qts, qt_scales, strict=False))
+            results = [
+                (q, q_scale, qt, qt_scale if self.recipe.block else None)
+                for q, q_scale, qt, qt_scale in packings.views(buffers)
+            ]
         return {
             f"{name} {i}": result
             for i, amax in enumerate(amaxes)
