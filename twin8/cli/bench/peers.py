@@ -50,7 +50,7 @@ class Peers:
             try:
                 _check(contender(x), q, x)
             except Exception as error:  # other people's compilers fail in many ways
-                reason = str(error).strip().partition("\n")[0]
+                reason = first_line(error)
                 self.notes.append(f"{name} was left out from {list(x.shape)} on: {reason}")
                 del self._casts[name]
             else:
@@ -66,5 +66,13 @@ def _check(results: tuple[Tensor, ...], q: Fp8Tensor, x: Tensor) -> None:
     """Peers may approximate the reciprocal, and treat Inf and NaN in their own way."""
     for result, transposed in zip(results, (False, True), strict=False):
         codes = result.view(torch.uint8).T if transposed else result.view(torch.uint8)
-        if ((codes != q.data.view(torch.uint8)) & x.isfinite()).sum() > 0.02 * x.numel():
-            raise ValueError("its result differs from the reference")
+        check_few_differ((codes != q.data.view(torch.uint8)) & x.isfinite())
+
+
+def check_few_differ(differing: Tensor) -> None:
+    if differing.sum() > 0.02 * differing.numel():
+        raise ValueError("its result differs from the reference")
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

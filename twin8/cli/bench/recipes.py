@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 import twin8
-from twin8.cli.bench import formulas
+from twin8.cli.bench import formulas, peers
 from twin8.cli.bench.rows import Row, copies, describe_rows, difference_from_reference, make_row
 from twin8.cli.console import progress
 from twin8.cli.timing import Contender, cold_copies
@@ -201,11 +201,8 @@ def _compiled(
     torch.compiler.reset()  # every variant compiles the same function anew
     peer = functools.partial(call, torch.compile(formula, dynamic=False, fullgraph=True))
     try:
-        differing = peer(sample)[0].view(torch.uint8) != expected.view(torch.uint8)
-        if differing.sum() > 0.02 * differing.numel():
-            raise ValueError("its result differs from the reference")
+        peers.check_few_differ(peer(sample)[0].view(torch.uint8) != expected.view(torch.uint8))
     except Exception as error:  # other people's compilers fail in many ways
-        reason = str(error).strip().partition("\n")[0]
-        notes.append(f"{_PEER} was left out for {list(expected.shape)}: {reason}")
+        notes.append(f"{_PEER} was left out for {list(expected.shape)}: {peers.first_line(error)}")
         return None
     return peer
