@@ -1,6 +1,7 @@
 """`multi_cast_transpose`."""
 
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -14,10 +15,14 @@ from twin8.ops.memo import Memo
 from twin8.ops.multi_launch import PreparedBatch
 from twin8.ops.packing import PackedResults, packed_results
 from twin8.ops.reference import cast as reference
-from twin8.ops.registry import define_op
+from twin8.ops.registry import PLAIN_TYPES, define_op
 from twin8.ops.views import layout_key
 
 Tensor = torch.Tensor
+
+# All that the checks look at.
+_INPUT_KIND = operator.attrgetter("dtype", "device", "layout", "is_nested")
+_SCALAR_KIND = operator.attrgetter("dtype", "device", "shape")
 
 _packings: Memo[PackedResults] = Memo()
 _prepared: Memo[PreparedBatch] = Memo()
@@ -40,18 +45,19 @@ def multi_cast_transpose(
         raise TypeError(f"xs must be a sequence of tensors, got {describe(xs)}")
     xs, block = list(xs), block_of(scaling)
     scales, amaxes = _one_each("scale", scale, len(xs)), _one_each("amax", amax, len(xs))
-    for i, x in enumerate(xs):
-        checks.check_input(f"xs[{i}]", x)
-        checks.check_device(f"xs[{i}]", x, xs[0].device)
+    for i in _one_of_each_kind(xs, _INPUT_KIND):
+        checks.check_input(f"xs[{i}]", xs[i])
+        checks.check_device(f"xs[{i}]", xs[i], xs[0].device)
     stored = resolve_format(fmt, stores_fnuz(xs[0].device) if xs else False)
     if not xs:
         return []
     device = xs[0].device
     if scales:
         checks.check_scale_may_be_given(block)
-        scales = [checks.scale_tensor(f"scale[{i}]", each, device) for i, each in enumerate(scales)]
-    for i, each in enumerate(amaxes):
-        checks.check_scalar(f"amax[{i}]", each, device)
+    for i in _one_of_each_kind(scales, _SCALAR_KIND):
+        scales[i] = checks.scale_tensor(f"scale[{i}]", scales[i], device)
+    for i in _one_of_each_kind(amaxes, _SCALAR_KIND):
+        checks.check_scalar(f"amax[{i}]", amaxes[i], device)
 
     buffers = _multi(xs, stored.dtype, stored.max, block, scales, amaxes)
     how = scaling_of(block)
@@ -72,12 +78,20 @@ def _one_each(name: str, given: object, count: int) -> list[Tensor]:
     if len(given) != count:
         raise ValueError(f"{name} has {len(given)} entries, but xs has {count}")
     # Indexed: autograd forbids writing to the views that iteration gives.
-    return [given[i] for i in range(count)]
+    return [given[i] for i in range(count)] if isinstance(given, Tensor) else list(given)
+
+
+def _one_of_each_kind(items: list[Tensor], kind: Callable[[Tensor], object]) -> Iterable[int]:
+    """The places that need a check, which takes longer than the cast of a small matrix."""
+    places = range(len(items))
+    if torch.compiler.is_compiling() or not PLAIN_TYPES.issuperset(map(type, items)):
+        return places
+    return sorted(dict(zip(map(kind, reversed(items)), reversed(places), strict=True)).values())
 
 
 def _packed(recipe: Recipe, xs: list[Tensor]) -> PackedResults:
     shapes = [x.shape for x in xs]
-    if torch.compiler.is_compiling() or type(xs[0]) not in (Tensor, torch.nn.Parameter):
+    if torch.compiler.is_compiling() or type(xs[0]) not in PLAIN_TYPES:
         return packed_results(recipe, shapes)  # sizes may be symbolic
     key = (recipe, *shapes)
     return _packings.get(key) or _packings.remember(key, packed_results(recipe, shapes))
@@ -105,9 +119,9 @@ def _run(
     def operands(i: int) -> Operands:
         return Operands(xs[i], scales[i] if scales else None, amaxes[i] if amaxes else None)
 
-    if unlaunched := [i for i, x in enumerate(xs) if device is None or not x.numel()]:
+    if device is None or not all(map(Tensor.numel, xs)):
         places = packings.views(buffers)
-        for i in unlaunched:
+        for i in (i for i, x in enumerate(xs) if device is None or not x.numel()):
             for place, result in zip(places[i], reference.cast(recipe, operands(i)), strict=False):
                 if result is not None:
                     place.copy_(result)

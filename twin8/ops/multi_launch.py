@@ -2,8 +2,9 @@
 
 import itertools
 import math
+import operator
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -53,13 +54,14 @@ class PreparedBatch:
                 **{name: (4 + n * count + i, 0) for n, name in enumerate(("x", "amax", "scale"))},
             }
 
-        self._launches: list[tuple[Launcher, list[Place]]] = []
+        self._launches: list[tuple[Launcher, Callable[..., Sequence[int]], Sequence[int]]] = []
         jobs = [(step, places_of(i)) for i, each in plans.items() for step in each.steps]
         for batch in _batches(jobs, target):
             capacity, launch = _batched([step for step, _ in batch], target)
             places = [where.get(name, _NULL) for step, where in batch for name in step.tensors]
             places += [_NULL] * (capacity * len(TENSORS) - len(places))
-            self._launches.append((Launcher(device, launch), places))
+            which, offsets = zip(*places, strict=True)
+            self._launches.append((Launcher(device, launch), operator.itemgetter(*which), offsets))
 
     def __call__(
         self,
@@ -68,14 +70,16 @@ class PreparedBatch:
         scales: list[Tensor],
         amaxes: list[Tensor],
     ) -> None:
-        peaks = xs[0].new_zeros(self._peaks.size, dtype=torch.float32)
+        peaks = self._peaks.allocate(xs[0])
+        if self._peaks.size:
+            peaks.zero_()
         tensors = [*buffers, peaks, *xs, *amaxes, *scales]
-        starts = [tensor.data_ptr() for tensor in tensors]
+        starts = list(map(Tensor.data_ptr, tensors))
         if not amaxes:
             starts[4 + len(xs) : 4 + len(xs)] = [0] * len(xs)
         starts.append(0)
-        for launcher, places in self._launches:
-            launcher.at([starts[which] + offset for which, offset in places], tensors)
+        for launcher, pick, offsets in self._launches:
+            launcher.at(map(operator.add, pick(starts), offsets), tensors)
 
 
 Job = tuple[Step, dict[str, Place]]

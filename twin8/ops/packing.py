@@ -27,6 +27,9 @@ class Packing:
             self.size = self.size + ceil_div(math.prod(shape), step) * step
         self._runs: list[tuple[Shape, Shape, int, bool]] | None = None
 
+    def allocate(self, beside: Tensor) -> Tensor:
+        return beside.new_empty(self.size, dtype=self.dtype)
+
     def views(self, buffer: Tensor) -> list[Tensor]:
         if torch.compiler.is_compiling():
             places = zip(self.starts, self.shapes, strict=True)
@@ -55,12 +58,12 @@ class PackedResults(NamedTuple):
     scales: Packing  # every q's, then every qt's that is not q's own
 
     def allocate(self, beside: Tensor) -> tuple[Tensor, ...]:
-        return tuple(beside.new_empty(packing.size, dtype=packing.dtype) for packing in self)
+        return tuple(packing.allocate(beside) for packing in self)
 
     def views(self, buffers: Sequence[Tensor]) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """Each input's q, its scale, qt and its scale, which is q's if there is only one."""
         qs, qts, scales = (p.views(buffer) for p, buffer in zip(self, buffers, strict=True))
-        return [(qs[i], scales[i], qts[i], scales[i - len(qs)]) for i in range(len(qs))]
+        return list(zip(qs, scales[: len(qs)], qts, scales[-len(qs) :], strict=True))
 
 
 def packed_results(recipe: Recipe, shapes: Sequence[Sequence[int]]) -> PackedResults:

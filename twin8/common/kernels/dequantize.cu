@@ -19,19 +19,12 @@ struct ScaleGrid {
   }
 };
 
-TWIN8_DEVICE void store_reals(Real* out, const Real (&reals)[kChunkElements], i64 count) {
-  if (count >= kChunkElements && u64(out) % sizeof(Reals) == 0) {
-    constexpr int kEachWord = 4 / sizeof(Real);
-    Reals packed = {};
-    TWIN8_UNROLL
-    for (int c = 0; c < kChunkElements; ++c) {
-      packed.word[c / kEachWord] |= u32(reals[c]) << 16 * (c % kEachWord);
-    }
-    return store_result(out, packed);
-  }
+TWIN8_DEVICE void store_reals(Real* out, const Reals& reals, i64 count) {
+  if (count >= kChunkElements && u64(out) % sizeof(Reals) == 0) return store_result(out, reals);
+  constexpr int kEachWord = 4 / sizeof(Real);
   TWIN8_UNROLL
   for (int c = 0; c < kChunkElements; ++c) {
-    if (c < count) store(out + c, reals[c]);
+    if (c < count) store<Real>(out + c, reals.word[c / kEachWord] >> 16 * (c % kEachWord));
   }
 }
 
@@ -49,13 +42,13 @@ dequantize(const u8* q, const float* scales, Real* out, View view, ScaleGrid gri
 
   TWIN8_UNROLL
   for (int n = 0; n < CHUNKS; ++n) {
-    Real reals[kChunkElements];
+    float values[kChunkWords][4];
     TWIN8_UNROLL
-    for (int c = 0; c < kChunkElements; ++c) {
+    for (int w = 0; w < kChunkWords; ++w) decode_word(chunks[n].word[w], values[w]);
+    const Reals reals = packed<OUTPUT, kChunkElements>([&](int c) {
       const i64 own = grid.offset(row[n], smaller(col[n] + c, view.cols() - 1));
-      const float scale = ONE_SCALE_A_CHUNK ? first_scale[n] : load<float>(scales + own);
-      reals[c] = OUTPUT::rounded(decode(Byte::value(chunks[n].word[c / 4], c % 4)) * scale);
-    }
+      return values[c / 4][c % 4] * (ONE_SCALE_A_CHUNK ? first_scale[n] : load<float>(scales + own));
+    });
     store_reals(out + row[n] * view.cols() + col[n], reals, view.cols() - col[n]);
   }
 }

@@ -18,7 +18,8 @@ struct F32 {
 struct F16 {
   using Bits = u16;
   TWIN8_DEVICE static float value(u32 word, int half) { return half_to_float(word >> 16 * half); }
-  TWIN8_DEVICE static Bits rounded(float value) { return float_to_half(value); }
+  TWIN8_DEVICE static Bits rounded(float value) { return pair(value, 0.0f); }
+  TWIN8_DEVICE static u32 pair(float low, float high) { return floats_to_halves(low, high); }
 };
 
 struct BF16 {
@@ -26,11 +27,25 @@ struct BF16 {
   TWIN8_DEVICE static float value(u32 word, int half) {
     return from_bits(half ? word & 0xFFFF0000u : word << 16);
   }
-  TWIN8_DEVICE static Bits rounded(float value) {
-    const u32 bits = to_bits(value), half_or_just_under = 0x7FFF + (bits >> 16 & 1);
-    return (is_nan(value) ? kNanBits : bits + half_or_just_under) >> 16;
-  }
+  TWIN8_DEVICE static Bits rounded(float value) { return pair(value, 0.0f); }
+  TWIN8_DEVICE static u32 pair(float low, float high) { return floats_to_bfloats(low, high); }
 };
+
+// N values, which `real(i)` gives, rounded and packed as they lie in memory.
+template <class Dtype, int N, class Real>
+TWIN8_DEVICE auto packed(Real real) {
+  Words<N * sizeof(typename Dtype::Bits) / 4> words;
+  TWIN8_UNROLL
+  for (int i = 0; i < N; i += 2) {
+    if constexpr (sizeof(typename Dtype::Bits) == 2) {
+      words.word[i / 2] = Dtype::pair(real(i), real(i + 1));
+    } else {
+      words.word[i] = to_bits(real(i));
+      words.word[i + 1] = to_bits(real(i + 1));
+    }
+  }
+  return words;
+}
 
 // FP8 codes, as whole numbers.
 struct Byte {

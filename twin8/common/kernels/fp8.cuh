@@ -80,6 +80,15 @@ class Scaler {
   TWIN8_DEVICE Scaler(float scale, float max)
       : reciprocal_(1.0f / scale), zero_(from_bits(to_bits(scale) & kSignBit)), max_(max) {}
 
+  // For a measured scale whose division another thread has done.
+  TWIN8_DEVICE static Scaler of_reciprocal(float reciprocal, float max) {
+    Scaler scaler;
+    scaler.reciprocal_ = reciprocal;
+    scaler.zero_ = 0.0f;
+    scaler.max_ = max;
+    return scaler;
+  }
+
   TWIN8_DEVICE float operator()(float real) const {
     float scaled = real * reciprocal_;
     if constexpr (!(NATIVE_FP8 && kNativeFp8Saturates)) {
@@ -106,6 +115,16 @@ TWIN8_DEVICE float decode(u32 code) {
   // In a float's fields, subnormals too, the code is its value under fp32's bias.
   const float rebias = from_bits(u32(127 + 127 - Encoding::kBias) << 23);
   return from_bits(sign | size << (23 - Encoding::kMantissaBits)) * rebias;
+}
+
+// The first value is that of the low byte.
+TWIN8_DEVICE void decode_word(u32 codes, float (&values)[4]) {
+#if NATIVE_FP8
+  native_fp8_values<Encoding::kMantissaBits>(codes, values);
+#else
+  TWIN8_UNROLL
+  for (int i = 0; i < 4; ++i) values[i] = decode(Byte::value(codes, i));
+#endif
 }
 
 }  // namespace twin8

@@ -8,25 +8,26 @@
 
 namespace twin8 {
 
-TWIN8_DEVICE PatchCol encode_column(const Patch& patch, int c, const Scaler& scaler) {
-  return encode<kPatchRows>([&](int r) { return scaler(patch.rows[r].at[c]); });
+// Of the threads whose patches share their rows, thread r looks after the r-th. A wave then
+// divides and stores once for all those rows, and not once for each.
+TWIN8_DEVICE int own_row() { return patch_across() % kPatchRows; }
+TWIN8_DEVICE bool writes_own_row(const Tile& tile) {
+  return patch_across() < kPatchRows && tile.holds_row(own_row());
 }
 
-// Every thread of a tile's row knows a value for each row of its patch. Thread r keeps the r-th,
-// so that all of them reach memory in one instruction.
-class OneRowEach {
- public:
-  TWIN8_DEVICE void offer(int r, float value) { value_ = patch_across() == r ? value : value_; }
-
-  // Calls `use(row, value)` once for each of the tile's rows.
-  template <class Use>
-  TWIN8_DEVICE void hand_to(const Tile& tile, Use use) const {
-    const int r = patch_across();
-    if (r < kPatchRows && tile.holds_row(r)) use(tile.patch_row(r), value_);
+TWIN8_DEVICE float own_row_peak(const Patch& patch) {
+  float own = 0.0f;
+  TWIN8_UNROLL
+  for (int r = 0; r < kPatchRows; ++r) {
+    const float peak = patch.row_peak(r);
+    own = own_row() == r ? peak : own;
   }
+  return own;
+}
 
- private:
-  float value_ = 0.0f;
+// One over the scale of each of the tile's columns. It lives in shared memory.
+struct ColumnReciprocals {
+  alignas(16) float at[kTileCols];
 };
 
 // Calls `use(column, peak)` once for each of the tile's columns. It passes a barrier.
@@ -38,9 +39,6 @@ TWIN8_DEVICE void with_column_peaks(const Patch& patch, const Tile& tile, Use us
   if (int(thread_index()) < tile.cols) use(tile.col + thread_index(), totals.result<Maximum>());
 }
 
-constexpr bool kTileHasLines =
-    kPatchRows <= kPatchesAcross && kPatchesAcross <= kWave && kTileCols <= kThreads;
-
 struct TileScaling {
   static constexpr bool kFitsTile = true;
 
@@ -50,6 +48,34 @@ struct TileScaling {
 
   TWIN8_DEVICE float scale_for(float peak) const { return measured_scale(peak, job.rule); }
   TWIN8_DEVICE Scaler scaler(float scale) const { return {scale, job.rule.max}; }
+};
+
+// A scale for each of the tile's rows in q, and for each of its columns in qt.
+struct LineScaling : TileScaling {
+  static constexpr bool kFitsTile =
+      kPatchRows <= kPatchesAcross && kPatchesAcross <= kWave && kTileCols <= kThreads;
+
+  TWIN8_DEVICE void begin_q(const Patch& patch, const PatchWriter& writer, float own_scale) const {
+    const u32 own_reciprocal = to_bits(1.0f / own_scale);
+    writer.begin_q([&](int r) {
+      const float reciprocal = from_bits(from_lane_xor(own_reciprocal, own_row() ^ r));
+      return encode(patch.rows[r], Scaler::of_reciprocal(reciprocal, job.rule.max));
+    });
+  }
+
+  // Thread c gives the scale of the tile's column c. After a barrier, qt can begin.
+  TWIN8_DEVICE static void offer_column(float scale) {
+    store(&shared<ColumnReciprocals>().at[thread_index()], 1.0f / scale);
+  }
+
+  TWIN8_DEVICE void begin_qt(const Patch& patch, const PatchWriter& writer) const {
+    const ColumnReciprocals& reciprocals = shared<ColumnReciprocals>();
+    writer.begin_qt([&](int c) {
+      const float reciprocal = load<float>(&reciprocals.at[tile.patch_col(c) - tile.col]);
+      const Scaler scaler = Scaler::of_reciprocal(reciprocal, job.rule.max);
+      return encode<kPatchRows>([&](int r) { return scaler(patch.rows[r].at[c]); });
+    });
+  }
 };
 
 // One scale for the tensor.
@@ -82,52 +108,35 @@ struct ByTile : TileScaling {
 };
 
 // Blocks of one row by the tile's width in q, and so the tile's columns in qt.
-struct ByTileLine : TileScaling {
-  static constexpr bool kFitsTile = kTileHasLines;
-
-  struct ColumnScales {
-    float at[kTileCols];
-  };
-
+struct ByTileLine : LineScaling {
   TWIN8_DEVICE void cast(PatchRows& rows, const PatchWriter& writer) const {
     const Patch patch = rows.take_all();
-    OneRowEach row_scale;
-    writer.begin_q([&](int r) {
-      const float scale = scale_for(patch.row_peak(r));
-      row_scale.offer(r, scale);
-      return encode(patch.rows[r], scaler(scale));
-    });
     const i64 down = tile.row / kTileRows, across = tile.col / kTileCols;
-    row_scale.hand_to(tile, [&](i64 row, float scale) {
-      if (t.q) store(t.q_scale + row * ceil_div(tile.width, kTileCols) + across, scale);
-    });
+    const float row_scale = scale_for(own_row_peak(patch));
+    begin_q(patch, writer, row_scale);
+    if (t.q && writes_own_row(tile)) {
+      const i64 row = tile.patch_row(own_row());
+      store(t.q_scale + row * ceil_div(tile.width, kTileCols) + across, row_scale);
+    }
     if (!t.qt) return;
 
-    ColumnScales& scales = shared<ColumnScales>();
-    with_column_peaks(patch, tile, [&](i64 col, float of_column) {
-      const float scale = scale_for(of_column);
-      store(&scales.at[thread_index()], scale);
+    with_column_peaks(patch, tile, [&](i64 col, float peak) {
+      const float scale = scale_for(peak);
+      offer_column(scale);
       store(t.qt_scale + col * ceil_div(tile.height, kTileRows) + down, scale);
     });
     block_barrier();
-    writer.begin_qt([&](int c) {
-      const float scale = load<float>(&scales.at[tile.patch_col(c) - tile.col]);
-      return encode_column(patch, c, scaler(scale));
-    });
+    begin_qt(patch, writer);
   }
 };
 
 // A scale for each whole row of q, and for each whole row of qt.
-struct ByRow : TileScaling {
-  static constexpr bool kFitsTile = kTileHasLines;
-
+struct ByRow : LineScaling {
   TWIN8_DEVICE void measure(PatchRows& rows) const {
     const Patch patch = rows.take_all();
     if (t.q) {
-      OneRowEach row_peak;
-      TWIN8_UNROLL
-      for (int r = 0; r < kPatchRows; ++r) row_peak.offer(r, patch.row_peak(r));
-      row_peak.hand_to(tile, [&](i64 row, float p) { raise_in_memory(t.scale_source + row, p); });
+      const float peak = own_row_peak(patch);
+      if (writes_own_row(tile)) raise_in_memory(t.scale_source + tile.patch_row(own_row()), peak);
     }
     if (!t.qt) return;
     float* peaks = t.scale_source + job.qt_peaks;
@@ -135,24 +144,19 @@ struct ByRow : TileScaling {
   }
 
   TWIN8_DEVICE void cast(PatchRows& rows, const PatchWriter& writer) const {
-    const Patch patch = rows.take_all();
-    writer.begin_q([&](int r) {
-      const i64 row = tile.patch_row(r);
-      return encode(patch.rows[r], scaler(scale_for(load<float>(t.scale_source + row))));
-    });
-    const float* column_peaks = t.scale_source + job.qt_peaks;
-    writer.begin_qt([&](int c) {
-      const float peak = load<float>(column_peaks + tile.patch_col(c));
-      return encode_column(patch, c, scaler(scale_for(peak)));
-    });
-    if (t.q && tile.col == 0) publish(t.q_scale, t.scale_source, tile.row, tile.rows);
-    if (t.qt && tile.row == 0) publish(t.qt_scale, column_peaks, tile.col, tile.cols);
-  }
-
-  TWIN8_DEVICE void publish(float* scales, const float* peaks, i64 first, int count) const {
-    for (i64 i = first + thread_index(); i < first + count; i += kThreads) {
-      store(scales + i, scale_for(load<float>(peaks + i)));
+    const i64 row = tile.patch_row(own_row()), col = tile.col + thread_index();
+    const float row_peak = t.q ? load<float>(t.scale_source + row) : 0.0f;
+    if (t.qt && int(thread_index()) < tile.cols) {
+      const float scale = scale_for(load<float>(t.scale_source + job.qt_peaks + col));
+      offer_column(scale);
+      if (tile.row == 0) store(t.qt_scale + col, scale);
     }
+    const float row_scale = scale_for(row_peak);
+    if (t.q && tile.col == 0 && writes_own_row(tile)) store(t.q_scale + row, row_scale);
+    block_barrier();
+    const Patch patch = rows.take_all();
+    begin_q(patch, writer, row_scale);
+    begin_qt(patch, writer);
   }
 };
 

@@ -38,9 +38,12 @@ TWIN8_DEVICE u32 to_bits(float value) { return __float_as_uint(value); }
 TWIN8_DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
 TWIN8_DEVICE float half_to_float(u16 half) { return ptx::cvt_f32_f16(half); }
 TWIN8_DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
-TWIN8_DEVICE u16 float_to_half(float value) { return ptx::cvt_f16_f32(value); }
 TWIN8_DEVICE float magnitude(float value) { return fabsf(value); }
 TWIN8_DEVICE float square_root(float value) { return __fsqrt_rn(value); }
+
+// Two values as fp16 or bf16, rounded to nearest even.
+TWIN8_DEVICE u32 floats_to_halves(float low, float high) { return ptx::cvt_f16x2(high, low); }
+TWIN8_DEVICE u32 floats_to_bfloats(float low, float high) { return ptx::cvt_bf16x2(high, low); }
 
 // Within two units of the last place. Subnormal results may become zero.
 TWIN8_DEVICE float fast_exp2(float value) { return ptx::ex2_approx(value); }
@@ -92,6 +95,18 @@ TWIN8_DEVICE u32 native_fp8x4(const float (&v)[4]) {
     return ptx::cvt_e4m3x2(v[1], v[0]) | u32(ptx::cvt_e4m3x2(v[3], v[2])) << 16;
   } else {
     return ptx::cvt_e5m2x2(v[1], v[0]) | u32(ptx::cvt_e5m2x2(v[3], v[2])) << 16;
+  }
+}
+
+// The way back.
+template <int kMantissaBits>
+TWIN8_DEVICE void native_fp8_values(u32 codes, float (&v)[4]) {
+  TWIN8_UNROLL
+  for (int i = 0; i < 4; i += 2) {
+    const u16 pair = codes >> 8 * i;
+    const u32 halves = kMantissaBits == 3 ? ptx::cvt_f16x2_e4m3x2(pair) : ptx::cvt_f16x2_e5m2x2(pair);
+    v[i] = half_to_float(halves);
+    v[i + 1] = half_to_float(halves >> 16);
   }
 }
 

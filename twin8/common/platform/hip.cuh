@@ -33,11 +33,24 @@ TWIN8_DEVICE u32 to_bits(float value) { return __builtin_bit_cast(u32, value); }
 TWIN8_DEVICE float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
 TWIN8_DEVICE float half_to_float(u16 half) { return __builtin_bit_cast(_Float16, half); }
 TWIN8_DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
-TWIN8_DEVICE u16 float_to_half(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
 TWIN8_DEVICE float magnitude(float value) { return __builtin_fabsf(value); }
 TWIN8_DEVICE float square_root(float value) { return __builtin_sqrtf(value); }
 TWIN8_DEVICE float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
 TWIN8_DEVICE float fast_reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
+
+TWIN8_DEVICE u32 half_bits(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
+TWIN8_DEVICE u32 floats_to_halves(float low, float high) {
+  return half_bits(low) | half_bits(high) << 16;
+}
+
+// gfx942 has no instruction for this.
+TWIN8_DEVICE u32 bfloat_bits(float value) {
+  const u32 bits = to_bits(value), half_or_just_under = 0x7FFF + (bits >> 16 & 1);
+  return value != value ? 0x7FFF : (bits + half_or_just_under) >> 16;
+}
+TWIN8_DEVICE u32 floats_to_bfloats(float low, float high) {
+  return bfloat_bits(low) | bfloat_bits(high) << 16;
+}
 
 TWIN8_DEVICE float raise_peak(float peak, float value) {
   // v_max_f32 drops NaN. As integers, magnitudes keep their order and NaN is the largest.
@@ -100,6 +113,16 @@ TWIN8_DEVICE u32 native_fp8x4(const float (&v)[4]) {
     const int low = __builtin_amdgcn_cvt_pk_bf8_f32(v[0], v[1], 0, false);
     return __builtin_amdgcn_cvt_pk_bf8_f32(v[2], v[3], low, true);
   }
+}
+
+template <int kMantissaBits>
+TWIN8_DEVICE void native_fp8_values(u32 codes, float (&v)[4]) {
+  constexpr bool kIsE4M3 = kMantissaBits == 3;
+  const auto low = kIsE4M3 ? __builtin_amdgcn_cvt_pk_f32_fp8(codes, false)
+                           : __builtin_amdgcn_cvt_pk_f32_bf8(codes, false);
+  const auto high = kIsE4M3 ? __builtin_amdgcn_cvt_pk_f32_fp8(codes, true)
+                            : __builtin_amdgcn_cvt_pk_f32_bf8(codes, true);
+  v[0] = low[0], v[1] = low[1], v[2] = high[0], v[3] = high[1];
 }
 #endif
 

@@ -9,10 +9,16 @@ TWIN8_DEVICE float cvt_f32_f16(u16 half) {
   return value;
 }
 
-TWIN8_DEVICE u16 cvt_f16_f32(float value) {
-  u16 half;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
-  return half;
+TWIN8_DEVICE u32 cvt_f16x2(float high, float low) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+TWIN8_DEVICE u32 cvt_bf16x2(float high, float low) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
 }
 
 TWIN8_DEVICE float ex2_approx(float exponent) {
@@ -33,7 +39,7 @@ TWIN8_DEVICE float max_nan(float a, float b) {
   return value;
 }
 
-// Both conversions need sm_89. They saturate, even Inf, and turn NaN into 0x7F.
+// The FP8 conversions need sm_89. These two saturate, even Inf, and turn NaN into 0x7F.
 TWIN8_DEVICE u16 cvt_e4m3x2(float high, float low) {
   u16 pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
@@ -44,6 +50,18 @@ TWIN8_DEVICE u16 cvt_e5m2x2(float high, float low) {
   u16 pair;
   asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+TWIN8_DEVICE u32 cvt_f16x2_e4m3x2(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
+TWIN8_DEVICE u32 cvt_f16x2_e5m2x2(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
 }
 
 // Both need sm_90.

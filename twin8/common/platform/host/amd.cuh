@@ -23,6 +23,18 @@ int cvt_pk(float low, float high, u32 old, bool upper_half) {
   return upper_half ? (old & 0xFFFF) | pair << 16 : (old & 0xFFFF0000u) | pair;
 }
 
+inline float fnuz_value(u8 code, int mantissa_bits, int bias) {
+  return code == 0x80 ? __builtin_nanf("") : value_of_code(code, 7, mantissa_bits, bias);
+}
+
+typedef float FloatPair __attribute__((vector_size(8)));
+
+template <int kMantissaBits, int kBias>
+FloatPair cvt_pk_f32(u32 codes, bool upper_half) {
+  const u32 pair = upper_half ? codes >> 16 : codes;
+  return FloatPair{fnuz_value(pair, kMantissaBits, kBias), fnuz_value(pair >> 8, kMantissaBits, kBias)};
+}
+
 // Given a NaN it returns the least of the numbers, and so loses the NaN.
 inline float med3(float a, float b, float c) {
   if (a != a || b != b || c != c) return __builtin_fminf(__builtin_fminf(a, b), c);
@@ -57,6 +69,8 @@ inline int ds_bpermute(u32 byte_address, int value) {
 #define __builtin_amdgcn_s_barrier() ::twin8::host::machine->barrier()
 #define __builtin_amdgcn_cvt_pk_fp8_f32 ::twin8::host::amd::cvt_pk<3, 8>
 #define __builtin_amdgcn_cvt_pk_bf8_f32 ::twin8::host::amd::cvt_pk<2, 16>
+#define __builtin_amdgcn_cvt_pk_f32_fp8 ::twin8::host::amd::cvt_pk_f32<3, 8>
+#define __builtin_amdgcn_cvt_pk_f32_bf8 ::twin8::host::amd::cvt_pk_f32<2, 16>
 #define __builtin_amdgcn_fmed3f ::twin8::host::amd::med3
 #define __builtin_amdgcn_exp2f(x) ::twin8::host::flushed(__builtin_exp2f(x))
 #define __builtin_amdgcn_rcpf(x) ::twin8::host::flushed(1.0f / (x))

@@ -11,6 +11,14 @@ inline u32 nearest_code(float magnitude, int mantissa_bits, int bias) {
   return (u32(exponent + bias - 1) << mantissa_bits) + steps;
 }
 
+// The way back, as if no code were special. Its sign lies above `size_bits` bits.
+inline float value_of_code(u32 code, int size_bits, int mantissa_bits, int bias) {
+  const int size = code % (1u << size_bits), exponent = size >> mantissa_bits;
+  const int steps = size % (1 << mantissa_bits) + (exponent ? 1 << mantissa_bits : 0);
+  const float value = __builtin_ldexpf(steps, larger(exponent, 1) - bias - mantissa_bits);
+  return code >> size_bits & 1 ? -value : value;
+}
+
 inline float flushed(float value) { return __builtin_fabsf(value) < 0x1p-126f ? 0 * value : value; }
 
 struct Half {
@@ -24,10 +32,8 @@ struct Half {
   }
 
   operator float() const {
-    const int exponent = bits >> 10 & 31, mantissa = bits & 1023;
-    const float special = mantissa ? __builtin_nanf("") : __builtin_inff();
-    const float finite = __builtin_ldexpf(mantissa + (exponent ? 1024 : 0), larger(exponent, 1) - 25);
-    return __builtin_copysignf(exponent == 31 ? special : finite, bits >> 15 ? -1.0f : 1.0f);
+    if ((bits & 0x7C00) != 0x7C00) return value_of_code(bits, 15, 10, 15);
+    return bits & 1023 ? __builtin_nanf("") : bits >> 15 ? -__builtin_inff() : __builtin_inff();
   }
 };
 

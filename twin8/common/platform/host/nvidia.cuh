@@ -62,8 +62,23 @@ inline u16 cvt_e5m2x2(float high, float low) {
   return saturated_code(high, 2, 15, 0x7B) << 8 | saturated_code(low, 2, 15, 0x7B);
 }
 
+inline u32 e4m3_as_half(u32 code) {
+  return code % 128 == 0x7F ? 0x7FFF : host::Half(host::value_of_code(code, 7, 3, 7)).bits;
+}
+
+inline u32 bfloat(float value) {
+  if (value != value) return 0x7FFF;
+  const u32 size = __builtin_isinf(value) ? 0x7F80 : host::nearest_code(fabsf(value), 7, 127);
+  return size | (__builtin_signbit(value) ? 0x8000 : 0);
+}
+
+inline u32 cvt_f16x2_e4m3x2(u16 pair) { return e4m3_as_half(pair >> 8) << 16 | e4m3_as_half(pair); }
+inline u32 cvt_f16x2_e5m2x2(u16 pair) { return u32(pair >> 8) << 24 | (pair & 0xFF) << 8; }
+inline u32 cvt_bf16x2(float high, float low) { return bfloat(high) << 16 | bfloat(low); }
+inline u32 cvt_f16x2(float high, float low) {
+  return u32(host::Half(high).bits) << 16 | host::Half(low).bits;
+}
 inline float cvt_f32_f16(u16 half) { return __builtin_bit_cast(host::Half, half); }
-inline u16 cvt_f16_f32(float value) { return host::Half(value).bits; }
 inline float ex2_approx(float exponent) { return host::flushed(__builtin_exp2f(exponent)); }
 inline float rcp_approx(float divisor) { return host::flushed(1.0f / divisor); }
 
