@@ -55,3 +55,24 @@ def test_many_tensors_take_few_launches(backend, launches):
 
 def test_no_tensors(backend):
     assert twin8.multi_cast_transpose([]) == []
+
+
+def test_a_repeated_call_notices_whatever_has_changed(backend):
+    x, flat = backend.randn(128, 128), backend.randn(128 * 128 + 1, seed=1)
+    others = [x, x * 2, x.T, x.half(), x[:64], flat[1:].view(128, 128), torch._neg_view(x), x]
+    for other in others:
+        for _ in range(2):
+            assert_equal_to_single_calls(twin8.multi_cast_transpose([x, other]), [x, other])
+
+
+def test_a_repeated_call_still_refuses_wrong_entries(backend):
+    x, (scale, first, second) = backend.randn(8, 8), map(backend.tensor, (1.0, 0.0, 0.0))
+    twin8.multi_cast_transpose([x, x], scale=[scale, scale], amax=[first, second])
+    for xs, amax, message in (
+        ([x, None], second, r"xs\[1\] must be a float32"),
+        ([x, x.to("meta")], second, r"xs\[1\] is on meta"),
+        ([x, x], second.double(), r"amax\[1\] must be a float32"),
+        ([x, x], scale, "amax and scale must be two tensors"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            twin8.multi_cast_transpose(xs, scale=[scale, scale], amax=[first, amax])

@@ -100,7 +100,7 @@ PASSES = [
     (Fusion("glu", "silu"), ROW, False, True, "cast_rows"),
     (RMS, (), True, False, "cast_rows transpose"),
     (RMS, (), True, True, "cast_rows cast_transpose"),
-    (RMS, (), False, True, "cast_rows cast_rows"),
+    (RMS, (), False, True, "cast_rows cast_transpose"),
     (RMS, (1, 128), False, True, "cast_rows"),
     (RMS, ROW, True, True, "cast_rows measure cast_transpose"),
 ]

@@ -14,7 +14,7 @@ from twin8.ops.tiles import SQUARE, TileConfig, fixed_config, general_config
 from twin8.ops.tuning import Table
 from twin8.ops.views import View, with_equal_row_dims
 
-_ROW_TASKS = {(): "kByTensor", BY_ROW: "kByRow", (1, SQUARE): "kBySegment"}
+_ROW_TASKS: dict[Block, str] = {BY_ROW: "kByRow", (1, SQUARE): "kBySegment"}
 _ACROSS_TILES: dict[Block, str] = {(): "ByTensor", BY_ROW: "ByRow"}
 _WITHIN_A_TILE: dict[Block, str] = {(1, SQUARE): "ByTileLine", (SQUARE, SQUARE): "ByTile"}
 _PARTIAL_MAXIMA = 128  # of a tensor, so that blocks do not queue at one address
@@ -92,20 +92,17 @@ def _norm(problem: CastProblem, target: Target, table: Table) -> CastPlan:
     _, block, transpose, _ = problem.recipe
     (view,), partials = _views(problem), _partial_count(problem)
 
-    def rows_step(task: str, second_pass: bool = False) -> Step:
-        rule = scale_rule(problem, partials, second_pass)
+    def rows_step(task: str) -> Step:
+        rule = scale_rule(problem, partials, second_pass=False)
         return steps.rows_step(task, problem, view, rule, target)
 
     if not problem.measured:
         flip = (steps.transpose_step(view.rows, view.cols, target),) if transpose else ()
         return CastPlan((rows_step("kByTensor"), *flip), {})
-    if transpose or block not in _ROW_TASKS:
-        planned = tiled(problem, target, table, first=rows_step("kMeasure"))
-        return planned._replace(scratch={**planned.scratch, "statistics": _floats(2 * view.rows)})
-    if block:
+    if block in _ROW_TASKS and not transpose:
         return CastPlan((rows_step(_ROW_TASKS[block]),), {})
-    both = rows_step("kMeasure"), rows_step("kByTensor", second_pass=True)
-    return CastPlan(both, {"peaks": _floats(partials, zeroed=True)})
+    planned = tiled(problem, target, table, first=rows_step("kMeasure"))
+    return planned._replace(scratch={**planned.scratch, "statistics": _floats(2 * view.rows)})
 
 
 def _tiling(problem: CastProblem, target: Target, table: Table) -> Tiling:

@@ -23,7 +23,7 @@ TENSORS = (
 _TENSORS = Param(f"{len(TENSORS)}Q", 8)
 _SCALE_RULE = Param("ffII", 4)
 _TILE_ORDER = Param("III", 4)
-_EPS = Param("f", 4)
+_EPS, _ROWS_AHEAD = Param("f", 4), Param("i", 4)
 
 # For the kernels without tiles. Chunks are the loads that a thread keeps in flight.
 _CAST_THREADS, _CAST_CHUNKS = 512, 4
@@ -120,7 +120,10 @@ def rows_step(task: str, problem: CastProblem, view: View, rule: ScaleRule, targ
     """`task` is a Task of cast_rows.cu."""
     fusion, chunk = problem.recipe.fusion, WIDEST_LOAD // view.layout.element_bytes
     least_lanes = 128 // chunk if task == "kBySegment" else 1
-    config = row_config(ceil_div(view.cols, chunk), fusion.operands, least_lanes, target)
+    config = row_config(ceil_div(view.cols, chunk), fusion, least_lanes, target)
+    resident = config.lanes * config.chunks * chunk >= view.cols
+    # A block that holds a long row computes for a long time, with no load in flight.
+    rows_ahead = target.units if fusion != PLAIN and resident and config.lanes > target.wave else 0
     fmt = torch.float8_e4m3fn if task == "kMeasure" else problem.recipe.fmt.dtype
     defines = (
         *_reading(problem, view, WIDEST_LOAD, config.threads, target),
@@ -129,15 +132,15 @@ def rows_step(task: str, problem: CastProblem, view: View, rule: ScaleRule, targ
         ("TASK", task),
         ("LANES", config.lanes),
         ("CHUNKS", config.chunks),
-        ("RESIDENT", int(config.lanes * config.chunks * chunk >= view.cols)),
+        ("RESIDENT", int(resident)),
         ("EXACT", int(view.is_aligned(WIDEST_LOAD) and view.cols % chunk == 0)),
     )
     if ("EXACT", 1) in defines:
         defines += _leaving_room(config.threads)
-    params = (_TENSORS, view.param(), _SCALE_RULE, _EPS)
+    params = (_TENSORS, view.param(), _SCALE_RULE, _EPS, _ROWS_AHEAD)
     spec = KernelSpec("cast_rows", "cast_rows.cu", defines, 0, params, config.threads)
     blocks = ceil_div(view.rows, config.threads // config.lanes)
-    launch = Launch(spec, blocks, (*view.values(WIDEST_LOAD), *rule, fusion.eps))
+    launch = Launch(spec, blocks, (*view.values(WIDEST_LOAD), *rule, fusion.eps, rows_ahead))
     return Step(launch, _tensors(problem, {}))
 
 

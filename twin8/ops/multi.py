@@ -1,7 +1,6 @@
 """`multi_cast_transpose`."""
 
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -15,17 +14,14 @@ from twin8.ops.memo import Memo
 from twin8.ops.multi_launch import PreparedBatch
 from twin8.ops.packing import PackedResults, packed_results
 from twin8.ops.reference import cast as reference
-from twin8.ops.registry import PLAIN_TYPES, define_op
-from twin8.ops.views import layout_key
+from twin8.ops.registry import PLAIN_TYPES, define_op, is_observed
+from twin8.ops.views import Lookalikes, layout_key
 
 Tensor = torch.Tensor
 
-# All that the checks look at.
-_INPUT_KIND = operator.attrgetter("dtype", "device", "layout", "is_nested")
-_SCALAR_KIND = operator.attrgetter("dtype", "device", "shape")
-
 _packings: Memo[PackedResults] = Memo()
 _prepared: Memo[PreparedBatch] = Memo()
+_latest: Memo[tuple[Lookalikes, PreparedBatch]] = Memo()
 
 
 def multi_cast_transpose(
@@ -45,26 +41,54 @@ def multi_cast_transpose(
         raise TypeError(f"xs must be a sequence of tensors, got {describe(xs)}")
     xs, block = list(xs), block_of(scaling)
     scales, amaxes = _one_each("scale", scale, len(xs)), _one_each("amax", amax, len(xs))
-    for i in _one_of_each_kind(xs, _INPUT_KIND):
-        checks.check_input(f"xs[{i}]", xs[i])
-        checks.check_device(f"xs[{i}]", xs[i], xs[0].device)
-    stored = resolve_format(fmt, stores_fnuz(xs[0].device) if xs else False)
     if not xs:
+        resolve_format(fmt, False)
         return []
-    device = xs[0].device
-    if scales:
-        checks.check_scale_may_be_given(block)
-    for i in _one_of_each_kind(scales, _SCALAR_KIND):
-        scales[i] = checks.scale_tensor(f"scale[{i}]", scales[i], device)
-    for i in _one_of_each_kind(amaxes, _SCALAR_KIND):
-        checks.check_scalar(f"amax[{i}]", amaxes[i], device)
+    checks.check_input("xs[0]", xs[0])
+    recipe = Recipe(resolve_format(fmt, stores_fnuz(xs[0].device)), block)
 
-    buffers = _multi(xs, stored.dtype, stored.max, block, scales, amaxes)
+    if batch := _repeated(recipe, xs, scales, amaxes):
+        checks.claim_amaxes(amaxes, scales)
+        packings, buffers = batch.results, batch.results.allocate(xs[0])
+        batch(buffers, xs, scales, amaxes)
+    else:
+        scales = _checked_scales(xs, block, scales, amaxes)
+        packings, buffers = _packed(recipe, xs), _multi(xs, *recipe.fmt, block, scales, amaxes)
     how = scaling_of(block)
     return [
         (unchecked(q, q_scale, how), unchecked(qt, qt_scale, how))
-        for q, q_scale, qt, qt_scale in _packed(Recipe(stored, block), xs).views(buffers)
+        for q, q_scale, qt, qt_scale in packings.views(buffers)
     ]
+
+
+def _checked_scales(
+    xs: list[Tensor], block: Block, scales: list[Tensor], amaxes: list[Tensor]
+) -> list[Tensor]:
+    """Checks every entry, and gives the scales as tensors."""
+    device = xs[0].device
+    for i, x in enumerate(xs):
+        checks.check_input(f"xs[{i}]", x)
+        checks.check_device(f"xs[{i}]", x, device)
+    if scales:
+        checks.check_scale_may_be_given(block)
+    for i, each in enumerate(amaxes):
+        checks.check_scalar(f"amax[{i}]", each, device)
+    return [checks.scale_tensor(f"scale[{i}]", each, device) for i, each in enumerate(scales)]
+
+
+def _repeated(
+    recipe: Recipe, xs: list[Tensor], scales: list[Tensor], amaxes: list[Tensor]
+) -> PreparedBatch | None:
+    """The batch of an earlier call just like this. Checks in Python take longer than the casts."""
+    if torch.compiler.is_dynamo_compiling() or is_observed() or type(xs[0]) not in PLAIN_TYPES:
+        return None
+    earlier = _latest.get(_outline(recipe, xs, scales, amaxes))
+    return earlier[1] if earlier and earlier[0].matches([*xs, *scales, *amaxes]) else None
+
+
+def _outline(recipe: Recipe, *lists: list[Tensor]) -> object:
+    first = lists[0][0]
+    return device_of(first), recipe, first.shape, *map(len, lists)
 
 
 def _one_each(name: str, given: object, count: int) -> list[Tensor]:
@@ -79,14 +103,6 @@ def _one_each(name: str, given: object, count: int) -> list[Tensor]:
         raise ValueError(f"{name} has {len(given)} entries, but xs has {count}")
     # Indexed: autograd forbids writing to the views that iteration gives.
     return [given[i] for i in range(count)] if isinstance(given, Tensor) else list(given)
-
-
-def _one_of_each_kind(items: list[Tensor], kind: Callable[[Tensor], object]) -> Iterable[int]:
-    """The places that need a check, which takes longer than the cast of a small matrix."""
-    places = range(len(items))
-    if torch.compiler.is_compiling() or not PLAIN_TYPES.issuperset(map(type, items)):
-        return places
-    return sorted(dict(zip(map(kind, reversed(items)), reversed(places), strict=True)).values())
 
 
 def _packed(recipe: Recipe, xs: list[Tensor]) -> PackedResults:
@@ -119,9 +135,9 @@ def _run(
     def operands(i: int) -> Operands:
         return Operands(xs[i], scales[i] if scales else None, amaxes[i] if amaxes else None)
 
-    if device is None or not all(map(Tensor.numel, xs)):
+    if unlaunched := [i for i, x in enumerate(xs) if device is None or not x.numel()]:
         places = packings.views(buffers)
-        for i in (i for i, x in enumerate(xs) if device is None or not x.numel()):
+        for i in unlaunched:
             for place, result in zip(places[i], reference.cast(recipe, operands(i)), strict=False):
                 if result is not None:
                     place.copy_(result)
@@ -136,6 +152,9 @@ def _run(
         cases = [conformance.BatchCase(kind, recipe, not scales) for kind in {x.dtype for x in xs}]
         if all(conformance.passes_first_use(device, xs[0].device, case) for case in cases):
             _prepared.remember(key, batch)
+    if key in _prepared and not unlaunched and not _repeated(recipe, xs, scales, amaxes):
+        lookalikes = Lookalikes([*xs, *scales, *amaxes])
+        _latest.remember(_outline(recipe, xs, scales, amaxes), (lookalikes, batch))
     batch(buffers, xs, scales, amaxes)
     return buffers
 

@@ -37,7 +37,7 @@ class PreparedBatch:
         results: PackedResults,
         table: tuning.Table,
     ) -> None:
-        target, count = device.target, len(problems)
+        self.results, target, count = results, device.target, len(problems)
         plans = {i: tiled(p, target, table) for i, p in enumerate(problems) if all(p.layout.shape)}
         peaks = [plans[i].scratch.get("peaks") if i in plans else None for i in range(count)]
         self._peaks = Packing([each.shape if each else (0,) for each in peaks], torch.float32)

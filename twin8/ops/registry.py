@@ -7,7 +7,7 @@ import torch
 from torch.autograd import profiler
 
 _LIBRARY = torch.library.Library("twin8", "DEF")
-PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _KEY = torch._C.DispatchKey
 # Every tracer, dispatch mode and function transform adds a key to these two in its thread.
 _UNUSUAL_KEYS = ~(torch._C.DispatchKeySet(_KEY.BackendSelect).add(_KEY.ADInplaceOrView).raw_repr())
@@ -47,27 +47,19 @@ def _without_nones(run: Callable[..., Any]) -> Callable[..., Any]:
     return run_as_op
 
 
-def _is_unusual(t: torch.Tensor) -> bool:
-    return type(t) not in PLAIN_TYPES or t.is_meta or t.is_neg() or t._is_zerotensor()
-
-
-def _any_is_unusual(tensors: list[torch.Tensor]) -> bool:
-    """The same of many tensors on one device, without a turn of the interpreter for each."""
-    return bool(tensors) and (
-        not PLAIN_TYPES.issuperset(map(type, tensors))
-        or tensors[0].is_meta
-        or any(map(torch.Tensor.is_neg, tensors))
-        or any(map(torch.Tensor._is_zerotensor, tensors))
-    )
-
-
 def _needs_dispatcher(args: tuple[Any, ...], tensor_places: list[int]) -> bool:
     for place in tensor_places:
         given = args[place]
         if given is None:
             continue
-        if _any_is_unusual(given) if type(given) is list else _is_unusual(given):
-            return True
+        for t in given if type(given) is list else (given,):
+            if type(t) not in PLAIN_TYPES or t.is_meta or t.is_neg() or t._is_zerotensor():
+                return True
+    return is_observed()
+
+
+def is_observed() -> bool:
+    """Whether a tracer, a mode or the profiler in this thread must see every op."""
     return bool(
         torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
         or torch._C._is_torch_function_mode_enabled()

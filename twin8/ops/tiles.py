@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from twin8.common.target import Target
 from twin8.common.tensor import ceil_div
+from twin8.ops.cast_problem import Fusion
 from twin8.ops.views import View
 
 SQUARE = 128  # the side of the blocks that are scaled within one tile
@@ -71,6 +72,8 @@ def heuristic_config(element_bytes: int, target: Target) -> TileConfig:
 def fixed_config(element_bytes: int, operands: int, scaling: str, target: Target) -> TileConfig:
     """For casts with a prologue or with many scales. A thread loads four elements at once."""
     rows_each, threads, cols = 8, 512, SQUARE
+    # The scales of qt's short rows fill a memory sector only after eight rows of tiles.
+    panel = 64 if scaling == "ByTileLine" else 1024
     if scaling == "ByBlock":  # its code is long for each element, so a thread takes few
         rows_each, threads, cols = 4, 256, 64
     elif scaling in ("ByTile", "ByTileLine"):  # the tile must be square
@@ -78,7 +81,7 @@ def fixed_config(element_bytes: int, operands: int, scaling: str, target: Target
             rows_each, threads = 4, 1024
     elif operands > 1:  # more and smaller blocks, so that some compute while others load
         rows_each, threads = (8, 256) if operands * element_bytes <= 4 else (4, 512)
-    return TileConfig(4 * element_bytes, rows_each, threads // target.wave, cols, 1024)
+    return TileConfig(4 * element_bytes, rows_each, threads // target.wave, cols, panel)
 
 
 def transpose_config(target: Target) -> TileConfig:
@@ -91,13 +94,16 @@ class RowConfig(NamedTuple):
     chunks: int  # that a thread holds of each operand
 
 
-def row_config(row_chunks: int, operands: int, least_lanes: int, target: Target) -> RowConfig:
+def row_config(row_chunks: int, fusion: Fusion, least_lanes: int, target: Target) -> RowConfig:
     """Holds the row in registers if it can, in few enough threads that blocks share a unit."""
-    for chunks in (4, 8) if operands == 1 else (2, 4):
+    choices, most_lanes = [4, 8] if fusion.operands == 1 else [2, 4], 512
+    if fusion.is_norm:  # its weight and bias need registers too
+        choices, most_lanes = [4], _MOST_THREADS
+    for chunks in choices:
         lanes = max(ceil_div(row_chunks, chunks), least_lanes)
         if lanes <= target.wave:
             return RowConfig(256, 1 << (lanes - 1).bit_length(), chunks)
-        if lanes <= 512:
+        if lanes <= most_lanes:
             threads = ceil_div(lanes, target.wave) * target.wave
             return RowConfig(threads, threads, chunks)
     return RowConfig(512, 512, 4)

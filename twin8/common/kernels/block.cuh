@@ -50,6 +50,13 @@ class BlockTotal {
     return total;
   }
 
+  // In fewer instructions, where whole waves ask.
+  TWIN8_DEVICE float result_for_wave() const {
+    if constexpr (WAVES <= 8) return result();
+    const int lane = thread_index() % kWave;
+    return across_lanes<Total, kWave>(lane < WAVES ? load<float>(&of_wave_[lane]) : 0.0f);
+  }
+
  private:
   float of_wave_[WAVES];
 };
@@ -62,7 +69,7 @@ TWIN8_DEVICE float across_block(float value) {
   auto& total = shared<BlockTotal<Total, Use>>();
   total.contribute(value);
   block_barrier();
-  return total.result();
+  return total.result_for_wave();
 }
 
 }  // namespace twin8

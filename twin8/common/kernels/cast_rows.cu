@@ -6,8 +6,8 @@
 namespace twin8 {
 
 enum Task {
-  kMeasure,    // only leave the row's statistics and raise the tensor's maxima, where asked for
-  kByTensor,
+  kMeasure,    // only leave the row's statistics, and raise the tensor's maxima if it has any
+  kByTensor,   // at a given scale
   kByRow,
   kBySegment,  // blocks of one row by kSegmentCols
 };
@@ -19,40 +19,50 @@ TWIN8_DEVICE RowStatistics statistics_of(Row& row, float cols, float eps) {
   struct Mean;
   struct Variance;
   if constexpr (P::kIsNorm) {
-    const float mean = P::kCentres ? row.sum<Mean>([](float x) { return x; }) / cols : 0.0f;
-    const float squares = row.sum<Variance>([=](float x) { return (x - mean) * (x - mean); });
+    const auto add = [](float x, float sum) { return sum + x; };
+    const float mean = P::kCentres ? row.sum<Mean>(add) / cols : 0.0f;
+    // Not `x - mean`, which a compiler would keep for the results, in more registers than there are.
+    const float squares = row.sum<Variance>([=](float x, float sum) {
+      const float deviation = P::kCentres ? mean - x : x;
+      return multiply_add(deviation, deviation, sum);
+    });
     return {mean, 1.0f / square_root(squares / cols + eps)};
   }
   return {};
 }
 
-TWIN8_DEVICE float peak_of(Row& row, const RowStatistics& statistics) {
+// Scales by row read them twice.
+using Results = RowResults<TASK == kByRow>;
+
+TWIN8_DEVICE float peak_of(Results& results) {
   float peak = 0.0f;
-  row.for_each_result(statistics, [&](const Values& values, i64) { peak = raise_peak(peak, values); });
+  results.for_each([&](const Values& values, Column) { peak = raise_peak(peak, values); });
   return peak;
 }
 
-TWIN8_KERNEL(kThreads) cast_rows(Tensors t, View view, ScaleRule rule, float eps) {
+TWIN8_KERNEL(kThreads) cast_rows(Tensors t, View view, ScaleRule rule, float eps, int rows_ahead) {
   // A first pass runs backwards, to meet in L2 both the producer and the pass after it.
   const u32 last_block = ceil_div(view.rows, Row::kEachBlock) - 1;
-  await_input(rule);
+  await_earlier_kernels();
   Row row(t, view, TASK == kMeasure ? last_block - block_index() : block_index());
-  await_scale(rule);
+  row.prefetch(TASK == kMeasure ? -rows_ahead : rows_ahead);
+  start_next_kernel();
   const RunningAmax running_amax(t.amax);
   float scale = TASK == kByTensor ? tensor_scale(t.scale_source, rule) : 1.0f;
   const RowStatistics statistics = statistics_of<Prologue>(row, view.cols(), eps);
+  Results results(row, statistics);
   const bool leads_row = row.exists() && Row::lane() == 0;
 
   if constexpr (TASK == kMeasure) {
     const Words<2> both = {to_bits(statistics.mean), to_bits(statistics.inverse_deviation)};
-    if (t.statistics && leads_row) store(t.statistics + 2 * row.number(), both);
-    if (rule.partial_count) raise_partial(t.scale_source, peak_of(row, statistics), rule);
+    if (leads_row) store(t.statistics + 2 * row.number(), both);
+    if (rule.partial_count) raise_partial(t.scale_source, peak_of(results), rule);
     return;
   }
 
   float peak = 0.0f;
   if constexpr (TASK == kByRow) {
-    peak = Row::total<Maximum, Row>(peak_of(row, statistics));
+    peak = Row::total<Maximum, Row>(peak_of(results));
     scale = measured_scale(peak, rule);
     if (leads_row) store(t.q_scale + row.number(), scale);
   } else if (TASK == kByTensor && leads_row && row.number() == 0) {
@@ -60,8 +70,8 @@ TWIN8_KERNEL(kThreads) cast_rows(Tensors t, View view, ScaleRule rule, float eps
   }
 
   Scaler scaler(scale, rule.max);
-  row.for_each_result(statistics, [&](const Values& values, i64 col) {
-    const bool inside = row.exists() && col < view.cols();
+  results.for_each([&](const Values& values, Column col) {
+    const bool inside = row.exists() && col < row.cols();
     const float chunk_peak = raise_peak(0.0f, values);
     if constexpr (TASK != kByRow) peak = Maximum::of(peak, chunk_peak);
     if constexpr (TASK == kBySegment) {

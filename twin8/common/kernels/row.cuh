@@ -9,6 +9,13 @@
 
 namespace twin8 {
 
+// Norms are short of arithmetic, and a 64-bit index takes two instructions.
+#if RESIDENT
+using Column = int;
+#else
+using Column = i64;
+#endif
+
 class Row {
  public:
   static constexpr int kEachBlock = kThreads / LANES;
@@ -21,6 +28,7 @@ class Row {
 
   TWIN8_DEVICE bool exists() const { return kEachBlock == 1 || number_ < view_.rows; }
   TWIN8_DEVICE i64 number() const { return exists() ? number_ : view_.rows - 1; }
+  TWIN8_DEVICE Column cols() const { return view_.cols(); }
   TWIN8_DEVICE static int lane() { return thread_index() % LANES; }
 
   // Over the row's threads. Each Use has shared memory of its own, which saves a barrier.
@@ -30,41 +38,50 @@ class Row {
     return across_block<Total, Use>(value);
   }
 
-  // The sum of `term(x)` over the row.
-  template <class Use, class Term>
-  TWIN8_DEVICE float sum(Term term) {
+  // A sum over the row, where `add(x, sum)` adds the term for x.
+  template <class Use, class Add>
+  TWIN8_DEVICE float sum(Add add) {
     float sum = 0.0f;
-    for_each_chunk([&](int n, i64 col) {
+    for_each_chunk([&](int n, Column col) {
       const Values x = values_of(chunks_.of[0][n]);
       float of_chunk = 0.0f;
       TWIN8_UNROLL
       for (int c = 0; c < kChunkElements; ++c) {
-        of_chunk += EXACT || col + c < view_.cols() ? term(x.at[c]) : 0.0f;
+        of_chunk = EXACT || col + c < cols() ? add(x.at[c], of_chunk) : of_chunk;
       }
-      sum += col < view_.cols() ? of_chunk : 0.0f;
+      sum += col < cols() ? of_chunk : 0.0f;
     });
     return total<Sum, Use>(sum);
   }
 
-  // Calls `use(values, col)` with the prologue's results. Past the row's end they are repeats.
-  template <class Use>
-  TWIN8_DEVICE void for_each_result(const RowStatistics& statistics, Use use) {
-    for_each_chunk([&](int n, i64 col) {
-      const Prologue::ColumnTerms columns(t_, loaded_from(col), view_.cols());
-      use(chunks_.values(n, 0, statistics, columns), col);
-    });
+  // Asks for the row that a later block will read, so that memory works while this block computes.
+  TWIN8_DEVICE void prefetch(int rows_ahead) const {
+    const i64 row = number_ + rows_ahead;
+    if (!EXACT || rows_ahead == 0 || lane() != 0 || u64(row) >= u64(view_.rows)) return;
+    TWIN8_UNROLL
+    for (int i = 0; i < Prologue::kOperands; ++i) {
+      const Element* data = Prologue::operand(i, t_, &view_).data;
+      prefetch_bytes(data + view_.row_offset(row), cols() * sizeof(Element));
+    }
   }
 
  private:
+  template <bool>
+  friend class RowResults;
+
+  TWIN8_DEVICE Values result(int n, Column col, const RowStatistics& statistics) const {
+    return chunks_.values(n, 0, statistics, Prologue::ColumnTerms(t_, loaded_from(col), cols()));
+  }
+
   static constexpr int kSpan = LANES * CHUNKS * kChunkElements;
 
   TWIN8_DEVICE static int col_in_span(int n) { return (n * LANES + lane()) * kChunkElements; }
 
-  TWIN8_DEVICE i64 loaded_from(i64 col) const {
-    return EXACT ? smaller(col, view_.cols() - kChunkElements) : col;
+  TWIN8_DEVICE Column loaded_from(Column col) const {
+    return EXACT ? smaller(col, cols() - kChunkElements) : col;
   }
 
-  TWIN8_DEVICE void load_span(i64 first) {
+  TWIN8_DEVICE void load_span(Column first) {
     i64 row[CHUNKS], col[CHUNKS];
     TWIN8_UNROLL
     for (int n = 0; n < CHUNKS; ++n) {
@@ -77,7 +94,7 @@ class Row {
       if constexpr (EXACT) {
         view_.load_aligned(chunks_.of[i], data, row, col);
       } else {
-        const bool whole = col[CHUNKS - 1] + kChunkElements <= view_.cols();
+        const bool whole = col[CHUNKS - 1] + kChunkElements <= cols();
         view_.load_chunks(chunks_.of[i], data, row, col, whole);
       }
     }
@@ -85,7 +102,7 @@ class Row {
 
   template <class Use>
   TWIN8_DEVICE void for_each_chunk(Use use) {
-    for (i64 first = 0; first < (RESIDENT ? 1 : view_.cols()); first += kSpan) {
+    for (Column first = 0; first < (RESIDENT ? 1 : cols()); first += kSpan) {
       if constexpr (!RESIDENT) load_span(first);
       TWIN8_UNROLL
       for (int n = 0; n < CHUNKS; ++n) use(n, first + col_in_span(n));
@@ -96,6 +113,32 @@ class Row {
   const View& view_;
   i64 number_;
   OperandChunks<CHUNKS> chunks_;
+};
+
+// The prologue's results for a row. Past the row's end they are repeats.
+template <bool kReadTwice>
+class RowResults {
+ public:
+  TWIN8_DEVICE RowResults(Row& row, const RowStatistics& statistics)
+      : row_(row), statistics_(statistics) {
+    if constexpr (kHeld) {
+      row.for_each_chunk([&](int n, Column col) { held_[n] = row.result(n, col, statistics); });
+    }
+  }
+
+  // Calls `use(values, col)` for each of this thread's chunks.
+  template <class Use>
+  TWIN8_DEVICE void for_each(Use use) {
+    row_.for_each_chunk(
+        [&](int n, Column col) { use(kHeld ? held_[n] : row_.result(n, col, statistics_), col); });
+  }
+
+ private:
+  static constexpr bool kHeld = kReadTwice && RESIDENT && CHUNKS * kChunkElements <= 32;
+
+  Row& row_;
+  RowStatistics statistics_;
+  Values held_[CHUNKS];
 };
 
 }  // namespace twin8

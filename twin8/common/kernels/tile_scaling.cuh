@@ -123,7 +123,7 @@ struct ByTileLine : LineScaling {
     with_column_peaks(patch, tile, [&](i64 col, float peak) {
       const float scale = scale_for(peak);
       offer_column(scale);
-      store(t.qt_scale + col * ceil_div(tile.height, kTileRows) + down, scale);
+      store_and_keep(t.qt_scale + col * ceil_div(tile.height, kTileRows) + down, scale);
     });
     block_barrier();
     begin_qt(patch, writer);

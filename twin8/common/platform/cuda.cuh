@@ -88,6 +88,17 @@ TWIN8_DEVICE void store_result(void* address, const Words<N>& value) {
   store(address, value);
 }
 
+// Stores a word whose neighbours other blocks write much later. Were it to leave the cache before
+// they come, memory would have to read and rewrite its whole sector.
+TWIN8_DEVICE void store_and_keep(float* address, float value) { ptx::st_evict_last(address, value); }
+
+// A hint to bring these bytes into the last cache. Address and count are multiples of 16.
+TWIN8_DEVICE void prefetch_bytes([[maybe_unused]] const void* address, [[maybe_unused]] u32 count) {
+#if __CUDA_ARCH__ >= 900
+  ptx::cp_async_bulk_prefetch(address, count);
+#endif
+}
+
 // Four values as FP8 bytes in the hardware's own encoding, the first in the low byte.
 template <int kMantissaBits>
 TWIN8_DEVICE u32 native_fp8x4(const float (&v)[4]) {

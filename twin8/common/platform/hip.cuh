@@ -103,6 +103,9 @@ TWIN8_DEVICE void store_result(void* address, const Words<N>& value) {
   __builtin_nontemporal_store(__builtin_bit_cast(Vector, value), static_cast<Vector*>(address));
 }
 
+TWIN8_DEVICE void store_and_keep(float* address, float value) { store(address, value); }
+TWIN8_DEVICE void prefetch_bytes(const void*, u32) {}
+
 #if defined(__gfx942__) || defined(__gfx950__)
 template <int kMantissaBits>
 TWIN8_DEVICE u32 native_fp8x4(const float (&v)[4]) {

@@ -64,7 +64,17 @@ TWIN8_DEVICE u32 cvt_f16x2_e5m2x2(u16 pair) {
   return halves;
 }
 
-// Both need sm_90.
+TWIN8_DEVICE void st_evict_last(float* address, float value) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("st.global.L2::cache_hint.f32 [%0], %1, %2;" ::"l"(address), "f"(value), "l"(policy));
+}
+
+// The rest need sm_90.
+TWIN8_DEVICE void cp_async_bulk_prefetch(const void* address, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
 TWIN8_DEVICE void griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 TWIN8_DEVICE void griddepcontrol_launch_dependents() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

@@ -78,6 +78,7 @@ def _by_rows(fmt: Format) -> Iterator[Case]:
     for recipe, measured, shape in (
         (rms, True, (3, 4096)),
         (rms._replace(block=BY_ROW), True, (3, 4096)),
+        (rms._replace(block=BY_ROW), True, (2, 28672)),
         (rms._replace(block=(1, 128)), True, RAGGED),
         (rms._replace(transpose=True), False, EVEN),
         (rms._replace(transpose=True), False, RAGGED),

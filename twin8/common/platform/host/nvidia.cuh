@@ -79,6 +79,7 @@ inline u32 cvt_f16x2(float high, float low) {
   return u32(host::Half(high).bits) << 16 | host::Half(low).bits;
 }
 inline float cvt_f32_f16(u16 half) { return __builtin_bit_cast(host::Half, half); }
+inline void st_evict_last(float* address, float value) { store(address, value); }
 inline float ex2_approx(float exponent) { return host::flushed(__builtin_exp2f(exponent)); }
 inline float rcp_approx(float divisor) { return host::flushed(1.0f / divisor); }
 
