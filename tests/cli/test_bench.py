@@ -46,7 +46,7 @@ def test_a_report_goes_through_a_link_or_a_pipe(twin8_command, model, tmp_path):
         assert json.loads(report)["op"] == "quantize"
 
 
-@pytest.mark.parametrize(("op", "variants"), [("scalings", 9), ("fused", 9)])
+@pytest.mark.parametrize(("op", "variants"), [("scalings", 9), ("fused", 18)])
 def test_every_variant_runs_on_a_file(twin8_command, tmp_path, op, variants):
     save_file({"odd": torch.randn(301, 259).half()}, tmp_path / "model.safetensors")
     arguments = ("--input", tmp_path / "model.safetensors", "--json", tmp_path / "r.json")

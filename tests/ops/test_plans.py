@@ -91,18 +91,18 @@ def test_a_grid_past_the_targets_limit_is_refused():
 RMS, ROW = Fusion("rms"), (1, 0)
 PASSES = [
     (PLAIN, ROW, False, True, "cast_rows"),
-    (PLAIN, ROW, True, True, "measure cast_transpose"),
+    (PLAIN, ROW, True, True, "clear measure cast_transpose"),
     (PLAIN, (1, 128), True, True, "cast_transpose"),
     (PLAIN, (128, 128), True, True, "cast_transpose"),
-    (PLAIN, (32, 32), True, True, "measure cast_transpose"),
+    (PLAIN, (32, 32), True, True, "clear measure cast_transpose"),
     (Fusion("dbias"), (), True, False, "cast_transpose sum_columns"),
     (Fusion("glu", "silu"), (), True, False, "cast_transpose"),
     (Fusion("glu", "silu"), ROW, False, True, "cast_rows"),
     (RMS, (), True, False, "cast_rows transpose"),
-    (RMS, (), True, True, "cast_rows cast_transpose"),
-    (RMS, (), False, True, "cast_rows cast_transpose"),
+    (RMS, (), True, True, "clear cast_rows cast_transpose"),
+    (RMS, (), False, True, "clear cast_rows cast_transpose"),
     (RMS, (1, 128), False, True, "cast_rows"),
-    (RMS, ROW, True, True, "cast_rows measure cast_transpose"),
+    (RMS, ROW, True, True, "clear cast_rows measure cast_transpose"),
 ]
 
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -23,10 +24,10 @@ class PreparedCast:
         buffers = problem.recipe.results(problem.layout.shape, problem.dtype) | self.plan.scratch
         self._buffers = [dense(buffer.shape, buffer.dtype) for buffer in buffers.values()]
         places = {name: place for place, name in enumerate((*Operands._fields, *buffers))}
-        self._zeroed = [places[name] for name, buffer in buffers.items() if buffer.zeroed]
 
-        def picker(names: Sequence[str]) -> "operator.itemgetter[tuple[int, ...]]":
-            return operator.itemgetter(*(places.get(name, -1) for name in names))
+        def picker(names: Sequence[str]) -> "operator.itemgetter[Any]":
+            first, *rest = (places.get(name, -1) for name in names)
+            return operator.itemgetter(first if rest else slice(first, first + 1), *rest)
 
         self._steps = [(Launcher(device, s.launch), picker(s.tensors)) for s in self.plan.steps]
         self._pick_results = picker(RESULTS)
@@ -34,8 +35,6 @@ class PreparedCast:
     def __call__(self, operands: Sequence[Tensor | None]) -> Results:
         empty = allocator(operands[0])  # type: ignore[arg-type]
         tensors = [*operands, *[empty(*buffer) for buffer in self._buffers], None]
-        for place in self._zeroed:
-            tensors[place].zero_()  # type: ignore[union-attr]
         for launch, pick in self._steps:
             launch(*pick(tensors))
         return self._pick_results(tensors)  # type: ignore[no-any-return]

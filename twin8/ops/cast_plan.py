@@ -29,6 +29,14 @@ class CastPlan(NamedTuple):
 
 def plan(problem: CastProblem, target: Target, table: Table) -> CastPlan:
     """For an input with elements."""
+    chosen = _passes(problem, target, table)
+    peaks = chosen.scratch.get("peaks")
+    if peaks and peaks.zeroed:
+        return chosen._replace(steps=(steps.clear_step(peaks.shape[0], target), *chosen.steps))
+    return chosen
+
+
+def _passes(problem: CastProblem, target: Target, table: Table) -> CastPlan:
     _, block, transpose, fusion = problem.recipe
     if fusion == PLAIN and not block:
         return _plain_with_one_scale(problem, target, table)
@@ -36,7 +44,7 @@ def plan(problem: CastProblem, target: Target, table: Table) -> CastPlan:
         return _norm(problem, target, table)
     view = _views(problem)[0]
     if block == BY_ROW and not transpose and not (fusion == PLAIN and view.is_column_major):
-        rule = scale_rule(problem, 0, second_pass=False)
+        rule = scale_rule(problem, 0, follows=False)
         return CastPlan((steps.rows_step("kByRow", problem, view, rule, target),), {})
     return tiled(problem, target, table)
 
@@ -44,13 +52,16 @@ def plan(problem: CastProblem, target: Target, table: Table) -> CastPlan:
 def tiled(
     problem: CastProblem, target: Target, table: Table, first: Step | None = None
 ) -> CastPlan:
-    """By the tile routine alone, or after a `first` pass that has measured a whole tensor."""
+    """By the tile routine alone, or after a `first` pass that has measured a whole tensor.
+
+    If there are peaks among its scratch, the kernel just ahead must zero them.
+    """
     tiling, recipe = _tiling(problem, target, table), problem.recipe
     partials = _partial_count(problem)
-    planned, scratch = [first] if first else [], {}
+    planned, scratch = [first] if first else [], dict[str, Buffer]()
 
     def add(kernel: str) -> None:
-        rule = scale_rule(problem, partials, second_pass=bool(planned))
+        rule = scale_rule(problem, partials, follows=bool(planned or scratch))
         planned.append(steps.tile_step(kernel, problem, tiling, rule, target))
 
     if problem.measured and recipe.block and tiling.scaling not in _WITHIN_A_TILE.values():
@@ -74,7 +85,7 @@ def _plain_with_one_scale(problem: CastProblem, target: Target, table: Table) ->
     first = (steps.amax_step(problem, target),) if problem.measured else ()
     partials = sum(step.launch.blocks for step in first)
     scratch = {"peaks": _floats(partials)} if first else {}
-    rule, row = scale_rule(problem, partials, second_pass=bool(first)), problem.layout.in_order()
+    rule, row = scale_rule(problem, partials, follows=bool(first)), problem.layout.in_order()
     if not (problem.recipe.transpose or row.row_dims):
         return CastPlan((*first, steps.flat_step(problem, row, rule, target)), scratch)
 
@@ -93,7 +104,7 @@ def _norm(problem: CastProblem, target: Target, table: Table) -> CastPlan:
     (view,), partials = _views(problem), _partial_count(problem)
 
     def rows_step(task: str) -> Step:
-        rule = scale_rule(problem, partials, second_pass=False)
+        rule = scale_rule(problem, partials, follows=bool(partials))
         return steps.rows_step(task, problem, view, rule, target)
 
     if not problem.measured:
@@ -119,6 +130,8 @@ def _tiling(problem: CastProblem, target: Target, table: Table) -> Tiling:
     if fusion.kind == "dglu" and block in _WITHIN_A_TILE and views[0].cols % SQUARE:
         scaling = "ByBlock"  # a block would straddle the two halves
     config = fixed_config(problem.dtype.itemsize, fusion.operands, scaling, target)
+    if scaling == "ByTileLine" and problem.recipe.transpose:
+        config = config._replace(panel=64)  # qt's scales fill a sector in eight rows of tiles
     exact = bool(table.entries) and all(config.divides(view, target) for view in views)
     return Tiling(views, config, exact, scaling, renamed, _scale_count(problem, first_scales))
 

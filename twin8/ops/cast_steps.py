@@ -30,6 +30,7 @@ _CAST_THREADS, _CAST_CHUNKS = 512, 4
 _AMAX_THREADS, _AMAX_CHUNKS = 512, 8
 _AMAX_BLOCKS_A_UNIT = 2
 _SUM_THREADS, _SUM_COLUMNS = 512, 16
+_CLEAR_THREADS = 256
 
 
 class Step(NamedTuple):
@@ -41,12 +42,18 @@ class ScaleRule(NamedTuple):
     max: float
     given_factor: float
     partial_count: int
-    second_pass: bool
+    follows: bool
 
 
-def scale_rule(problem: CastProblem, partial_count: int, second_pass: bool) -> ScaleRule:
+def scale_rule(problem: CastProblem, partial_count: int, follows: bool) -> ScaleRule:
     fmt = problem.recipe.fmt
-    return ScaleRule(fmt.max, given_scale_factor(fmt), partial_count, second_pass)
+    return ScaleRule(fmt.max, given_scale_factor(fmt), partial_count, follows)
+
+
+def clear_step(count: int, target: Target) -> Step:
+    defines = (("WAVES", _CLEAR_THREADS // target.wave),)
+    spec = KernelSpec("clear", "clear.cu", defines, 1, (I64,), _CLEAR_THREADS)
+    return Step(Launch(spec, ceil_div(count, _CLEAR_THREADS), (count,)), ("peaks",))
 
 
 def amax_step(problem: CastProblem, target: Target) -> Step:

@@ -72,8 +72,6 @@ def heuristic_config(element_bytes: int, target: Target) -> TileConfig:
 def fixed_config(element_bytes: int, operands: int, scaling: str, target: Target) -> TileConfig:
     """For casts with a prologue or with many scales. A thread loads four elements at once."""
     rows_each, threads, cols = 8, 512, SQUARE
-    # The scales of qt's short rows fill a memory sector only after eight rows of tiles.
-    panel = 64 if scaling == "ByTileLine" else 1024
     if scaling == "ByBlock":  # its code is long for each element, so a thread takes few
         rows_each, threads, cols = 4, 256, 64
     elif scaling in ("ByTile", "ByTileLine"):  # the tile must be square
@@ -81,7 +79,7 @@ def fixed_config(element_bytes: int, operands: int, scaling: str, target: Target
             rows_each, threads = 4, 1024
     elif operands > 1:  # more and smaller blocks, so that some compute while others load
         rows_each, threads = (8, 256) if operands * element_bytes <= 4 else (4, 512)
-    return TileConfig(4 * element_bytes, rows_each, threads // target.wave, cols, panel)
+    return TileConfig(4 * element_bytes, rows_each, threads // target.wave, cols, 1024)
 
 
 def transpose_config(target: Target) -> TileConfig:

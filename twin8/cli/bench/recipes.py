@@ -82,8 +82,8 @@ def _variants(op: str, full: bool) -> list[Variant]:
     if op == "scalings":
         return SCALINGS
     variants = [v._replace(name=f"{v.name}, given scale", measured=False) for v in FUSED]
+    variants += [v._replace(name=f"{v.name}, measured") for v in FUSED]
     if full:
-        variants += [v._replace(name=f"{v.name}, measured") for v in FUSED]
         variants += [
             v._replace(name=f"{v.name}, by {scaling_of(block)}", block=block)
             for block in _BLOCKS
@@ -143,7 +143,8 @@ class Setting:
         # A tile of a norm waits for its rows, so a second pass reads x, or q if the scale is given.
         if fusion.is_norm and transpose:
             return written + x.nbytes + (x.nbytes if measured else x.numel())
-        twice = measured and (not block or (block == BY_ROW and transpose))
+        spans_rows = fusion.is_norm and block == (128, 128)
+        twice = measured and (not block or spans_rows or (block == BY_ROW and transpose))
         return written + self.inputs.nbytes * (1 + twice)
 
 

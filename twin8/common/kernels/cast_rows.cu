@@ -26,7 +26,7 @@ TWIN8_DEVICE RowStatistics statistics_of(Row& row, float cols, float eps) {
       const float deviation = P::kCentres ? mean - x : x;
       return multiply_add(deviation, deviation, sum);
     });
-    return {mean, 1.0f / square_root(squares / cols + eps)};
+    return {mean, fast_reciprocal(square_root(squares * fast_reciprocal(cols) + eps))};
   }
   return {};
 }
@@ -43,10 +43,10 @@ TWIN8_DEVICE float peak_of(Results& results) {
 TWIN8_KERNEL(kThreads) cast_rows(Tensors t, View view, ScaleRule rule, float eps, int rows_ahead) {
   // A first pass runs backwards, to meet in L2 both the producer and the pass after it.
   const u32 last_block = ceil_div(view.rows, Row::kEachBlock) - 1;
-  await_earlier_kernels();
+  await_input(rule);
   Row row(t, view, TASK == kMeasure ? last_block - block_index() : block_index());
   row.prefetch(TASK == kMeasure ? -rows_ahead : rows_ahead);
-  start_next_kernel();
+  await_scale(rule);
   const RunningAmax running_amax(t.amax);
   float scale = TASK == kByTensor ? tensor_scale(t.scale_source, rule) : 1.0f;
   const RowStatistics statistics = statistics_of<Prologue>(row, view.cols(), eps);

@@ -11,16 +11,16 @@ struct ScaleRule {
   float max;           // of the format
   float given_factor;  // from the units of a given scale to the encoding's
   u32 partial_count;   // of a tensor's measured maxima: a multiple of 4, or 0 if its scale is given
-  u32 second_pass;     // the kernel just ahead has read the same input
+  u32 follows;         // the kernel just ahead is a step of the same cast
 };
 
-// That kernel has waited for the input already, so a second pass may load while it finishes.
+// That kernel has waited for the input already, so this one may load while it finishes.
 TWIN8_DEVICE void await_input(const ScaleRule& rule) {
-  if (!rule.second_pass) await_earlier_kernels();
+  if (!rule.follows) await_earlier_kernels();
 }
 
 TWIN8_DEVICE void await_scale(const ScaleRule& rule) {
-  if (rule.second_pass) await_earlier_kernels();
+  if (rule.follows) await_earlier_kernels();
   start_next_kernel();
 }
 
