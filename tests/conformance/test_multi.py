@@ -5,6 +5,7 @@ import torch
 
 import twin8
 from tests.support import assert_same, codes
+from twin8.ops import multi
 
 SHAPES = [(64, 400), (256, 128), (256, 128), (1, 1), (43, 1), (0, 8), (3, 5, 43), (43,), ()]
 
@@ -65,14 +66,31 @@ def test_a_repeated_call_notices_whatever_has_changed(backend):
             assert_equal_to_single_calls(twin8.multi_cast_transpose([x, other]), [x, other])
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_a_repeated_call_still_refuses_wrong_entries(backend):
-    x, (scale, first, second) = backend.randn(8, 8), map(backend.tensor, (1.0, 0.0, 0.0))
-    twin8.multi_cast_transpose([x, x], scale=[scale, scale], amax=[first, second])
-    for xs, amax, message in (
-        ([x, None], second, r"xs\[1\] must be a float32"),
-        ([x, x.to("meta")], second, r"xs\[1\] is on meta"),
-        ([x, x], second.double(), r"amax\[1\] must be a float32"),
-        ([x, x], scale, "amax and scale must be two tensors"),
+    x, y = backend.randn(8, 8), backend.randn(8, 8)
+    scale, first, second = map(backend.tensor, (1.0, 0.0, 0.0))
+    twin8.multi_cast_transpose([x, y], scale=[scale, scale], amax=[first, second])
+    for other, amax, message in (
+        (None, second, r"xs\[1\] must be a float32"),
+        (y.to("meta"), second, r"xs\[1\] is on meta"),
+        (torch.nested.nested_tensor(list(y)), second, r"xs\[1\] must be a dense"),
+        (y, second.double(), r"amax\[1\] must be a float32"),
+        (y, scale.view(()), "amax and scale must be two tensors"),
     ):
         with pytest.raises((TypeError, ValueError), match=message):
-            twin8.multi_cast_transpose(xs, scale=[scale, scale], amax=[first, amax])
+            twin8.multi_cast_transpose([x, other], scale=[scale, scale], amax=[first, amax])
+
+
+def test_a_repeated_call_skips_the_checks_unless_it_has_a_subclass(backend, monkeypatch):
+    class Marked(torch.Tensor):
+        pass
+
+    x, checked, check = backend.randn(8, 8), [], multi._checked_scales
+    for xs in ([x, x], [x, x.as_subclass(Marked)]):
+        twin8.multi_cast_transpose(xs)
+        with monkeypatch.context() as patch:
+            patch.setattr(multi, "_checked_scales", lambda *a: checked.append(a) or check(*a))
+            (q, _), _ = twin8.multi_cast_transpose(xs)
+        assert type(q.data) is type(xs[1])
+    assert len(checked) == (2 if backend.name == "reference" else 1)

@@ -10,12 +10,13 @@ from twin8.common.tensor import Block, Fp8Tensor, Scaling, block_of, describe, s
 from twin8.ops import checks, conformance, tuning
 from twin8.ops.cast_op import COMMON_SCHEMA, recipe_of
 from twin8.ops.cast_problem import Operands, Recipe, problem_of
+from twin8.ops.lookalikes import Lookalikes, are_plain
 from twin8.ops.memo import Memo
 from twin8.ops.multi_launch import PreparedBatch
 from twin8.ops.packing import PackedResults, packed_results
 from twin8.ops.reference import cast as reference
 from twin8.ops.registry import PLAIN_TYPES, define_op, is_observed
-from twin8.ops.views import Lookalikes, layout_key
+from twin8.ops.views import layout_key
 
 Tensor = torch.Tensor
 
@@ -80,15 +81,15 @@ def _repeated(
     recipe: Recipe, xs: list[Tensor], scales: list[Tensor], amaxes: list[Tensor]
 ) -> PreparedBatch | None:
     """The batch of an earlier call just like this. Checks in Python take longer than the casts."""
-    if torch.compiler.is_dynamo_compiling() or is_observed() or type(xs[0]) not in PLAIN_TYPES:
+    tensors = [*xs, *scales, *amaxes]
+    if torch.compiler.is_dynamo_compiling() or is_observed() or not are_plain(tensors):
         return None
     earlier = _latest.get(_outline(recipe, xs, scales, amaxes))
-    return earlier[1] if earlier and earlier[0].matches([*xs, *scales, *amaxes]) else None
+    return earlier[1] if earlier and earlier[0].matches(tensors) else None
 
 
-def _outline(recipe: Recipe, *lists: list[Tensor]) -> object:
-    first = lists[0][0]
-    return device_of(first), recipe, first.shape, *map(len, lists)
+def _outline(recipe: Recipe, xs: list[Tensor], *state: list[Tensor]) -> object:
+    return device_of(xs[0]), recipe, *map(len, state), *map(Tensor.numel, xs)
 
 
 def _one_each(name: str, given: object, count: int) -> list[Tensor]:
@@ -152,9 +153,10 @@ def _run(
         cases = [conformance.BatchCase(kind, recipe, not scales) for kind in {x.dtype for x in xs}]
         if all(conformance.passes_first_use(device, xs[0].device, case) for case in cases):
             _prepared.remember(key, batch)
-    if key in _prepared and not unlaunched and not _repeated(recipe, xs, scales, amaxes):
-        lookalikes = Lookalikes([*xs, *scales, *amaxes])
-        _latest.remember(_outline(recipe, xs, scales, amaxes), (lookalikes, batch))
+    tensors = [*xs, *scales, *amaxes]
+    repeatable = key in _prepared and not unlaunched and are_plain(tensors)
+    if repeatable and not _repeated(recipe, xs, scales, amaxes):
+        _latest.remember(_outline(recipe, xs, scales, amaxes), (Lookalikes(tensors), batch))
     batch(buffers, xs, scales, amaxes)
     return buffers
 

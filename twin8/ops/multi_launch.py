@@ -72,7 +72,7 @@ class PreparedBatch:
     ) -> None:
         peaks = self._peaks.allocate(xs[0])
         if self._peaks.size:
-            peaks.zero_()
+            peaks.zero_()  # just ahead of the first pass, which counts on it to wait for the input
         tensors = [*buffers, peaks, *xs, *amaxes, *scales]
         starts = list(map(Tensor.data_ptr, tensors))
         if not amaxes:

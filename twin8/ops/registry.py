@@ -7,7 +7,7 @@ import torch
 from torch.autograd import profiler
 
 _LIBRARY = torch.library.Library("twin8", "DEF")
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _KEY = torch._C.DispatchKey
 # Every tracer, dispatch mode and function transform adds a key to these two in its thread.
 _UNUSUAL_KEYS = ~(torch._C.DispatchKeySet(_KEY.BackendSelect).add(_KEY.ADInplaceOrView).raw_repr())

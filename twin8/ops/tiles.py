@@ -96,7 +96,7 @@ def row_config(row_chunks: int, fusion: Fusion, least_lanes: int, target: Target
     """Holds the row in registers if it can, in few enough threads that blocks share a unit."""
     choices, most_lanes = [4, 8] if fusion.operands == 1 else [2, 4], 512
     if fusion.is_norm:  # its weight and bias need registers too
-        choices, most_lanes = [4], _MOST_THREADS
+        choices, most_lanes = [4], 512 if target.is_amd else _MOST_THREADS
     for chunks in choices:
         lanes = max(ceil_div(row_chunks, chunks), least_lanes)
         if lanes <= target.wave:

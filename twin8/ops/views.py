@@ -95,27 +95,6 @@ def layout_key(x: torch.Tensor) -> tuple[object, ...]:
     return x.shape, x.stride(), x.dtype, x.data_ptr() % WIDEST_LOAD
 
 
-class Lookalikes:
-    """Recognizes tensors of the same types, devices, dtypes and layouts as these, in compiled code.
-
-    It uses torch.compile's own guards, and holds no tensor.
-    """
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        guards = torch._C._dynamo.guards.TensorGuards
-        self._guards = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._misalignments = self._misalignments_of(tensors)
-
-    def matches(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """There must be as many."""
-        alike = self._guards.check(*tensors)
-        return alike and self._misalignments_of(tensors) == self._misalignments
-
-    @staticmethod
-    def _misalignments_of(tensors: Sequence[torch.Tensor]) -> list[int]:
-        return [address % WIDEST_LOAD for address in map(torch.Tensor.data_ptr, tensors)]
-
-
 def with_equal_row_dims(views: Sequence[View]) -> tuple[View, ...]:
     """A kernel has one count of row dimensions for all its inputs."""
     most = max(len(view.row_dims) for view in views)

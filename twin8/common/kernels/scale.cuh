@@ -11,7 +11,7 @@ struct ScaleRule {
   float max;           // of the format
   float given_factor;  // from the units of a given scale to the encoding's
   u32 partial_count;   // of a tensor's measured maxima: a multiple of 4, or 0 if its scale is given
-  u32 follows;         // the kernel just ahead is a step of the same cast
+  u32 follows;         // the kernel just ahead is part of the same call
 };
 
 // That kernel has waited for the input already, so this one may load while it finishes.
