@@ -136,3 +136,32 @@ def _missing(name):
     except SetupError as error:
         return str(error)
     return None
+
+
+def in_float64(q):
+    """The real values of an Fp8Tensor, by a route that shares nothing with twin8."""
+    values, scale = q.data.double(), q.scale.double()
+    if isinstance(q.scaling, tuple):
+        rows, cols = matrix_shape(q.shape)
+        scale = scale.repeat_interleave(q.scaling[0], 0).repeat_interleave(q.scaling[1], 1)
+        scale = scale[:rows, :cols].reshape(q.shape)
+    return values * scale
+
+
+def exact_product(x, w, bias=None, act=None):
+    sums = torch.nn.functional.linear(
+        in_float64(x), in_float64(w), None if bias is None else bias.double()
+    )
+    if act == "gelu":
+        return torch.nn.functional.gelu(sums, approximate="tanh")
+    return getattr(torch.nn.functional, act)(sums) if act else sums
+
+
+def assert_product(got, expected, error=5e-4):
+    """Within `error` as a whole and not far beyond it anywhere, apart from its dtype's rounding."""
+    assert got.shape == expected.shape
+    assert got.is_contiguous()
+    rounding, wrong = torch.finfo(got.dtype).eps / 2, (got.double() - expected).abs()
+    typical = expected.square().mean().sqrt()
+    assert wrong.square().mean().sqrt() <= (error + rounding) * typical
+    assert (wrong <= (error + rounding) * expected.abs() + 20 * error * typical).all()

@@ -6,6 +6,7 @@ from twin8.nn.scaling import DelayedScaling, update_scales
 from twin8.ops import dequantize as _dequantize  # noqa: F401  (registers the op)
 from twin8.ops.cast import cast_transpose, get_format, quantize
 from twin8.ops.fused import cast_transpose_dbias, cast_transpose_dglu, glu_quantize, norm_quantize
+from twin8.ops.linear import linear, linear_kernel
 from twin8.ops.multi import multi_cast_transpose
 
 __all__ = [
@@ -17,6 +18,8 @@ __all__ = [
     "emulate",
     "get_format",
     "glu_quantize",
+    "linear",
+    "linear_kernel",
     "multi_cast_transpose",
     "norm_quantize",
     "quantize",

@@ -1,5 +1,6 @@
 """NVIDIA: NVRTC and the driver, through cuda-python."""
 
+import ctypes
 import functools
 import importlib
 import os
@@ -68,7 +69,8 @@ class Nvrtc:
                 "newer CUDA, which brings its own NVRTC."
             )
         self.flags: tuple[str, ...] = (
-            f"--gpu-architecture={target.arch}",
+            # wgmma needs the suffix, and a cubin runs only on its own architecture anyway.
+            f"--gpu-architecture={target.arch}{'a' if target.sm == 90 else ''}",
             "--std=c++17",
             "--fmad=false",
             "--ptxas-options=--verbose",
@@ -188,6 +190,33 @@ class CudaRuntime:
                 driver.cuCtxPopCurrent()
         if result[0]:
             self._check(result, f"launch {spec.name}")
+
+    def tensor_map(
+        self, rows: int, cols: int, pitch: int, element_bytes: int, box_rows: int, address: int
+    ) -> bytes:
+        """`TensorMap` in sm90/async.cuh, for a matrix of 1- or 2-byte elements."""
+        driver, action = self._driver, "describe a matrix to the copy engine"
+        u32, u64 = driver.cuuint32_t, driver.cuuint64_t
+        self._check(driver.cuCtxPushCurrent(self._context), action)
+        try:
+            result = driver.cuTensorMapEncodeTiled(
+                getattr(
+                    driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"
+                ),
+                2,
+                address,
+                [u64(cols), u64(rows)],
+                [u64(pitch * element_bytes)],
+                [u32(128 // element_bytes), u32(box_rows)],
+                [u32(1), u32(1)],
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        finally:
+            driver.cuCtxPopCurrent()
+        return ctypes.string_at(self._check(result, action).getPtr(), 128)
 
     def _config(self, spec: KernelSpec, blocks: int, stream: int) -> Any:
         driver, attributes = self._driver, []

@@ -58,7 +58,7 @@ class Launcher:
         self._arguments.pack(*[0 if t is None else t.data_ptr() for t in tensors], *self._values)
         self._launch(self._function, self._blocks, self._arguments, tensors)
 
-    def at(self, addresses: Iterable[int], tensors: Sequence[torch.Tensor]) -> None:
-        """With pointers that are worked out already. They must point into these tensors."""
+    def at(self, addresses: Iterable[int | bytes], tensors: Sequence[torch.Tensor]) -> None:
+        """With pointers or tensor maps that are worked out already, into these tensors."""
         self._arguments.pack(*addresses, *self._values)
         self._launch(self._function, self._blocks, self._arguments, tensors)

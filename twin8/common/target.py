@@ -61,10 +61,13 @@ class Target:
     def max_blocks(self, threads: int) -> int:
         return (2**32 - 1) // threads if self.is_amd else 2**31 - 1
 
+    @property
+    def multiplies_fp8(self) -> bool:
+        return self.arch != "gfx90a" if self.is_amd else self.sm >= FIRST_FP8_SM
+
     def converts_natively(self, dtype: torch.dtype) -> bool:
         """Whether one instruction rounds fp32 to this FP8 dtype."""
-        has_fp8 = self.arch != "gfx90a" if self.is_amd else self.sm >= FIRST_FP8_SM
-        return has_fp8 and ENCODINGS[dtype].fnuz == computes_in_fnuz(self.arch)
+        return self.multiplies_fp8 and ENCODINGS[dtype].fnuz == computes_in_fnuz(self.arch)
 
 
 def computes_in_fnuz(arch: str) -> bool:

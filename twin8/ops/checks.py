@@ -7,6 +7,7 @@ import torch
 
 from twin8.common.formats import INPUT_KERNEL_NAMES, LARGEST_SCALE, LEAST_SCALE
 from twin8.common.tensor import Block, describe, scaling_of
+from twin8.ops.cast_problem import ACTIVATIONS
 
 _address = torch.Tensor.data_ptr
 
@@ -29,6 +30,11 @@ def check_scalar(name: str, scalar: object, device: torch.device) -> None:
     if scalar.numel() != 1:
         raise ValueError(f"{name} must have one element, got shape {list(scalar.shape)}")
     check_device(name, scalar, device)
+
+
+def check_activation(act: object) -> None:
+    if not (act is None or isinstance(act, str)) or act not in ACTIVATIONS:
+        raise ValueError(f'act must be "gelu" (the tanh form), "silu", "relu" or None, got {act!r}')
 
 
 def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:

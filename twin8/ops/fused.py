@@ -10,7 +10,7 @@ import torch
 from twin8.common.tensor import Fp8Tensor, Scaling, describe
 from twin8.ops import checks
 from twin8.ops.cast_op import as_pair, as_q, common_arguments, define_cast, recipe_of
-from twin8.ops.cast_problem import ACTIVATIONS, NORMS, Operands
+from twin8.ops.cast_problem import NORMS, Operands
 
 Tensor = torch.Tensor
 Pair = tuple[Fp8Tensor, Fp8Tensor]
@@ -33,7 +33,7 @@ def cast_transpose_dbias(
     The sums are taken before scaling, have `grad`'s dtype, and are the same on every run.
     """
     _check_rows("grad", grad)
-    _check_activation(act)
+    checks.check_activation(act)
     if (act is None) != (act_input is None):
         raise ValueError(
             f"act and act_input go together: got act={act!r} and act_input={describe(act_input)}"
@@ -60,7 +60,7 @@ def cast_transpose_dglu(
     That is `[act'(gate) * grad * up | grad * act(gate)]`, twice as wide as `grad`.
     """
     _check_rows("grad", grad)
-    _check_activation(act)
+    checks.check_activation(act)
     _check_act_input(act_input, (*grad.shape[:-1], 2 * grad.shape[-1]), grad)
     common = common_arguments(grad, fmt, scaling, scale, amax)
     return as_pair(_dglu(grad, act_input, act, *common), common[2])
@@ -78,7 +78,7 @@ def glu_quantize(
 ) -> Fp8Tensor | Pair:
     """Quantizes `act(gate) * up`, where `act_input = [gate | up]`; `(q, qt)` with `transpose`."""
     _check_rows("act_input", act_input)
-    _check_activation(act)
+    checks.check_activation(act)
     if act_input.shape[-1] % 2:
         raise ValueError(
             f"act_input must be [gate | up], of an even width; got shape {list(act_input.shape)}"
@@ -124,11 +124,6 @@ def _check_rows(name: str, x: Tensor) -> None:
     checks.check_input(name, x)
     if x.ndim == 0:
         raise ValueError(f"{name} must have at least one dimension, got a scalar")
-
-
-def _check_activation(act: object) -> None:
-    if not (act is None or isinstance(act, str)) or act not in ACTIVATIONS:
-        raise ValueError(f'act must be "gelu" (the tanh form), "silu", "relu" or None, got {act!r}')
 
 
 def _check_act_input(act_input: Tensor, shape: tuple[int, ...], grad: Tensor) -> None:

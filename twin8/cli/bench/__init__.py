@@ -9,14 +9,15 @@ import torch
 
 from twin8.backends.devices import device_for
 from twin8.cli import info
-from twin8.cli.bench import cast, multi, recipes
+from twin8.cli.bench import cast, gemm, multi, recipes
 from twin8.cli.bench.inputs import read_matrices
 from twin8.cli.console import UsageError, best_device, check_writable, writing
+from twin8.cli.products import shape_argument
 from twin8.common.files import write_atomically
 
 _REPORT_VERSION = 1
 _CASTS = ("cast-transpose", "quantize")
-_OPS = (*_CASTS, "scalings", "fused", "multi")
+_OPS = (*_CASTS, "scalings", "fused", "multi", "gemm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data.add_argument(
         "--full",
         action="store_true",
-        help="add more variants, such as measured scales and odd shapes, and the costs on the host",
+        help="add more variants, such as other scalings, shapes or tiles, and costs on the host",
+    )
+    parser.add_argument(
+        "--shape",
+        type=shape_argument,
+        action="append",
+        default=[],
+        metavar="MxNxK",
+        help="for gemm: time this shape, not Llama's; it may be repeated",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
 
@@ -38,9 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     where = best_device()
     workloads, notes = cast.random_workloads(where, options.full), []
+    if options.shape and options.op != "gemm":
+        raise UsageError(f"--shape is for gemm, not for {options.op}")
     if options.input:
-        if options.op == "multi":
-            raise UsageError("multi times 64 random matrices, and takes no --input")
+        if options.op in ("multi", "gemm"):
+            raise UsageError(f"{options.op} times random matrices, and takes no --input")
         matrices, note = read_matrices(options.input)
         workloads, notes = [cast.Workload(*matrix) for matrix in matrices], [note]
     if options.json:
@@ -55,6 +66,8 @@ def run(options: argparse.Namespace) -> int:
         results, table = cast.measure(options.op == _CASTS[0], workloads, where, options.full)
     elif options.op == "multi":
         results, table = multi.measure(where)
+    elif options.op == "gemm":
+        results, table = gemm.measure(options.shape, where, options.full)
     else:
         loaders = [workload.load for workload in workloads] if options.input else None
         results, table = recipes.measure(options.op, loaders, where, options.full)

@@ -28,7 +28,7 @@ cast(const Element* x, u8* q, const float* scale_source, float* scale_out, float
   for (int i = 0; i < CHUNKS; ++i) {
     const Values values = values_of(chunks[i]);
     peak = raise_peak(peak, values);
-    store_codes(q + col[i], encode(values, scaler), view.cols() - col[i]);
+    store_first(q + col[i], encode(values, scaler), view.cols() - col[i]);
   }
 
   if (!amax) return;

@@ -83,7 +83,7 @@ TWIN8_KERNEL(kThreads) cast_rows(Tensors t, View view, ScaleRule rule, float eps
     }
     u8* out = t.q + row.number() * view.cols() + col;
     if (EXACT && inside) store_result(out, encode(values, scaler));
-    if (!EXACT && inside) store_codes(out, encode(values, scaler), view.cols() - col);
+    if (!EXACT && inside) store_first(out, encode(values, scaler), view.cols() - col);
   });
 
   if (!t.amax) return;

@@ -6,9 +6,6 @@
 
 namespace twin8 {
 
-using Real = OUTPUT::Bits;
-using Reals = Words<kChunkElements * sizeof(Real) / 4>;
-
 // Every scaling is a grid of blocks.
 struct ScaleGrid {
   u64 block_rows, block_cols;
@@ -19,17 +16,8 @@ struct ScaleGrid {
   }
 };
 
-TWIN8_DEVICE void store_reals(Real* out, const Reals& reals, i64 count) {
-  if (count >= kChunkElements && u64(out) % sizeof(Reals) == 0) return store_result(out, reals);
-  constexpr int kEachWord = 4 / sizeof(Real);
-  TWIN8_UNROLL
-  for (int c = 0; c < kChunkElements; ++c) {
-    if (c < count) store<Real>(out + c, reals.word[c / kEachWord] >> 16 * (c % kEachWord));
-  }
-}
-
 TWIN8_KERNEL(kThreads)
-dequantize(const u8* q, const float* scales, Real* out, View view, ScaleGrid grid) {
+dequantize(const u8* q, const float* scales, OUTPUT::Bits* out, View view, ScaleGrid grid) {
   i64 row[CHUNKS], col[CHUNKS];
   const bool whole = view.place_chunks<kThreads>(block_index(), row, col);
   await_earlier_kernels();
@@ -45,11 +33,11 @@ dequantize(const u8* q, const float* scales, Real* out, View view, ScaleGrid gri
     float values[kChunkWords][4];
     TWIN8_UNROLL
     for (int w = 0; w < kChunkWords; ++w) decode_word(chunks[n].word[w], values[w]);
-    const Reals reals = packed<OUTPUT, kChunkElements>([&](int c) {
+    const auto reals = packed<OUTPUT, kChunkElements>([&](int c) {
       const i64 own = grid.offset(row[n], smaller(col[n] + c, view.cols() - 1));
       return values[c / 4][c % 4] * (ONE_SCALE_A_CHUNK ? first_scale[n] : load<float>(scales + own));
     });
-    store_reals(out + row[n] * view.cols() + col[n], reals, view.cols() - col[n]);
+    store_first(out + row[n] * view.cols() + col[n], reals, view.cols() - col[n]);
   }
 }
 

@@ -53,4 +53,15 @@ struct Byte {
   TWIN8_DEVICE static u32 value(u32 word, int byte) { return word >> 8 * byte & 0xFF; }
 };
 
+// Writes the first `count` of the packed elements, or all if there are no more, to any address.
+template <class Bits, int N>
+TWIN8_DEVICE void store_first(Bits* out, const Words<N>& elements, i64 count) {
+  constexpr int kEachWord = 4 / sizeof(Bits);
+  if (count >= N * kEachWord && u64(out) % sizeof(elements) == 0) return store_result(out, elements);
+  TWIN8_UNROLL
+  for (int i = 0; i < N * kEachWord; ++i) {
+    if (i < count) store<Bits>(out + i, elements.word[i / kEachWord] >> 32 / kEachWord * (i % kEachWord));
+  }
+}
+
 }  // namespace twin8

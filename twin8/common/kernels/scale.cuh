@@ -74,13 +74,4 @@ TWIN8_DEVICE Codes encode(const Values& values, const Scaler& scaler) {
   return encode<kChunkElements>([&](int i) { return scaler(values.at[i]); });
 }
 
-// Writes the first `count` of a chunk's codes, or all if there are no more.
-TWIN8_DEVICE void store_codes(u8* out, const Codes& codes, i64 count) {
-  if (count >= kChunkElements && u64(out) % sizeof(Codes) == 0) return store_result(out, codes);
-  TWIN8_UNROLL
-  for (int i = 0; i < kChunkElements; ++i) {
-    if (i < count) store<u8>(out + i, Byte::value(codes.word[i / 4], i % 4));
-  }
-}
-
 }  // namespace twin8

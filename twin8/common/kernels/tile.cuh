@@ -9,6 +9,7 @@
 
 #include "block.cuh"
 #include "input.cuh"
+#include "order.cuh"
 
 namespace twin8 {
 
@@ -24,16 +25,6 @@ using PatchCol = Words<kPatchRows / 4>;
 
 TWIN8_DEVICE int patch_down() { return thread_index() / kPatchesAcross; }
 TWIN8_DEVICE int patch_across() { return thread_index() % kPatchesAcross; }
-
-// Blocks work down a panel that is `panel` tiles wide, row by row, before they start the next.
-// Its width trades long runs of x and q against long runs of qt among the tiles in flight.
-struct TileOrder {
-  u32 down;
-  u32 across;
-  u32 panel;
-
-  TWIN8_DEVICE u32 count() const { return down * across; }
-};
 
 struct Tile {
   i64 height, width;  // of the matrix
@@ -55,12 +46,8 @@ struct Tile {
 };
 
 TWIN8_DEVICE Tile tile_at(u32 index, const View& view, const TileOrder& order) {
-  const u32 panel_tiles = order.panel * order.down;
-  const u32 panel_left = index / panel_tiles * order.panel;
-  const u32 in_panel = index % panel_tiles;
-  const u32 width = smaller(order.panel, order.across - panel_left);
-  const i64 row = i64(in_panel / width) * kTileRows;
-  const i64 col = i64(panel_left + in_panel % width) * kTileCols;
+  const TileOrder::Place place = order.place(index);
+  const i64 row = i64(place.down) * kTileRows, col = i64(place.across) * kTileCols;
   if constexpr (EXACT) return {view.rows, view.cols(), row, col, kTileRows, kTileCols};
   return {view.rows, view.cols(), row, col, int(smaller<i64>(view.rows - row, kTileRows)),
           int(smaller<i64>(view.cols() - col, kTileCols))};

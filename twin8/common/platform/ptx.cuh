@@ -64,6 +64,22 @@ TWIN8_DEVICE u32 cvt_f16x2_e5m2x2(u16 pair) {
   return halves;
 }
 
+// Adds a @ b to the sums in a lane's upper and lower row. It needs sm_89 too.
+template <int kMantissaOfA, int kMantissaOfB>
+TWIN8_DEVICE void mma_m16n8k32(float (&upper)[2], float (&lower)[2], const u32 (&a)[4],
+                               const u32 (&b)[2]) {
+#define TWIN8_MMA(types)                                                  \
+  asm("mma.sync.aligned.m16n8k32.row.col.f32." types                      \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])    \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kMantissaOfA == 3 && kMantissaOfB == 3) TWIN8_MMA("e4m3.e4m3");
+  if constexpr (kMantissaOfA == 3 && kMantissaOfB == 2) TWIN8_MMA("e4m3.e5m2");
+  if constexpr (kMantissaOfA == 2 && kMantissaOfB == 3) TWIN8_MMA("e5m2.e4m3");
+  if constexpr (kMantissaOfA == 2 && kMantissaOfB == 2) TWIN8_MMA("e5m2.e5m2");
+#undef TWIN8_MMA
+}
+
 TWIN8_DEVICE void st_evict_last(float* address, float value) {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));

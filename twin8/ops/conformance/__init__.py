@@ -7,6 +7,7 @@ from twin8.ops.conformance.cast_cases import BatchCase, CastCase, case_like
 from twin8.ops.conformance.catalogue import cases
 from twin8.ops.conformance.check import Case, kernels_of, mismatch, passes_first_use
 from twin8.ops.conformance.compare import first_difference
+from twin8.ops.conformance.gemm_cases import GemmCase
 from twin8.ops.conformance.other_cases import DequantizeCase, UpdateCase
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Case",
     "CastCase",
     "DequantizeCase",
+    "GemmCase",
     "UpdateCase",
     "case_like",
     "cases",

@@ -54,6 +54,9 @@ class _Recorder(Device):
     def launch(self, *_: object) -> None:
         pass
 
+    def tensor_map(self, *_: int) -> bytes:
+        return b""
+
 
 def passes_first_use(device: Device, where: torch.device, case: Case) -> bool:
     """Checks kernels on untested hardware. False if that must wait, during a graph capture."""

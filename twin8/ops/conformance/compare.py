@@ -25,6 +25,8 @@ def first_difference(results: Outputs, expected: Outputs, exact: bool = True) ->
         if got.dtype in ENCODINGS:
             got, want = got.view(torch.uint8), want.view(torch.uint8)
             wrong = got != want if exact else _too_far_apart(got, want)
+        elif name == "product":
+            wrong = _beyond_a_sums_error(got, want)
         else:
             relative = 0 if exact else max(1e-4, torch.finfo(want.dtype).eps)
             absolute = 0 if exact else 1e-4 * want.abs().nan_to_num(0, 0).median().item()
@@ -44,6 +46,12 @@ def _too_far_apart(got: Tensor, want: Tensor) -> Tensor:
         return steps > 0
     # Where terms cancel, a result near zero has no correct digits in fp32.
     return (steps > 1) & ((steps > 1).sum() > steps.numel() // 20_000)
+
+
+def _beyond_a_sums_error(got: Tensor, want: Tensor) -> Tensor:
+    """A matrix unit errs by a share of its terms, which a small result does not show."""
+    typical = want.float().square().nan_to_num(0, 0).mean().sqrt().item()
+    return ~got.isclose(want, max(2e-3, torch.finfo(want.dtype).eps), 0.02 * typical, True)
 
 
 def _in_order(codes: Tensor) -> Tensor:

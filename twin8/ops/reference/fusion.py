@@ -20,22 +20,22 @@ def fused_value(fusion: Fusion, operands: Operands) -> Tensor:
         return x if operands.bias is None else x + operands.bias.float()
     if fusion.kind == "glu":
         gate, up = x.tensor_split(2, -1)
-        return _activation(act, gate) * up
+        return activation(act, gate) * up
     if operands.act_input is None:
         return x
     if fusion.kind == "dbias":
-        return x * _derivative(act, operands.act_input.float())
+        return x * derivative(act, operands.act_input.float())
     gate, up = operands.act_input.float().tensor_split(2, -1)
-    return torch.cat([_derivative(act, gate) * x * up, x * _activation(act, gate)], -1)
+    return torch.cat([derivative(act, gate) * x * up, x * activation(act, gate)], -1)
 
 
-def _activation(act: str | None, x: Tensor) -> Tensor:
+def activation(act: str | None, x: Tensor) -> Tensor:
     if act is None:
         return x
     return x.masked_fill(x <= 0, 0) if act == "relu" else x * _gate(act, x)[0].sigmoid()
 
 
-def _derivative(act: str | None, x: Tensor) -> Tensor:
+def derivative(act: str | None, x: Tensor) -> Tensor:
     if act is None:
         return torch.ones_like(x)
     if act == "relu":

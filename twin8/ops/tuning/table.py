@@ -22,9 +22,26 @@ class Entry(NamedTuple):
     source: str
 
 
+class GemmEntry(NamedTuple):
+    mode: str
+    min_m: int
+    max_m: int
+    n: int
+    k: int
+    kernel: str
+    source: str
+
+
 class Table(NamedTuple):
     entries: tuple[Entry, ...]
     description: str
+    gemms: tuple[GemmEntry, ...] = ()
+
+    def kernels(self, mode: str, m: int, n: int, k: int) -> Iterator[str]:
+        """The names of those that apply to a product, the preferred one first."""
+        for entry in self.gemms:
+            if (entry.mode, entry.n, entry.k) == (mode, n, k) and entry.min_m <= m <= entry.max_m:
+                yield entry.kernel
 
     def configs(self, input_bytes: int, elements_per_unit: float) -> Iterator[TileConfig]:
         """Those that apply, the preferred one first."""

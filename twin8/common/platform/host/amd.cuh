@@ -23,16 +23,43 @@ int cvt_pk(float low, float high, u32 old, bool upper_half) {
   return upper_half ? (old & 0xFFFF) | pair << 16 : (old & 0xFFFF0000u) | pair;
 }
 
-inline float fnuz_value(u8 code, int mantissa_bits, int bias) {
-  return code == 0x80 ? __builtin_nanf("") : value_of_code(code, 7, mantissa_bits, bias);
+template <int kMantissaBits, int kBias>
+float fnuz_value(u8 code) {
+  return code == 0x80 ? __builtin_nanf("") : value_of_code(code, 7, kMantissaBits, kBias);
 }
 
-typedef float FloatPair __attribute__((vector_size(8)));
+constexpr auto fp8 = fnuz_value<3, 8>, bf8 = fnuz_value<2, 16>;
 
-template <int kMantissaBits, int kBias>
+typedef float FloatPair __attribute__((vector_size(8)));
+typedef float FloatQuad __attribute__((vector_size(16)));
+
+template <float (*kValueOf)(u8)>
 FloatPair cvt_pk_f32(u32 codes, bool upper_half) {
   const u32 pair = upper_half ? codes >> 16 : codes;
-  return FloatPair{fnuz_value(pair, kMantissaBits, kBias), fnuz_value(pair >> 8, kMantissaBits, kBias)};
+  return FloatPair{kValueOf(pair), kValueOf(pair >> 8)};
+}
+
+// A[i, k] is byte k % 8 of lane i + 16 (k / 8), and B[k, j] likewise.
+// D[i, j] is register i % 4 of lane j + 16 (i / 4).
+template <float (*kValueOfA)(u8), float (*kValueOfB)(u8)>
+FloatQuad mfma_16x16x32(u64 a, u64 b, FloatQuad sums, int, int, int) {
+  struct Held {
+    float a[8], b[8];
+  } own;
+  for (int byte = 0; byte < 8; ++byte) {
+    own.a[byte] = looked_up<kValueOfA>(a >> 8 * byte);
+    own.b[byte] = looked_up<kValueOfB>(b >> 8 * byte);
+  }
+  const Held* of_lane = from_every_lane(own);
+  for (int reg = 0; reg < 4; ++reg) {
+    const int i = machine->thread % kLanes / 16 * 4 + reg, j = machine->thread % 16;
+    float sum = sums[reg];
+    for (int k = 0; k < 32; ++k) {
+      sum += of_lane[i + 16 * (k / 8)].a[k % 8] * of_lane[j + 16 * (k / 8)].b[k % 8];
+    }
+    sums[reg] = sum;
+  }
+  return sums;
 }
 
 // Given a NaN it returns the least of the numbers, and so loses the NaN.
@@ -69,8 +96,13 @@ inline int ds_bpermute(u32 byte_address, int value) {
 #define __builtin_amdgcn_s_barrier() ::twin8::host::machine->barrier()
 #define __builtin_amdgcn_cvt_pk_fp8_f32 ::twin8::host::amd::cvt_pk<3, 8>
 #define __builtin_amdgcn_cvt_pk_bf8_f32 ::twin8::host::amd::cvt_pk<2, 16>
-#define __builtin_amdgcn_cvt_pk_f32_fp8 ::twin8::host::amd::cvt_pk_f32<3, 8>
-#define __builtin_amdgcn_cvt_pk_f32_bf8 ::twin8::host::amd::cvt_pk_f32<2, 16>
+#define __builtin_amdgcn_cvt_pk_f32_fp8 ::twin8::host::amd::cvt_pk_f32<::twin8::host::amd::fp8>
+#define __builtin_amdgcn_cvt_pk_f32_bf8 ::twin8::host::amd::cvt_pk_f32<::twin8::host::amd::bf8>
+#define TWIN8_MFMA(a, b) ::twin8::host::amd::mfma_16x16x32<::twin8::host::amd::a, ::twin8::host::amd::b>
+#define __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8 TWIN8_MFMA(fp8, fp8)
+#define __builtin_amdgcn_mfma_f32_16x16x32_fp8_bf8 TWIN8_MFMA(fp8, bf8)
+#define __builtin_amdgcn_mfma_f32_16x16x32_bf8_fp8 TWIN8_MFMA(bf8, fp8)
+#define __builtin_amdgcn_mfma_f32_16x16x32_bf8_bf8 TWIN8_MFMA(bf8, bf8)
 #define __builtin_amdgcn_fmed3f ::twin8::host::amd::med3
 #define __builtin_amdgcn_exp2f(x) ::twin8::host::flushed(__builtin_exp2f(x))
 #define __builtin_amdgcn_rcpf(x) ::twin8::host::flushed(1.0f / (x))

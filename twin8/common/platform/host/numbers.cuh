@@ -37,6 +37,18 @@ struct Half {
   }
 };
 
+// The value of each FP8 code, looked up: a matrix instruction needs hundreds.
+template <float (*kValueOf)(u8)>
+float looked_up(u8 code) {
+  static const struct Table {
+    float at[256];
+    Table() {
+      for (int each = 0; each < 256; ++each) at[each] = kValueOf(each);
+    }
+  } table;
+  return table.at[code];
+}
+
 inline u32 byte_of_pair(u32 low, u32 high, u32 index) {
   return (u64(high) << 32 | low) >> 8 * index & 0xFF;
 }

@@ -83,6 +83,33 @@ inline void st_evict_last(float* address, float value) { store(address, value); 
 inline float ex2_approx(float exponent) { return host::flushed(__builtin_exp2f(exponent)); }
 inline float rcp_approx(float divisor) { return host::flushed(1.0f / divisor); }
 
+template <int kMantissaBits>
+float ocp_value(u8 code) {
+  return cvt_f32_f16(kMantissaBits == 3 ? cvt_f16x2_e4m3x2(code) : cvt_f16x2_e5m2x2(code));
+}
+
+// Lane 4g + t has rows g and g + 8 of A and column g of B, at depths 4t to 4t + 3 and 16 further.
+// Of the sums it has those rows, in columns 2t and 2t + 1.
+template <int kMantissaOfA, int kMantissaOfB>
+void mma_m16n8k32(float (&upper)[2], float (&lower)[2], const u32 (&a)[4], const u32 (&b)[2]) {
+  struct Held {
+    float a[4][4], b[2][4];  // by register and byte
+  } own;
+  for (int i = 0; i < 16; ++i) {
+    own.a[i / 4][i % 4] = host::looked_up<ocp_value<kMantissaOfA>>(a[i / 4] >> 8 * (i % 4));
+    if (i < 8) own.b[i / 4][i % 4] = host::looked_up<ocp_value<kMantissaOfB>>(b[i / 4] >> 8 * (i % 4));
+  }
+  const Held* of_lane = host::from_every_lane(own);
+  for (int i = 0; i < 4; ++i) {
+    const int g = threadIdx.x % 32 / 4, is_lower = i / 2, col = threadIdx.x % 4 * 2 + i % 2;
+    float& sum = (is_lower ? lower : upper)[i % 2];
+    for (int k = 0; k < 32; ++k) {
+      const int t = k % 16 / 4, half = k / 16;
+      sum += of_lane[4 * g + t].a[2 * half + is_lower][k % 4] * of_lane[4 * col + t].b[half][k % 4];
+    }
+  }
+}
+
 inline float max_nan(float a, float b) {
   return a != a || b != b ? __uint_as_float(0x7FFFFFFF) : larger(a, b);
 }

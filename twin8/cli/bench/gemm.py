@@ -1,0 +1,119 @@
+"""The benchmark of `linear`."""
+
+import importlib
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from twin8.backends.devices import device_for
+from twin8.cli import products
+from twin8.cli.bench.peers import first_line
+from twin8.cli.bench.rows import Contenders, Row
+from twin8.cli.console import format_table, progress
+from twin8.cli.products import Product, Shape
+from twin8.cli.timing import cold_copies, time_in_turns
+from twin8.common.tensor import Fp8Tensor
+from twin8.ops.gemm.problem import MODES
+
+Tensor = torch.Tensor
+
+_CPU_SHAPE = Shape(64, 256, 512)
+_PEERS = ("_scaled_mm", "MSLK")
+_TILES = {"128x128": "hopper-128x128", "128x256": "hopper-128x256"}
+
+
+def measure(shapes: Sequence[Shape], where: torch.device, full: bool) -> tuple[dict[str, Any], str]:
+    """The results as data, and as text."""
+    if not shapes and where.type != "cuda":
+        shapes = [_CPU_SHAPE]
+    work = [(shape, mode) for mode in MODES for shape in shapes] or products.USUAL
+    notes: list[str] = []
+    rows = [_time(Product(*each, where), full, notes) for each in progress(work, "timing")]
+    return {"results": rows}, "\n".join([_describe(rows), *dict.fromkeys(notes)])
+
+
+def _time(product: Product, full: bool, notes: list[str]) -> Row:
+    where, requests = product.real.device, dict[str, str | None](twin8=None)
+    if (device := device_for(where)) and device.target.multiplies_fp8:
+        is_hopper = device.target.arch == "sm_90" and not device.target.emulated
+        requests["own"] = "hopper" if is_hopper else "portable"
+        if full and is_hopper:
+            requests |= {**_TILES, "portable": "portable"}
+    contenders: Contenders = {
+        name: (product.ours(kernel), product.inputs) for name, kernel in requests.items()
+    }
+    if where.type == "cuda" and product.mode != "block":
+        for name, peer in zip(_PEERS, (_scaled_mm, _mslk), strict=True):
+            try:
+                contenders[name] = (product.contender(peer(product.fast), name), product.inputs)
+            except Exception as error:  # other people's libraries fail in many ways
+                notes.append(f"{name} was left out: {first_line(error)}")
+    rows = product.shape.m
+    contenders["bf16"] = (lambda real: real[:rows] @ real[rows:].T, cold_copies(product.real))
+    times = time_in_turns(contenders, rounds=9 if where.type == "cuda" else 3)
+    return {
+        "shape": list(product.shape),
+        "mode": product.mode,
+        "kernels": {name: product.kernel_name(kernel) for name, kernel in requests.items()},
+        "us": {name: round(time, 3) for name, time in times.items()},
+    }
+
+
+def _scaled_mm(fast: bool) -> Callable[[Fp8Tensor, Fp8Tensor], Tensor]:
+    return lambda x, w: torch._scaled_mm(
+        x.data, w.data.T, x.scale, w.scale.view(1, -1), None, None, torch.bfloat16, fast
+    )
+
+
+def _mslk(fast: bool) -> Callable[[Fp8Tensor, Fp8Tensor], Tensor]:
+    importlib.import_module("mslk.gemm")
+    return lambda x, w: torch.ops.mslk.f8f8bf16_rowwise(
+        x.data, w.data, x.scale.view(-1), w.scale.view(-1), use_fast_accum=fast
+    )
+
+
+def _describe(rows: Sequence[Row]) -> str:
+    names = [*dict.fromkeys(name for row in rows for name in row["us"])]
+    ours = [name for name in ("twin8", "own") if name in names]
+    header = ("MxNxK", "mode", "kernel", "us", *names, *(f"{name} vs best" for name in ours))
+    cells = [
+        (
+            *(Shape(*row["shape"]), row["mode"], row["kernels"]["twin8"]),
+            f"{row['us']['twin8']:.1f}",
+            *(_teraflops(row, name) for name in names),
+            *(f"{ratio:.3f}" if (ratio := _against_peers(row, name)) else "-" for name in ours),
+        )
+        for row in rows
+    ]
+    return "\n".join(
+        [
+            format_table(header, cells, left=3),
+            "Results were checked first. Columns with a contender's name are in TFLOPS. 'own' is "
+            "twin8 without the vendor's library.",
+            "'vs best' is the speed ratio to the faster FP8 peer in the same mode.",
+            *(line for mode in MODES if (line := _mean(rows, mode))),
+        ]
+    )
+
+
+def _teraflops(row: Row, name: str) -> str:
+    if name not in row["us"]:
+        return "-"
+    rate = 2 * math.prod(row["shape"]) / row["us"][name] / 1e6
+    return f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def _against_peers(row: Row, name: str) -> float | None:
+    peers = [row["us"][peer] for peer in _PEERS if peer in row["us"]]
+    return min(peers) / row["us"][name] if peers and name in row["us"] else None
+
+
+def _mean(rows: Sequence[Row], mode: str) -> str | None:
+    large = (row for row in rows if row["mode"] == mode and tuple(row["shape"]) in products.LARGE)
+    ratios = [ratio for row in large if (ratio := _against_peers(row, "own"))]
+    if len(ratios) < len(products.LARGE):
+        return None
+    return f"Geometric mean of 'own vs best' at M = 16384, {mode}: {statistics.geometric_mean(ratios):.3f}"

@@ -1,0 +1,202 @@
+// The FP8 matrix product on Hopper. Blocks stay resident and work through the tiles: one group of
+// waves fetches (pipeline.cuh) and the others multiply.
+// Parameter: PRECISE, to sum each step apart.
+#include "pipeline.cuh"
+
+namespace twin8 {
+namespace sm90 {
+
+constexpr int kGroupRows = TILE_ROWS * kTeams / GROUPS;
+constexpr int kSlabsDown = kGroupRows / kSlabRows, kSlabsAcross = TILE_COLS / SLAB_COLS;
+constexpr int kSlabs = kSlabsDown * kSlabsAcross;
+static_assert(PRECISE ? !W_BLOCKS || kStepDepth % SLAB_COLS == 0 : !X_BLOCKS && !W_BLOCKS);
+
+// One group's sums for one tile.
+class GroupSums {
+ public:
+  // `wave` counts those that multiply.
+  TWIN8_DEVICE GroupSums(const Product& p, const Work& work, int wave)
+      : p_(p), work_(work), wave_(wave), top_(wave % kTeamWaves / kGroupWaves * kGroupRows) {}
+
+  // Leaves the sums in the matrix unit throughout. `on_last_start` is called once the last product
+  // is on its way.
+  template <class Call>
+  TWIN8_DEVICE void multiply_fast(Cursor& cursor, Call on_last_start) {
+    u32 previous = 0;
+    for (int step = 0; step < work_.steps; ++step, cursor.step()) {
+      memory().stage_full[cursor.stage].wait(cursor.lap);
+      open_batch();
+      TWIN8_UNROLL
+      for (int s = 0; s < kSlabs; ++s) start(slabs_[s], s, cursor.stage, step > 0);
+      close_batch();
+      await_batches<1>();
+      if (step > 0) release(previous);
+      previous = cursor.stage;
+    }
+    on_last_start();
+    await_batches<0>();
+    release(previous);
+    TWIN8_UNROLL
+    for (Slab& slab : slabs_) slab.settle();
+  }
+
+  // While this group adds a step's sums to its own, the other has the matrix unit.
+  template <class Call>
+  TWIN8_DEVICE void multiply_precisely(Cursor& cursor, Call on_last_start) {
+    StepScales<2 * kSlabsDown, kSlabsAcross> scales(
+        p_, work_, [&](int r) { return work_.row + wave_top(r / 2) + Slab::own_line(r % 2); },
+        [&](int across) { return work_.col + across * SLAB_COLS; });
+    TWIN8_UNROLL
+    for (Slab& slab : slabs_) slab = {};
+    Slab of_step;
+    for (int step = 0; step < work_.steps; ++step, cursor.step()) {
+      scales.advance(work_, step);
+      memory().stage_full[cursor.stage].wait(cursor.lap);
+      TWIN8_UNROLL
+      for (int s = 0; s < kSlabs; ++s) {
+        open_batch();
+        start(of_step, s, cursor.stage, false);
+        close_batch();
+        await_batches<0>();
+        of_step.settle();
+        if (s == kSlabs - 1) release(cursor.stage);
+        TWIN8_UNROLL
+        for (int i = 0; i < 4 * Slab::kRuns; ++i) {
+          const int run = i / 4, line = i / 2 % 2, c = i % 2;
+          scales.add(slabs_[s].at[run][line][c], of_step.at[run][line][c],
+                     s / kSlabsAcross * 2 + line, s % kSlabsAcross);
+        }
+      }
+    }
+    on_last_start();
+  }
+
+  // Straight from registers, to a result of any shape and dtype.
+  TWIN8_DEVICE void write(const TileTerms& terms) const {
+    TWIN8_UNROLL
+    for (int i = 0; i < kSlabs * 2; ++i) {
+      const int s = i / 2, line = i % 2, row = wave_top(s / kSlabsAcross) + Slab::own_line(line);
+      TWIN8_UNROLL
+      for (int run = 0; run < Slab::kRuns; ++run) {
+        const int col = s % kSlabsAcross * SLAB_COLS + Slab::own_run(run);
+        write_sums<2>(p_, work_.split, work_.row + row, work_.col + col, slabs_[s].at[run][line],
+                      terms.row_scales[row], &terms.columns[col]);
+      }
+    }
+  }
+
+#if STAGED_OUTPUT
+  // Each wave sends its own rows, so that none waits for another.
+  TWIN8_DEVICE void write_staged(const TileTerms& terms, const TensorMap& out, u32& boxes_sent) const {
+    constexpr int kBoxRuns = kBoxBytes / 16, kBoxesAcross = TILE_COLS / 8 / kBoxRuns;
+    TWIN8_UNROLL
+    for (int i = 0; i < kSlabsDown * kBoxesAcross; ++i) {
+      const int down = i / kBoxesAcross, first_run = i % kBoxesAcross * kBoxRuns;
+      u32 pairs[kBoxRuns / 2][4];
+      TWIN8_UNROLL
+      for (int j = 0; j < 2 * kBoxRuns; ++j) {
+        pairs[j / 4][j % 4] = finished_pair(terms, down, first_run + j / 2, j % 2);
+      }
+      auto& box = memory().boxes[wave_].rows[boxes_sent++ % 2];
+      if (lane() == 0) await_stored_boxes<1>();
+      wave_barrier();
+      TWIN8_UNROLL
+      for (int j = 0; j < kBoxRuns / 2; ++j) {
+        const int row = lane() % kWaveRows, piece = 2 * j + lane() / kWaveRows;
+        store_matrices(&box[row][16 * (piece ^ row % 8)], pairs[j]);
+      }
+      publish_to_copy_engine();
+      wave_barrier();
+      if (lane() == 0) out.store(box, work_.row + wave_top(down), work_.col + 8 * first_run);
+    }
+  }
+
+ private:
+  TWIN8_DEVICE u32 finished_pair(const TileTerms& terms, int down, int run, int line) const {
+    const float* sums = slabs_[down * kSlabsAcross + run / Slab::kRuns].at[run % Slab::kRuns][line];
+    const float of_row = terms.row_scales[wave_top(down) + Slab::own_line(line)];
+    const ColumnTerms* columns = &terms.columns[Slab::own_run(run)];
+    return OUTPUT::pair(finished(sums[0], of_row, columns[0]), finished(sums[1], of_row, columns[1]));
+  }
+#endif
+
+ private:
+  // Within the tile, this wave's first row of a slab.
+  TWIN8_DEVICE int wave_top(int down) const {
+    return top_ + down * kSlabRows + wave_ % kGroupWaves * kWaveRows;
+  }
+
+  TWIN8_DEVICE void start(Slab& sums, int slab, u32 stage, bool keeps) const {
+    const Stage& operands = memory().stages[stage];
+    sums.start_adding(operand_at(operands.x[top_ + slab / kSlabsAcross * kSlabRows]),
+                      operand_at(operands.w[slab % kSlabsAcross * SLAB_COLS]), keeps);
+  }
+
+  // Every block of the cluster writes to this block's stages.
+  TWIN8_DEVICE static void release(u32 stage) {
+    Barrier& free = memory().stage_free[stage];
+    if (lane() < kCluster) kCluster == 1 ? free.arrive() : free.arrive_in(lane());
+  }
+
+  const Product& p_;
+  const Work& work_;
+  int wave_, top_;
+  Slab slabs_[kSlabs];
+};
+
+TWIN8_DEVICE void multiply(const Product& p, [[maybe_unused]] const TensorMap& out, int wave) {
+  const int team = wave / kTeamWaves;
+  Cursor cursor;
+  [[maybe_unused]] u32 boxes_sent = 0;
+  for_each_tile(p, [&](const Work& work, u32 count) {
+    if (count % kTeams != team) return cursor.skip(work.steps);
+    const u32 parity = count / kTeams % 2;
+    // One team's epilogue runs under the other's products. The first team has the first turn.
+    if constexpr (PINGPONG) memory().turn[team].wait(parity ^ (team == 0));
+    const auto pass_turn = [&] {
+      if (PINGPONG && lane() == 0) memory().turn[(team + 1) % kTeams].arrive();
+    };
+    GroupSums sums(p, work, wave);
+    PRECISE ? sums.multiply_precisely(cursor, pass_turn) : sums.multiply_fast(cursor, pass_turn);
+
+    if constexpr (!PARTIAL) memory().terms_full[team].wait(parity);
+#if STAGED_OUTPUT
+    sums.write_staged(memory().terms[team], out, boxes_sent);
+#else
+    sums.write(memory().terms[team]);
+#endif
+    if constexpr (!PARTIAL) memory().terms_free[team].arrive();
+  });
+  if (STAGED_OUTPUT && lane() == 0) await_stored_boxes<0>();
+}
+
+}  // namespace sm90
+
+TWIN8_KERNEL((1 + GROUPS) * sm90::kGroupWaves * kWave)
+gemm_hopper(const __grid_constant__ sm90::TensorMap x, const __grid_constant__ sm90::TensorMap w,
+            const __grid_constant__ sm90::TensorMap out, const __grid_constant__ Product p) {
+  using namespace sm90;
+  // An equal share is 168 registers a thread, and the sums alone may need more.
+  constexpr bool kNeedsRegisters = GROUPS == 2 && (kSlabs + PRECISE) * SLAB_COLS / 2 > 96;
+  const int wave = wave_index();
+  if (thread_index() == 0) {
+    x.prefetch();
+    w.prefetch();
+    memory().set_up_barriers();
+  }
+  if constexpr (kCluster > 1) publish_barriers_to_cluster();
+  block_barrier();
+  await_earlier_kernels();
+  start_next_kernel();
+
+  if (wave < kGroupWaves) {
+    if constexpr (kNeedsRegisters) give_up_registers_beyond<40>();
+    if (wave == 0 && lane() == 0) fetch_operands(p, x, w);
+    if (wave == 1 && !PARTIAL) fetch_terms(p);
+  } else {
+    if constexpr (kNeedsRegisters) take_registers_up_to<232>();
+    multiply(p, out, wave - kGroupWaves);
+  }
+}
+
+}  // namespace twin8

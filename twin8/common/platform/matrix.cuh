@@ -1,0 +1,81 @@
+// A wave's matrix instruction, in one form for both vendors: a square of sums from kSide rows of x
+// and of w. It needs sm_89, gfx942 or later.
+//
+// A lane holds one piece of each of its kLines rows, of x and of w alike. The instructions would
+// order a row's bytes otherwise, but a sum does not care as long as both operands agree.
+// Of the sums it holds kLines runs of kRun columns, in each of those rows.
+#pragma once
+
+#include "platform.cuh"
+
+namespace twin8::matrix {
+
+constexpr int kSide = 16, kDepth = 64;
+constexpr int kLines = 64 / kWave, kRun = kSide / kLines / 4;
+
+using Piece = Words<4>;
+
+struct Operand {
+  Piece of_line[kLines];
+};
+
+struct Sums {
+  float at[kLines][kLines][kRun];  // line, run, column
+};
+
+#if defined(TWIN8_AMD)
+
+TWIN8_DEVICE int own_line(int) { return thread_index() % kSide; }
+TWIN8_DEVICE int own_piece() { return thread_index() % kWave / kSide; }
+
+typedef float Floats4 __attribute__((vector_size(16)));
+
+template <int kMantissaOfA, int kMantissaOfB>
+TWIN8_DEVICE Floats4 mfma_16x16x32(i64 a, i64 b, Floats4 c) {
+  if constexpr (kMantissaOfA == 3 && kMantissaOfB == 3) {
+    return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a, b, c, 0, 0, 0);
+  } else if constexpr (kMantissaOfA == 3) {
+    return __builtin_amdgcn_mfma_f32_16x16x32_fp8_bf8(a, b, c, 0, 0, 0);
+  } else if constexpr (kMantissaOfB == 3) {
+    return __builtin_amdgcn_mfma_f32_16x16x32_bf8_fp8(a, b, c, 0, 0, 0);
+  } else {
+    return __builtin_amdgcn_mfma_f32_16x16x32_bf8_bf8(a, b, c, 0, 0, 0);
+  }
+}
+
+// A lane gets four rows of A in one column of B. With w as A, those are neighbours in the result.
+template <int kMantissaOfX, int kMantissaOfW>
+TWIN8_DEVICE void add_fp8(Sums& sums, const Operand& x, const Operand& w) {
+  const auto half = [](const Operand& operand, int first) {
+    return i64(u64(operand.of_line[0].word[first + 1]) << 32 | operand.of_line[0].word[first]);
+  };
+  Floats4 c = __builtin_bit_cast(Floats4, sums);
+  c = mfma_16x16x32<kMantissaOfW, kMantissaOfX>(half(w, 0), half(x, 0), c);
+  c = mfma_16x16x32<kMantissaOfW, kMantissaOfX>(half(w, 2), half(x, 2), c);
+  sums = __builtin_bit_cast(Sums, c);
+}
+
+#else
+
+TWIN8_DEVICE int own_line(int line) { return thread_index() % kWave / 4 + 8 * line; }
+TWIN8_DEVICE int own_piece() { return thread_index() % 4; }
+
+template <int kMantissaOfX, int kMantissaOfW>
+TWIN8_DEVICE void add_fp8(Sums& sums, const Operand& x, const Operand& w) {
+  const u32 *upper = x.of_line[0].word, *lower = x.of_line[1].word;
+  TWIN8_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const int run = i % 2, first = i / 2 * 2;
+    const u32* b = w.of_line[run].word;
+    ptx::mma_m16n8k32<kMantissaOfX, kMantissaOfW>(
+        sums.at[0][run], sums.at[1][run],
+        {upper[first], lower[first], upper[first + 1], lower[first + 1]}, {b[first], b[first + 1]});
+  }
+}
+
+#endif
+
+// The first column of one of this lane's runs.
+TWIN8_DEVICE int own_run(int run) { return run * kSide / kLines + own_piece() * kRun; }
+
+}  // namespace twin8::matrix

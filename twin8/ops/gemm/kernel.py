@@ -1,0 +1,97 @@
+"""The kernels that can run a product, and the names by which users and tuning files call them."""
+
+import re
+from typing import Any, NamedTuple
+
+_TILES = {
+    "hopper": (
+        *((128, cols, False) for cols in (256, 192, 128, 64, 32)),
+        *((128, cols, True) for cols in (192, 128)),
+        *((64, cols, False) for cols in (128, 64, 32)),
+    ),
+    "portable": ((128, 128, False), (64, 64, False), (16, 128, False)),
+    "vendor": (),
+    "dequantize": (),
+    "reference": (),
+}
+CLUSTERS = ((1, 1), (2, 1), (1, 2), (1, 4))
+MOST_SPLITS = 64
+
+
+class Kernel(NamedTuple):
+    family: str
+    rows: int = 0  # of a tile
+    cols: int = 0
+    pingpong: bool = False
+    cluster: tuple[int, int] = (1, 1)  # tiles down and across that share their loads
+    splits: int = 1  # of the depth
+    panel: int = 8  # tiles that blocks go across before they move down
+
+    def __str__(self) -> str:
+        if not self.rows:
+            return self.family
+        words = [self.family, f"{self.rows}x{self.cols}"]
+        if self.family == "hopper":
+            words.append("pingpong" if self.pingpong else "cooperative")
+            words.append("cluster{}x{}".format(*self.cluster))
+        return "-".join([*words, f"split{self.splits}", f"panel{self.panel}"])
+
+
+def tiles_of(family: str) -> list[Kernel]:
+    return [Kernel(family, *tile) for tile in _TILES[family]] or [Kernel(family)]
+
+
+class Request(NamedTuple):
+    """A name, which may leave out any word but the first: the fields of Kernel that it gives."""
+
+    fields: tuple[tuple[str, Any], ...]
+
+    def admits(self, kernel: Kernel) -> bool:
+        """Whether it has the family, the tile and the schedule. The rest can be `applied`."""
+        return self.applied(kernel)[:4] == kernel[:4]
+
+    def applied(self, kernel: Kernel) -> Kernel:
+        return kernel._replace(**dict(self.fields))
+
+
+def parse(name: str) -> Request:
+    family, *words = name.split("-")
+    if family not in _TILES:
+        families = ", ".join(f'"{each}"' for each in _TILES)
+        raise ValueError(f"kernel must start with one of {families}; got {name[:80]!r}")
+    fields: dict[str, Any] = {"family": family}
+    for word in words:
+        given = _fields_of(word, family)
+        if not given or given.keys() & fields.keys():
+            example = tiles_of(family)[0]
+            raise ValueError(f'kernel has no use for {word[:80]!r}; a whole name is "{example}"')
+        fields |= given
+    request = Request(tuple(fields.items()))
+    matching = [request.applied(each) for each in tiles_of(family) if request.admits(each)]
+    if not matching:
+        tiles = ", ".join(f"{k.rows}x{k.cols}{'-pingpong' * k.pingpong}" for k in tiles_of(family))
+        raise ValueError(f"kernel {name!r} does not exist; {family} has {tiles}")
+    _, _, _, _, cluster, splits, panel = matching[0]
+    if cluster not in CLUSTERS or not 1 <= splits <= MOST_SPLITS or panel < 1:
+        clusters = ", ".join("{}x{}".format(*each) for each in CLUSTERS)
+        raise ValueError(
+            f"kernel {name!r} does not exist: a cluster is one of {clusters}, a split is 1 to "
+            f"{MOST_SPLITS}, and a panel is at least 1"
+        )
+    return request
+
+
+def _fields_of(word: str, family: str) -> dict[str, Any]:
+    form = re.sub(r"[0-9]{1,6}", "#", word)
+    numbers = tuple(map(int, re.findall(r"[0-9]{1,6}", word)))
+    if not _TILES[family] or "#" in word:
+        return {}
+    if form == "#x#":
+        return {"rows": numbers[0], "cols": numbers[1]}
+    if form in ("split#", "panel#"):
+        return {"splits" if form == "split#" else "panel": numbers[0]}
+    if family == "hopper" and form == "cluster#x#":
+        return {"cluster": numbers}
+    if family == "hopper" and form in ("pingpong", "cooperative"):
+        return {"pingpong": form == "pingpong"}
+    return {}

@@ -1,0 +1,125 @@
+"""The op behind `linear`, on FP8 tensors that have been checked."""
+
+import functools
+import warnings
+
+import torch
+
+from twin8.backends.devices import device_of
+from twin8.backends.launcher import Device
+from twin8.common.target import Target
+from twin8.common.tensor import Block
+from twin8.ops import conformance, tuning
+from twin8.ops.gemm import launch
+from twin8.ops.gemm.kernel import Kernel, parse
+from twin8.ops.gemm.plan import ranked
+from twin8.ops.gemm.problem import GemmProblem, Options, Tensors, problem_of, readable
+from twin8.ops.gemm.vendor import VendorError
+from twin8.ops.memo import Memo
+from twin8.ops.reference import linear as reference
+from twin8.ops.registry import define_op
+from twin8.ops.views import layout_key
+
+Tensor = torch.Tensor
+
+_REFERENCE = Kernel("reference")
+
+# By layout. Each says too whether its operands must first be made readable.
+_prepared: Memo[tuple[launch.PreparedGemm, bool]] = Memo()
+_refused_by_vendor: Memo[bool] = Memo()
+
+
+def kernel_for(tensors: Tensors, options: Options, request: str | None) -> Kernel:
+    device = device_of(tensors.x)
+    if device is None or _is_empty(tensors):
+        _check_reference_may_run(device, request)
+        return _REFERENCE
+    problem = problem_of(readable(tensors, options, device.target), options)
+    return _chosen(problem, device.target, request)
+
+
+def _run(
+    x: Tensor,
+    x_scale: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None,
+    x_block: Block,
+    w_block: Block,
+    act: str | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+    request: str | None,
+) -> Tensor:
+    tensors, device = Tensors(x, x_scale, w, w_scale, bias), device_of(x)
+    options = Options(tuple(x_block), tuple(w_block), act, out_dtype, fast_accum)
+    key = (device, options, request, *[t is None or layout_key(t) for t in tensors])
+    if known := _prepared.get(key):
+        gemm, copies = known
+        return gemm(readable(tensors, options, device.target) if copies else tensors)  # type: ignore[union-attr]
+    if device is None or _is_empty(tensors):
+        _check_reference_may_run(device, request)
+        return reference.linear(tensors, options)
+    return _first_call(device, key, tensors, options, request)
+
+
+def _first_call(
+    device: Device, key: object, given: Tensors, options: Options, request: str | None
+) -> Tensor:
+    target, tensors = device.target, readable(given, options, device.target)
+    problem = problem_of(tensors, options)
+    kernel = _chosen(problem, target, request)
+    if kernel.family == "dequantize" and request is None:
+        _say_once(
+            f"{target.card} has no FP8 matrix units, so twin8.linear dequantizes its operands"
+        )
+    gemm = launch.prepare(device, problem, kernel, (*given.x.shape[:-1], problem.w.rows))
+    case = conformance.GemmCase.like(problem, kernel)
+    try:
+        checked, out = conformance.passes_first_use(device, given.x.device, case), gemm(tensors)
+    except VendorError as error:
+        if request is not None:
+            raise
+        _say_once(f"{error}. twin8.linear uses its own kernel for it")
+        _refused_by_vendor.remember((target, problem), True)
+        return _first_call(device, key, given, options, request)
+    if checked:
+        _prepared.remember(
+            key, (gemm, any(a is not b for a, b in zip(given, tensors, strict=True)))
+        )
+    return out
+
+
+def _chosen(problem: GemmProblem, target: Target, request: str | None) -> Kernel:
+    wanted = None if request is None else parse(request)
+    refused = not wanted and (target, problem) in _refused_by_vendor
+    kernels = ranked(problem, target, tuning.table_for(target), wanted)
+    return next(kernel for kernel in kernels if not (refused and kernel.family == "vendor"))
+
+
+def _is_empty(tensors: Tensors) -> bool:
+    """There is then nothing to launch."""
+    return not (tensors.x.numel() and tensors.w.numel())
+
+
+def _check_reference_may_run(device: Device | None, request: str | None) -> None:
+    if request is not None and not parse(request).admits(_REFERENCE) and device is None:
+        raise ValueError(
+            f"kernel {request!r} needs tensors on a GPU, with its kernels on; these run the "
+            "reference. Leave `kernel` out, or use twin8.emulate()."
+        )
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    warnings.warn(f"{message}.", stacklevel=1)
+
+
+fp8_linear = define_op(
+    "linear(Tensor x, Tensor x_scale, Tensor w, Tensor w_scale, Tensor? bias, int[] x_block, "
+    "int[] w_block, str? act, ScalarType out_dtype, bool fast_accum, str? kernel) -> Tensor",
+    _run,
+    lambda x, x_scale, w, w_scale, bias, x_block, w_block, act, out_dtype, *_: x.new_empty(
+        (*x.shape[:-1], w.shape[0]), dtype=out_dtype
+    ),
+)

@@ -1,0 +1,74 @@
+"""Which kernel a product gets: by a request, else the tables, else an estimate of its time."""
+
+from collections.abc import Iterator
+
+from twin8.common.target import Target
+from twin8.ops.gemm import estimate, steps, vendor
+from twin8.ops.gemm.kernel import Kernel, Request, parse
+from twin8.ops.gemm.problem import GemmProblem
+from twin8.ops.tuning import Table
+
+
+def plan(
+    problem: GemmProblem, target: Target, table: Table, request: Request | None = None
+) -> Kernel:
+    return next(ranked(problem, target, table, request))
+
+
+def ranked(
+    problem: GemmProblem, target: Target, table: Table, request: Request | None = None
+) -> Iterator[Kernel]:
+    """The kernels that can run it, best first. If the request leaves none, that is an error."""
+    reason, found = None, False
+    for kernel in _offered(problem, target, table, request):
+        if why_not := fault(kernel, problem, target):
+            reason = reason or f'kernel "{kernel}" cannot run this product: {why_not}'
+        else:
+            found = True
+            yield kernel._replace(splits=steps.cut(problem, kernel).splits)
+    if not found:
+        raise ValueError(f"{reason}. Leave `kernel` out to have one chosen.")
+
+
+def fault(kernel: Kernel, problem: GemmProblem, target: Target) -> str | None:
+    if kernel.family == "reference":
+        return "the reference runs only CPU tensors, or under TWIN8_KERNELS=0"
+    if kernel.family == "dequantize":
+        return None
+    if not target.multiplies_fp8:
+        return f"{target.arch} has no FP8 matrix units"
+    if target.emulated and kernel.family != "portable":
+        return "the emulator runs only the portable kernel"
+    if kernel.family == "vendor":
+        return vendor.fault(problem)
+    if kernel.family == "hopper" and target.arch != "sm_90":
+        return f"it needs sm_90, and this is {target.arch}"
+    if kernel.pingpong and kernel.cols > 128 and problem.mode != "fast":
+        return "its sums fill the registers, so it needs fast_accum=True and no block scales"
+    return None
+
+
+def _offered(
+    problem: GemmProblem, target: Target, table: Table, request: Request | None
+) -> Iterator[Kernel]:
+    shape = problem.x.rows, problem.w.rows, problem.depth
+    for name in table.kernels(problem.mode, *shape):
+        for kernel in _completed(parse(name), problem, target):
+            if not request or request.admits(kernel):
+                yield request.applied(kernel) if request else kernel
+    for wanted in [request] if request else map(parse, _families(target)):
+        yield from _completed(wanted, problem, target)
+
+
+def _families(target: Target) -> tuple[str, ...]:
+    """In the order of preference, where nothing has been measured."""
+    if not target.multiplies_fp8:
+        return ("dequantize",)
+    return ("hopper", "portable") if target.arch == "sm_90" else ("vendor", "portable")
+
+
+def _completed(request: Request, problem: GemmProblem, target: Target) -> list[Kernel]:
+    """With what the request leaves open filled in, the most promising first."""
+    variants = estimate.variants(dict(request.fields)["family"], problem, target)
+    kernels = dict.fromkeys(request.applied(each) for each in variants if request.admits(each))
+    return sorted(kernels, key=lambda kernel: estimate.cycles(kernel, problem, target))

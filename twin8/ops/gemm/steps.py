@@ -1,0 +1,151 @@
+"""Each kernel of a product as a launch: its parameters, its grid and its shared memory."""
+
+from typing import NamedTuple
+
+import torch
+
+from twin8.backends.arguments import Param
+from twin8.backends.interface import Defines, KernelSpec
+from twin8.backends.launcher import Launch
+from twin8.common.formats import INPUT_KERNEL_NAMES
+from twin8.common.target import Target
+from twin8.common.tensor import ceil_div
+from twin8.ops.cast_problem import ACTIVATIONS
+from twin8.ops.gemm.kernel import Kernel
+from twin8.ops.gemm.problem import STEP_DEPTH, GemmProblem, Operand
+
+_PRODUCT = Param("7Q9q6i3I4x", 8)  # `Product` in product.cuh
+_TENSOR_MAP = Param("128s", 64)
+_BIAS_DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)
+_E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+
+_PORTABLE_WAVES = 8
+_FINISH_THREADS, _FINISH_RUN = 256, 4
+
+_HOPPER_SHARED_BYTES = 227 * 1024
+_GROUP_ROWS, _GROUP_THREADS = 64, 128
+OUTPUT_BOX_ROWS = 16
+
+
+class Cut(NamedTuple):
+    """How a kernel divides a problem."""
+
+    down: int  # tiles, or clusters of them
+    across: int
+    splits: int
+    steps_a_split: int
+
+    @property
+    def count(self) -> int:
+        return self.down * self.across * self.splits
+
+
+def cut(problem: GemmProblem, kernel: Kernel) -> Cut:
+    """No split is empty, so there may be fewer than the kernel asks for."""
+    if not kernel.rows:
+        return Cut(1, 1, 1, problem.steps)
+    steps_a_split = ceil_div(problem.steps, kernel.splits)
+    return Cut(
+        ceil_div(problem.x.rows, kernel.rows * kernel.cluster[0]),
+        ceil_div(problem.w.rows, kernel.cols * kernel.cluster[1]),
+        ceil_div(problem.steps, steps_a_split),
+        steps_a_split,
+    )
+
+
+def portable_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
+    defines = (*_tile_defines(problem, kernel), ("WAVES", _PORTABLE_WAVES))
+    spec = KernelSpec("gemm", "gemm.cu", defines, 0, (_PRODUCT,), _PORTABLE_WAVES * target.wave)
+    return Launch(spec, cut(problem, kernel).count, _values(problem, kernel))
+
+
+def finish_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
+    defines = (*_epilogue(problem, partial=False), ("WAVES", _FINISH_THREADS // target.wave))
+    spec = KernelSpec("gemm_finish", "gemm_finish.cu", defines, 0, (_PRODUCT,), _FINISH_THREADS)
+    runs = problem.x.rows * ceil_div(problem.w.rows, _FINISH_RUN)
+    return Launch(spec, ceil_div(runs, _FINISH_THREADS), _values(problem, kernel))
+
+
+def hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
+    groups, cluster = kernel.rows // _GROUP_ROWS, kernel.cluster[0] * kernel.cluster[1]
+    staged = stages_output(problem, kernel)
+    stages, shared_bytes = _hopper_memory(kernel, groups, staged)
+    defines = (
+        *_tile_defines(problem, kernel),
+        ("GROUPS", groups),
+        ("PINGPONG", int(kernel.pingpong)),
+        ("PRECISE", int(problem.mode != "fast")),
+        ("SLAB_COLS", slab_cols(problem, kernel)),
+        ("CLUSTER_ROWS", kernel.cluster[0]),
+        ("CLUSTER_COLS", kernel.cluster[1]),
+        ("STAGES", stages),
+        ("STAGED_OUTPUT", int(staged)),
+        ("SHARED_BYTES", shared_bytes),
+        ("BLOCKS_A_UNIT", 1),
+    )
+    params, threads = (*[_TENSOR_MAP] * 3, _PRODUCT), (1 + groups) * _GROUP_THREADS
+    spec = KernelSpec(
+        "gemm_hopper", "sm90/gemm_hopper.cu", defines, 0, params, threads, shared_bytes, cluster
+    )
+    clusters = min(cut(problem, kernel).count, target.units // cluster)
+    return Launch(spec, clusters * cluster, _values(problem, kernel))
+
+
+def slab_cols(problem: GemmProblem, kernel: Kernel) -> int:
+    """The width of one wgmma. A precise product needs registers for a step's sums too."""
+    if problem.mode == "fast" or kernel.cols <= STEP_DEPTH:
+        return kernel.cols
+    if kernel.cols % STEP_DEPTH == 0:
+        return STEP_DEPTH
+    return 64 if problem.w.has_blocks else kernel.cols  # a slab lies within one block
+
+
+def stages_output(problem: GemmProblem, kernel: Kernel) -> bool:
+    """Whether results leave through the copy engine, which needs aligned rows of 16-bit numbers."""
+    suits = problem.out_dtype.itemsize == 2 and problem.w.rows % 8 == 0
+    return suits and kernel.cols % 64 == 0 and cut(problem, kernel).splits == 1
+
+
+def _hopper_memory(kernel: Kernel, groups: int, staged: bool) -> tuple[int, int]:
+    """The most stages that fit, and then the size of `Shared` in pipeline.cuh."""
+    teams = groups if kernel.pingpong else 1
+    boxes = staged * groups * 4 * 2 * OUTPUT_BOX_ROWS * STEP_DEPTH
+    terms_and_barriers = teams * (8 * kernel.cols + 4 * kernel.rows) + 512
+    rest = boxes + ceil_div(terms_and_barriers, 1024) * 1024
+    stage = (kernel.rows + kernel.cols) * STEP_DEPTH
+    stages = (_HOPPER_SHARED_BYTES - rest) // stage
+    return stages, rest + stages * stage
+
+
+def _tile_defines(problem: GemmProblem, kernel: Kernel) -> Defines:
+    return (
+        *_epilogue(problem, partial=cut(problem, kernel).splits > 1),
+        ("X_MANTISSA", 3 if problem.x.dtype in _E4M3 else 2),
+        ("W_MANTISSA", 3 if problem.w.dtype in _E4M3 else 2),
+        ("TILE_ROWS", kernel.rows),
+        ("TILE_COLS", kernel.cols),
+    )
+
+
+def _epilogue(problem: GemmProblem, partial: bool) -> Defines:
+    return (
+        ("X_BLOCKS", int(problem.x.has_blocks)),
+        ("W_BLOCKS", int(problem.w.has_blocks)),
+        ("ACTIVATION", ACTIVATIONS[None if partial else problem.act]),
+        ("OUTPUT", INPUT_KERNEL_NAMES[torch.float32 if partial else problem.out_dtype]),
+        ("PARTIAL", int(partial)),
+    )
+
+
+def _values(problem: GemmProblem, kernel: Kernel) -> tuple[int, ...]:
+    x, w, (down, across, splits, steps_a_split) = problem.x, problem.w, cut(problem, kernel)
+    panel = min(ceil_div(kernel.panel, kernel.cluster[1]), across)
+    return (
+        *(x.pitch, w.pitch, problem.bias_stride, *_scale_grid(x), *_scale_grid(w)),
+        *(x.rows, w.rows, problem.depth, _BIAS_DTYPES.index(problem.bias_dtype)),
+        *(splits, steps_a_split, down, across, panel),
+    )
+
+
+def _scale_grid(operand: Operand) -> tuple[int, int, int]:
+    return *operand.scale_strides, operand.block[0].bit_length() - 1 if operand.block else 0

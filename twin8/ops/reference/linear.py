@@ -1,0 +1,30 @@
+"""The definition of a matrix product."""
+
+import torch
+
+from twin8.common.tensor import Block, matrix_shape
+from twin8.ops.gemm.problem import Options, Tensors, has_blocks
+from twin8.ops.reference.cast import dequantize
+from twin8.ops.reference.fusion import activation
+
+Tensor = torch.Tensor
+
+
+@torch.no_grad()
+def linear(tensors: Tensors, options: Options) -> Tensor:
+    x, x_scale, w, w_scale, bias = tensors
+    x_terms, of_row = _split(x, x_scale, options.x_block)
+    w_terms, of_column = _split(w, w_scale, options.w_block)
+    sums = x_terms.new_empty(len(x_terms), len(w_terms))
+    torch.mm(x_terms, w_terms.T, out=sums)  # autocast leaves alone what has `out`
+    real = sums * of_row * of_column.T
+    real = activation(options.act, real if bias is None else real + bias.float())
+    return real.to(options.out_dtype).view(*x.shape[:-1], len(w))
+
+
+def _split(data: Tensor, scale: Tensor, block: Block) -> tuple[Tensor, Tensor]:
+    """An fp32 matrix, and a column of the scales that can wait until after the sum."""
+    shape = matrix_shape(data.shape)
+    if has_blocks(block):
+        return dequantize(data, scale, block, torch.float32).view(shape), scale.new_ones(1, 1)
+    return data.float().reshape(shape), scale.reshape(scale.numel(), 1)
