@@ -16,7 +16,7 @@ Contender = Callable[[torch.Tensor], object]
 
 _CPU_CACHE_BYTES = 32 * 2**20
 _MOST_COPIES = 256
-_LEAST_BYTES_A_GRAPH = 2**31  # about a millisecond, which hides the graph's own launch
+_BYTES_A_TURN = 2**31  # about a millisecond, which hides the graph's own launch
 
 
 def cold_copies(x: torch.Tensor) -> list[torch.Tensor]:
@@ -31,11 +31,16 @@ def cold_copies(x: torch.Tensor) -> list[torch.Tensor]:
 
 
 def time_in_turns(
-    contenders: Mapping[Key, tuple[Contender, list[torch.Tensor]]], rounds: int
+    contenders: Mapping[Key, tuple[Contender, list[torch.Tensor]]],
+    rounds: int,
+    bytes_a_turn: int = _BYTES_A_TURN,
 ) -> dict[Key, float]:
-    """The median microseconds a call of each contender, over its inputs."""
+    """The median microseconds a call of each contender, over its inputs.
+
+    On a GPU a turn goes through at least all the inputs, and at least that many bytes of them.
+    """
     on_gpu = next(iter(contenders.values()))[1][0].is_cuda
-    make_timer = _GraphTimers().capture if on_gpu else _cpu_timer
+    make_timer = _GraphTimers(bytes_a_turn).capture if on_gpu else _cpu_timer
     timers = {key: make_timer(*contender) for key, contender in contenders.items()}
     samples: dict[Key, list[float]] = {key: [] for key in timers}
     for turn in range(rounds):
@@ -66,13 +71,14 @@ def _cpu_timer(contender: Contender, inputs: list[torch.Tensor]) -> Callable[[],
 class _GraphTimers:
     """Graph replays leave the host out of the time. They never overlap, so they share memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, least_bytes: int) -> None:
+        self._least_bytes = least_bytes
         # Earlier graphs' pools stay reserved, and a capture that runs short cannot release them.
         torch.cuda.empty_cache()
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def capture(self, contender: Contender, inputs: list[torch.Tensor]) -> Callable[[], float]:
-        calls = min(max(len(inputs), _LEAST_BYTES_A_GRAPH // inputs[0].nbytes), _MOST_COPIES)
+        calls = min(max(len(inputs), self._least_bytes // inputs[0].nbytes), _MOST_COPIES)
         contender(inputs[0])
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()

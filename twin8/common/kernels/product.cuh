@@ -47,10 +47,14 @@ struct Product {
   TWIN8_DEVICE u32 work_count() const { return order.count() * splits; }
 
   TWIN8_DEVICE Work work(u32 index, int tile_rows, int tile_cols) const {
-    const int split = PARTIAL ? index / order.count() : 0, first_step = split * steps_a_split;
+    const int split = PARTIAL ? index / order.count() : 0;
     const TileOrder::Place place = order.place(index - split * order.count());
-    const int steps = smaller(steps_a_split, (depth + kStepDepth - 1) / kStepDepth - first_step);
-    return {int(place.down) * tile_rows, int(place.across) * tile_cols, split, first_step, steps};
+    return work_at(place.down * tile_rows, place.across * tile_cols, split);
+  }
+
+  TWIN8_DEVICE Work work_at(int row, int col, int split) const {
+    const int first_step = split * steps_a_split, left = ceil_div(depth, kStepDepth) - first_step;
+    return {row, col, split, first_step, PARTIAL ? smaller(steps_a_split, left) : steps_a_split};
   }
 
   // Past the edges of the result, these two repeat the last row and column.

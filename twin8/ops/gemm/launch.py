@@ -76,11 +76,13 @@ class _Hopper(_OwnGemm):
             encode = functools.partial(device.runtime.tensor_map, *layout)  # type: ignore[attr-defined]
             return functools.lru_cache(_MOST_ADDRESSES)(encode)
 
-        self._x_map = map_at(x.rows, depth, x.pitch, 1, kernel.rows // across)
+        rows_used = min(kernel.rows, x.rows)
+        x_box = kernel.rows // across if across > 1 else rows_used
+        self._x_map = map_at(x.rows, depth, x.pitch, 1, x_box)
         self._w_map = map_at(w.rows, depth, w.pitch, 1, kernel.cols // down)
         self._out_map: Callable[[int], bytes] = lambda address: b""
         if steps.stages_output(problem, kernel):
-            self._out_map = map_at(x.rows, w.rows, w.rows, 2, steps.OUTPUT_BOX_ROWS)
+            self._out_map = map_at(x.rows, w.rows, w.rows, 2, rows_used)
 
     def _sum(self, *fields: Any) -> None:
         at = [0 if tensor is None else tensor.data_ptr() for tensor in fields]

@@ -9,7 +9,7 @@ from twin8.backends.interface import Defines, KernelSpec
 from twin8.backends.launcher import Launch
 from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.target import Target
-from twin8.common.tensor import ceil_div
+from twin8.common.tensor import BY_ROW, ceil_div
 from twin8.ops.cast_problem import ACTIVATIONS
 from twin8.ops.gemm.kernel import Kernel
 from twin8.ops.gemm.problem import STEP_DEPTH, GemmProblem, Operand
@@ -24,7 +24,6 @@ _FINISH_THREADS, _FINISH_RUN = 256, 4
 
 _HOPPER_SHARED_BYTES = 227 * 1024
 _GROUP_ROWS, _GROUP_THREADS = 64, 128
-OUTPUT_BOX_ROWS = 16
 
 
 class Cut(NamedTuple):
@@ -68,8 +67,8 @@ def finish_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launc
 
 def hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
     groups, cluster = kernel.rows // _GROUP_ROWS, kernel.cluster[0] * kernel.cluster[1]
-    staged = stages_output(problem, kernel)
-    stages, shared_bytes = _hopper_memory(kernel, groups, staged)
+    staged, has_bias = stages_output(problem, kernel), problem.bias_dtype is not None
+    stages, shared_bytes = _hopper_memory(kernel, groups, staged, has_bias)
     defines = (
         *_tile_defines(problem, kernel),
         ("GROUPS", groups),
@@ -80,6 +79,8 @@ def hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launc
         ("CLUSTER_COLS", kernel.cluster[1]),
         ("STAGES", stages),
         ("STAGED_OUTPUT", int(staged)),
+        ("W_BY_ROW", int(problem.w.block == BY_ROW)),
+        ("HAS_BIAS", int(has_bias)),
         ("SHARED_BYTES", shared_bytes),
         ("BLOCKS_A_UNIT", 1),
     )
@@ -101,17 +102,17 @@ def slab_cols(problem: GemmProblem, kernel: Kernel) -> int:
 
 
 def stages_output(problem: GemmProblem, kernel: Kernel) -> bool:
-    """Whether results leave through the copy engine, which needs aligned rows of 16-bit numbers."""
+    """Whether results leave through the copy engine, which takes aligned rows of 16-bit numbers."""
     suits = problem.out_dtype.itemsize == 2 and problem.w.rows % 8 == 0
     return suits and kernel.cols % 64 == 0 and cut(problem, kernel).splits == 1
 
 
-def _hopper_memory(kernel: Kernel, groups: int, staged: bool) -> tuple[int, int]:
+def _hopper_memory(kernel: Kernel, groups: int, staged: bool, has_bias: bool) -> tuple[int, int]:
     """The most stages that fit, and then the size of `Shared` in pipeline.cuh."""
     teams = groups if kernel.pingpong else 1
-    boxes = staged * groups * 4 * 2 * OUTPUT_BOX_ROWS * STEP_DEPTH
-    terms_and_barriers = teams * (8 * kernel.cols + 4 * kernel.rows) + 512
-    rest = boxes + ceil_div(terms_and_barriers, 1024) * 1024
+    staging = staged * 2 * kernel.rows * kernel.cols
+    terms_and_barriers = teams * 4 * ((1 + has_bias) * kernel.cols + kernel.rows) + 512
+    rest = staging + ceil_div(terms_and_barriers, 1024) * 1024
     stage = (kernel.rows + kernel.cols) * STEP_DEPTH
     stages = (_HOPPER_SHARED_BYTES - rest) // stage
     return stages, rest + stages * stage

@@ -14,10 +14,17 @@ TWIN8_DEVICE T& dynamic_shared() {
 }
 
 TWIN8_DEVICE int lane() { return thread_index() % kWave; }
-TWIN8_DEVICE void wave_barrier() { __syncwarp(); }
 
-// By way of a shuffle, which tells the compiler that all lanes agree.
-TWIN8_DEVICE int wave_index() { return __shfl_sync(kAllLanes, thread_index() / kWave, 0); }
+// The lane's number wraps round. The compiler knows that all lanes then agree.
+TWIN8_DEVICE int from_lane(int value, u32 lane) { return __shfl_sync(kAllLanes, value, lane); }
+TWIN8_DEVICE int wave_index() { return from_lane(thread_index() / kWave, 0); }
+
+// True in one lane of the wave, always the same. All must ask.
+TWIN8_DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
 
 // Four waves that start at a multiple of four all call the same one.
 template <int kRegisters>
@@ -50,6 +57,12 @@ class Barrier {
 
   TWIN8_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Once for the whole wave.
+  TWIN8_DEVICE void arrive_as_wave() {
+    __syncwarp();
+    if (is_elected()) arrive();
   }
 
   // At its counterpart in one of the cluster's blocks.
@@ -111,14 +124,13 @@ struct alignas(64) TensorMap {
   TWIN8_DEVICE void store(const void* box, int row, int col) const {
     asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                  ::"l"(this), "r"(col), "r"(row), "r"(shared_address(box)) : "memory");
-    asm volatile("cp.async.bulk.commit_group;");
   }
 };
 
-// Until all but this thread's last kPending stores have read their boxes.
-template <int kPending>
+// Until this thread's stores have read their boxes.
 TWIN8_DEVICE void await_stored_boxes() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Four 8x8 matrices of 16-bit elements, of which a lane holds two as a matrix instruction leaves

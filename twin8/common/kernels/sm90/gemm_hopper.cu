@@ -1,5 +1,5 @@
 // The FP8 matrix product on Hopper. Blocks stay resident and work through the tiles: one group of
-// waves fetches (pipeline.cuh) and the others multiply.
+// waves moves data (pipeline.cuh) and the others multiply.
 // Parameter: PRECISE, to sum each step apart.
 #include "pipeline.cuh"
 
@@ -18,11 +18,8 @@ class GroupSums {
   TWIN8_DEVICE GroupSums(const Product& p, const Work& work, int wave)
       : p_(p), work_(work), wave_(wave), top_(wave % kTeamWaves / kGroupWaves * kGroupRows) {}
 
-  // Leaves the sums in the matrix unit throughout. `on_last_start` is called once the last product
-  // is on its way.
-  template <class Call>
-  TWIN8_DEVICE void multiply_fast(Cursor& cursor, Call on_last_start) {
-    u32 previous = 0;
+  // Leaves the sums in the matrix unit throughout, and returns with the last step under way.
+  TWIN8_DEVICE void multiply_fast(Cursor& cursor) {
     for (int step = 0; step < work_.steps; ++step, cursor.step()) {
       memory().stage_full[cursor.stage].wait(cursor.lap);
       open_batch();
@@ -30,19 +27,19 @@ class GroupSums {
       for (int s = 0; s < kSlabs; ++s) start(slabs_[s], s, cursor.stage, step > 0);
       close_batch();
       await_batches<1>();
-      if (step > 0) release(previous);
-      previous = cursor.stage;
+      if (step > 0) release(cursor.previous());
     }
-    on_last_start();
+  }
+
+  TWIN8_DEVICE void await_last_step(const Cursor& cursor) {
     await_batches<0>();
-    release(previous);
+    release(cursor.previous());
     TWIN8_UNROLL
     for (Slab& slab : slabs_) slab.settle();
   }
 
   // While this group adds a step's sums to its own, the other has the matrix unit.
-  template <class Call>
-  TWIN8_DEVICE void multiply_precisely(Cursor& cursor, Call on_last_start) {
+  TWIN8_DEVICE void multiply_precisely(Cursor& cursor) {
     StepScales<2 * kSlabsDown, kSlabsAcross> scales(
         p_, work_, [&](int r) { return work_.row + wave_top(r / 2) + Slab::own_line(r % 2); },
         [&](int across) { return work_.col + across * SLAB_COLS; });
@@ -68,7 +65,6 @@ class GroupSums {
         }
       }
     }
-    on_last_start();
   }
 
   // Straight from registers, to a result of any shape and dtype.
@@ -79,44 +75,46 @@ class GroupSums {
       TWIN8_UNROLL
       for (int run = 0; run < Slab::kRuns; ++run) {
         const int col = s % kSlabsAcross * SLAB_COLS + Slab::own_run(run);
+        const ColumnTerms columns[] = {terms.of_column(col), terms.of_column(col + 1)};
         write_sums<2>(p_, work_.split, work_.row + row, work_.col + col, slabs_[s].at[run][line],
-                      terms.row_scales[row], &terms.columns[col]);
+                      terms.row_scales[row], columns);
       }
     }
   }
 
 #if STAGED_OUTPUT
-  // Each wave sends its own rows, so that none waits for another.
-  TWIN8_DEVICE void write_staged(const TileTerms& terms, const TensorMap& out, u32& boxes_sent) const {
-    constexpr int kBoxRuns = kBoxBytes / 16, kBoxesAcross = TILE_COLS / 8 / kBoxRuns;
+  // To shared memory, for the copy engine.
+  TWIN8_DEVICE void stage(const TileTerms& terms) const {
     TWIN8_UNROLL
-    for (int i = 0; i < kSlabsDown * kBoxesAcross; ++i) {
-      const int down = i / kBoxesAcross, first_run = i % kBoxesAcross * kBoxRuns;
-      u32 pairs[kBoxRuns / 2][4];
-      TWIN8_UNROLL
-      for (int j = 0; j < 2 * kBoxRuns; ++j) {
-        pairs[j / 4][j % 4] = finished_pair(terms, down, first_run + j / 2, j % 2);
-      }
-      auto& box = memory().boxes[wave_].rows[boxes_sent++ % 2];
-      if (lane() == 0) await_stored_boxes<1>();
-      wave_barrier();
-      TWIN8_UNROLL
-      for (int j = 0; j < kBoxRuns / 2; ++j) {
-        const int row = lane() % kWaveRows, piece = 2 * j + lane() / kWaveRows;
-        store_matrices(&box[row][16 * (piece ^ row % 8)], pairs[j]);
-      }
-      publish_to_copy_engine();
-      wave_barrier();
-      if (lane() == 0) out.store(box, work_.row + wave_top(down), work_.col + 8 * first_run);
+    for (int i = 0; i < kSlabsDown * TILE_COLS / kBoxCols; ++i) {
+      stage_box(terms, i % kSlabsDown, i / kSlabsDown);
     }
+    publish_to_copy_engine();
   }
 
  private:
+  // This wave's rows of it, in squares of 16. All are finished first, as no load may pass a store.
+  TWIN8_DEVICE void stage_box(const TileTerms& terms, int down, int box) const {
+    constexpr int kSquares = kBoxCols / 16;
+    u32 pairs[kSquares][4];
+    TWIN8_UNROLL
+    for (int i = 0; i < 4 * kSquares; ++i) {
+      pairs[i / 4][i % 4] = finished_pair(terms, down, box * kBoxCols / 8 + i / 2, i % 2);
+    }
+    u8* row = memory().results[box][wave_top(down) + lane() % 16];
+    TWIN8_UNROLL
+    for (int square = 0; square < kSquares; ++square) {
+      const int piece = 2 * square + lane() / 16;
+      store_matrices(row + 16 * (piece ^ lane() % 8), pairs[square]);
+    }
+  }
+
   TWIN8_DEVICE u32 finished_pair(const TileTerms& terms, int down, int run, int line) const {
     const float* sums = slabs_[down * kSlabsAcross + run / Slab::kRuns].at[run % Slab::kRuns][line];
-    const float of_row = terms.row_scales[wave_top(down) + Slab::own_line(line)];
-    const ColumnTerms* columns = &terms.columns[Slab::own_run(run)];
-    return OUTPUT::pair(finished(sums[0], of_row, columns[0]), finished(sums[1], of_row, columns[1]));
+    const float of_row = X_BLOCKS ? 1.0f : terms.row_scales[wave_top(down) + Slab::own_line(line)];
+    const int col = Slab::own_run(run);
+    return OUTPUT::pair(finished(sums[0], of_row, terms.of_column(col)),
+                        finished(sums[1], of_row, terms.of_column(col + 1)));
   }
 #endif
 
@@ -144,30 +142,30 @@ class GroupSums {
   Slab slabs_[kSlabs];
 };
 
-TWIN8_DEVICE void multiply(const Product& p, [[maybe_unused]] const TensorMap& out, int wave) {
-  const int team = wave / kTeamWaves;
+TWIN8_DEVICE void multiply(const Product& p, int wave) {
+  const int team = PINGPONG ? wave / kTeamWaves : 0;
   Cursor cursor;
-  [[maybe_unused]] u32 boxes_sent = 0;
   for_each_tile(p, [&](const Work& work, u32 count) {
     if (count % kTeams != team) return cursor.skip(work.steps);
-    const u32 parity = count / kTeams % 2;
-    // One team's epilogue runs under the other's products. The first team has the first turn.
-    if constexpr (PINGPONG) memory().turn[team].wait(parity ^ (team == 0));
-    const auto pass_turn = [&] {
-      if (PINGPONG && lane() == 0) memory().turn[(team + 1) % kTeams].arrive();
-    };
+    // What the teams hand on to one another, the first has from the start.
+    const u32 parity = count / kTeams % 2, handed_on = parity ^ (team == 0);
+    // One team's epilogue runs under the other's products.
+    if constexpr (PINGPONG) memory().turn[team].wait(handed_on);
     GroupSums sums(p, work, wave);
-    PRECISE ? sums.multiply_precisely(cursor, pass_turn) : sums.multiply_fast(cursor, pass_turn);
+    PRECISE ? sums.multiply_precisely(cursor) : sums.multiply_fast(cursor);
+    if constexpr (PINGPONG) memory().turn[1 - team].arrive_as_wave();
+    if constexpr (!PRECISE) sums.await_last_step(cursor);
 
     if constexpr (!PARTIAL) memory().terms_full[team].wait(parity);
 #if STAGED_OUTPUT
-    sums.write_staged(memory().terms[team], out, boxes_sent);
+    memory().results_free[team].wait(handed_on);
+    sums.stage(memory().terms[team]);
+    memory().results_full.arrive_as_wave();
 #else
     sums.write(memory().terms[team]);
 #endif
-    if constexpr (!PARTIAL) memory().terms_free[team].arrive();
+    if constexpr (!PARTIAL) memory().terms_free[team].arrive_as_wave();
   });
-  if (STAGED_OUTPUT && lane() == 0) await_stored_boxes<0>();
 }
 
 }  // namespace sm90
@@ -191,11 +189,14 @@ gemm_hopper(const __grid_constant__ sm90::TensorMap x, const __grid_constant__ s
 
   if (wave < kGroupWaves) {
     if constexpr (kNeedsRegisters) give_up_registers_beyond<40>();
-    if (wave == 0 && lane() == 0) fetch_operands(p, x, w);
+    if (wave == 0) fetch_operands(p, x, w);
     if (wave == 1 && !PARTIAL) fetch_terms(p);
+#if STAGED_OUTPUT
+    if (wave == 2) send_results(p, out);
+#endif
   } else {
     if constexpr (kNeedsRegisters) take_registers_up_to<232>();
-    multiply(p, out, wave - kGroupWaves);
+    multiply(p, wave - kGroupWaves);
   }
 }
 
