@@ -41,13 +41,18 @@ def disassembly(code, folder):
 )
 def test_every_kernel_compiles_within_its_resources(arch):
     compiler, codes = built(arch)
-    assert {spec.name for spec in codes} == KERNELS
+    expected = KERNELS - {"gemm"} if arch in ("sm_80", "gfx90a") else KERNELS
+    assert {spec.name for spec in codes} == expected | (
+        {"gemm_hopper"} if arch == "sm_90" else set()
+    )
     assert len({label(spec) for spec in codes}) == len(codes)
     for spec, code in codes.items():
         registers, shared_bytes, spill_bytes = compiler.resources(code)
         assert code.binary.startswith(b"\x7fELF")
         # ptxas may spill a few words to fit one more block on an SM.
-        assert spill_bytes <= (0 if "gfx" in arch else 64 if arch == "sm_90" else 256), label(spec)
+        is_tuned = arch == "sm_90" and spec.name != "gemm"
+        assert spill_bytes <= (0 if "gfx" in arch else 64 if is_tuned else 256), label(spec)
+        assert "serialized" not in code.log, label(spec)  # ptxas gave up on overlapping wgmma
         assert registers > 0
         assert shared_bytes <= Target(arch).static_shared_bytes
 
@@ -58,7 +63,10 @@ def test_gfx942_code_is_what_was_planned(tmp_path):
     for spec, code in codes.items():
         defines, text = dict(spec.defines), disassembly(code, tmp_path)
         metadata = amdgpu.kernel_metadata(code.binary)
-        assert metadata[".vgpr_count"] <= 128, label(spec)
+        assert metadata[".vgpr_count"] <= (256 if spec.name == "gemm" else 128), label(spec)
+        if spec.name == "gemm":
+            a, b = ({3: "fp8", 2: "bf8"}[defines[f"{name}_MANTISSA"]] for name in "WX")
+            assert set(re.findall(r"v_mfma_(\w+)", text)) == {f"f32_16x16x32_{a}_{b}"}
         assert "flat_" not in text, label(spec)
         assert metadata[".wavefront_size"] == 64
         assert "scratch_" not in text

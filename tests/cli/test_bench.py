@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save, save_file
 
+import twin8
 from twin8.cli.bench import multi
 from twin8.ops.reference import cast as reference
 
@@ -116,3 +117,26 @@ def test_wrong_paths_are_refused_before_any_work(twin8_command, model):
         assert (status, out) == (2, "")
         assert message in err
     assert model.read_bytes() == before
+
+
+def test_gemm_times_a_given_shape_in_each_mode(twin8_command, tmp_path):
+    assert twin8_command("bench", "gemm", "--shape", "3x400x1000", "--json", tmp_path / "r")[0] == 0
+    rows = json.loads((tmp_path / "r").read_text())["results"]
+    assert [(row["shape"], row["mode"]) for row in rows] == [
+        ([3, 400, 1000], mode) for mode in ("fast", "precise", "block")
+    ]
+    assert all(row["us"][name] > 0 for row in rows for name in ("twin8", "bf16"))
+
+
+def test_gemm_times_no_wrong_result(twin8_command, monkeypatch):
+    monkeypatch.setattr(twin8, "linear", lambda x, w, **_: x.dequantize() @ w.dequantize().T * 1.1)
+    status, _, err = twin8_command("bench", "gemm")
+    assert status == 1
+    assert "wrong result from reference at 64x256x512, fast" in err
+
+
+@pytest.mark.parametrize("shape", ["4x4", "0x4x4", "4x4x-4", "99999x99999x1"])
+def test_a_wrong_shape_is_refused(twin8_command, capsys, shape):
+    with pytest.raises(SystemExit, match="2"):
+        twin8_command("bench", "gemm", f"--shape={shape}")
+    assert re.search(r"--shape: (expected MxNxK|.* more than 2\*\*30)", capsys.readouterr().err)

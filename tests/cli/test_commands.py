@@ -6,12 +6,15 @@ import sys
 import pytest
 import torch
 
-from tests.support import require_toolchain
-from twin8.cli import tune
+import twin8
+from tests.support import SAMPLES, require_toolchain
+from twin8.backends.emulator.runtime import TARGETS
+from twin8.cli import products, tune_casts, tune_gemm
 from twin8.common.target import Target
-from twin8.ops import conformance
+from twin8.ops import conformance, tuning
+from twin8.ops.gemm.kernel import Kernel, tiles_of
 from twin8.ops.tiles import TileConfig
-from twin8.ops.tuning.table import read_entries
+from twin8.ops.tuning.table import Table, read_entries
 
 
 def test_info_without_a_gpu_says_what_is_missing(twin8_command, no_gpu, monkeypatch):
@@ -81,17 +84,43 @@ def test_tune_keeps_the_fastest_and_then_only_tiles_that_divide_more():
         {large: 10, slower_twin: 11, small: 9.9, slowest: 20},
         {large: 100, slower_twin: 101, small: 130},
     ]
-    assert tune.choose(times, 2, Target("sm_90")) == [large, small]
+    assert tune_casts.choose(times, 2, Target("sm_90")) == [large, small]
 
 
 @pytest.mark.gpu
 @pytest.mark.heavy
 def test_tune_writes_a_table_that_is_used(twin8_command, tuning_folder, monkeypatch):
-    every_candidate = tune.candidates
-    monkeypatch.setattr(tune, "candidates", lambda *problem: every_candidate(*problem)[:2])
-    monkeypatch.setattr(tune, "_SIZE_CLASSES", {0: ((2048, 2048),)})
+    for tuner in (tune_casts, tune_gemm):
+        monkeypatch.setattr(tuner, "candidates", lambda *p, every=tuner.candidates: every(*p)[:2])
+    monkeypatch.setattr(tune_casts, "_SIZE_CLASSES", {0: ((2048, 2048),)})
+    monkeypatch.setattr(products, "USUAL", [(products.Shape(256, 2048, 2048), "fast")])
     assert twin8_command("tune")[0] == 0
     (path,) = tuning_folder.iterdir()
-    entries = read_entries(path, Target(path.name.partition("-")[0]))
-    assert {entry.input_bytes for entry in entries} == {2, 4}
+    table = Table.of(read_entries(path, Target(path.name.partition("-")[0])), "")
+    assert {entry.input_bytes for entry in table.entries} == {2, 4}
+    assert list(table.kernels("fast", 200, 2048, 2048))
     assert f"{path}, then" in twin8_command("info")[1]
+
+
+def test_tune_prefers_the_vendor_within_noise_and_then_names_our_best():
+    vendor, quick, slow = Kernel("vendor"), *tiles_of("hopper")[:2]
+    assert tune_gemm.choose({vendor: 101, quick: 100, slow: 110}) == [vendor, quick]
+    assert tune_gemm.choose({vendor: 104, quick: 100, slow: 110}) == [quick]
+    assert tune_gemm.choose({slow: 110}) == [slow]
+
+
+def test_tuning_a_shape_keeps_the_files_other_entries(
+    twin8_command, emulator, tuning_folder, no_gpu, monkeypatch
+):
+    target, quick = TARGETS["gfx942"], Kernel("portable", 64, 64, panel=5)
+    path = tuning.user_file(target)
+    path.write_bytes((SAMPLES / "tuning-v2.json").read_bytes())
+    before = read_entries(path, target)
+    monkeypatch.setattr(tune_gemm, "candidates", lambda *_: [quick])
+    monkeypatch.setattr(tune_gemm, "time_products", lambda some, rounds: dict.fromkeys(some, 1.0))
+    with twin8.emulate("gfx942"):
+        for _ in range(2):
+            assert twin8_command("tune", "--shape", "8x32x40")[0] == 0
+        x, w = (twin8.quantize(torch.ones(rows, 40)) for rows in (5, 32))
+        assert twin8.linear_kernel(x, w) == str(quick)
+    assert read_entries(path, target)[3:] == before

@@ -29,7 +29,7 @@ def test_kernels_include_no_system_header():
 
 
 def test_every_kernel_waits_for_the_one_before_it():
-    for kernel in (PACKAGE / "common/kernels").glob("*.cu"):
+    for kernel in (PACKAGE / "common/kernels").rglob("*.cu"):
         assert matches(r"await_(earlier_kernels|input)\(|tile_routine.cuh", [kernel]), kernel
 
 

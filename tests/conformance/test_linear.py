@@ -28,8 +28,10 @@ SCALINGS = [
 def own_families(backend):
     if backend.name == "reference":
         return ["reference"]
-    is_hopper = backend.name == "gpu" and device_for(backend.device).target.arch == "sm_90"
-    return ["portable"] + ["hopper"] * is_hopper
+    target = device_for(backend.device).target
+    if not target.multiplies_fp8:
+        return ["dequantize"]
+    return ["portable"] + ["hopper"] * (target.arch == "sm_90" and not target.emulated)
 
 
 def kernels(backend):
@@ -85,8 +87,8 @@ def test_bias_and_activation(backend, act, bias_dtype, out_dtype):
 @pytest.mark.parametrize("scalings", [("row", "row"), ((1, 128), (128, 128))], ids=str)
 @pytest.mark.parametrize("split", ["split1", "split3"])
 def test_every_portable_tile(backend, scalings, split):
-    if backend.name == "reference":
-        pytest.skip("the reference has no tiles")
+    if "portable" not in own_families(backend):
+        pytest.skip("no tiles here")
     x, w = operands(backend, 131, 259, 528, scalings)
     bias = backend.randn(259)
     for tile in tiles_of("portable"):
@@ -118,7 +120,7 @@ def test_odd_sizes_sum_exactly(backend, m, k):
 def test_long_positive_sums(backend, scalings):
     reals = (backend.randn(rows, 16384, seed=rows).abs() for rows in (16, 32))
     x, w = (twin8.quantize(real, scaling=how) for real, how in zip(reals, scalings, strict=True))
-    unsplit = [f"{family}-split1" for family in own_families(backend) if family != "reference"]
+    unsplit = [f"{family}-split1" for family in own_families(backend) if tiles_of(family)[0].rows]
     for kernel in kernels(backend) + unsplit:
         assert_product(twin8.linear(x, w, out_dtype=F32, kernel=kernel), exact_product(x, w), 1e-3)
 

@@ -88,6 +88,34 @@ def test_compiles_as_one_graph_for_any_token_count(backend, measured):
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("scaling", ["row", (128, 128)], ids=str)
+def test_linear_and_its_gradients_compile_as_one_graph(backend, scaling):
+    def block(x, w, bias):
+        hidden = twin8.linear(x, w, bias, act="relu")
+        return twin8.linear(twin8.quantize(hidden), w, out_dtype=torch.float32) + hidden
+
+    torch.compiler.reset()
+    compiler = "inductor" if backend.name == "gpu" else "aot_eager"
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=compiler)
+    w, bias = twin8.quantize(backend.randn(48, 48), scaling=scaling), backend.randn(48)
+    for tokens in (20, 7):
+        inputs = backend.randn(2, tokens, 48).requires_grad_(), bias.requires_grad_()
+        got, expected = (run(inputs[0], w, bias) for run in (compiled, block))
+        assert torch.equal(got, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in (got, expected)))
+
+
+@pytest.mark.heavy
+def test_opcheck_of_linear(backend):
+    x, w = (twin8.quantize(backend.randn(*shape, 32), scaling="row") for shape in ((2, 3), (16,)))
+    tensors = (x.data, x.scale, w.data, w.scale, backend.randn(16))
+    arguments = (*tensors, [1, 0], [1, 0], "silu", torch.float16, False, None)
+    checks = ("test_faketensor", "test_aot_dispatch_dynamic")  # the others cannot compare FP8
+    verdicts = torch.library.opcheck(torch.ops.twin8.linear.default, arguments, test_utils=checks)
+    assert set(verdicts.values()) == {"SUCCESS"}
+
+
+@pytest.mark.heavy
 @pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
 def test_tracing_keeps_the_kernel(backend, mode):
     graph = make_fx(lambda x: twin8.cast_transpose(x)[1].data, tracing_mode=mode)(

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 import twin8
-from tests.support import E4M3FNUZ
+from tests.support import E4M3, E4M3FNUZ
 from twin8.backends.devices import device_for
 from twin8.common.errors import KernelError
 from twin8.common.formats import Format
 from twin8.ops import cast_steps, conformance
 from twin8.ops.cast_problem import Recipe
+from twin8.ops.gemm.kernel import Kernel
 
 CPU = torch.device("cpu")
 CASE = conformance.CastCase(torch.bfloat16, Recipe(Format(E4M3FNUZ, 224.0)), measured=False)
@@ -70,3 +71,18 @@ def test_swapped_pointers_in_a_launch(monkeypatch):
 def test_swapped_pointers_in_a_kernels_signature(sources):
     sources("kernels/prologue.cuh", "u8* q;\n  u8* qt;", "u8* qt;\n  u8* q;")
     assert "elements of q differ" in verdict()
+
+
+@pytest.mark.parametrize(
+    ("target", "old", "new"),
+    [
+        ("gfx942", "(half(w, 2), half(x, 2), c)", "(half(x, 2), half(w, 2), c)"),
+        ("sm_90", "lower[first], upper[first + 1]", "upper[first + 1], lower[first]"),
+    ],
+)
+def test_a_wrong_lane_layout_for_the_matrix_instruction(sources, target, old, new):
+    dtype = E4M3FNUZ if target == "gfx942" else E4M3
+    case = conformance.GemmCase(Kernel("portable", 64, 64), (dtype, dtype), shape=(20, 40, 144))
+    assert verdict(case, target, reverse_lanes=True) == "passes"
+    sources("platform/matrix.cuh", old, new)
+    assert "elements of product differ" in verdict(case, target)

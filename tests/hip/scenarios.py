@@ -68,7 +68,7 @@ def first_use(machine, library):
     devices._emulation.device, devices._emulation.fnuz = open_gpu(0), True  # CPU tensors go there
 
     with pytest.MonkeyPatch.context() as capture:
-        capture.setattr(conformance.check, "_is_capturing", lambda _: True)
+        capture.setattr(conformance.check, "is_capturing", lambda _: True)
         twin8.cast_transpose(x, scale=1.0)
     assert machine.launches == ["cast_transpose"]
     for _ in range(2):

@@ -14,6 +14,7 @@ from twin8.ops.tuning.table import entries_as_text, read_entries
 
 TARGET = TARGETS["gfx942"]
 TEXT = (SAMPLES / "tuning-v1.json").read_text()
+WITH_PRODUCTS = (SAMPLES / "tuning-v2.json").read_text()
 ENTRIES = (
     tuning.Entry(2, 64, TileConfig(16, 16, 2, 128, 4), "a sample of version 1"),
     tuning.Entry(4, 0, TileConfig(16, 4, 1, 32, 1024), "a sample of version 1"),
@@ -89,3 +90,29 @@ def test_an_invalid_file_is_never_ignored(emulator, tuning_folder):
     tuning.user_file(TARGET).write_text("{")
     with twin8.emulate("gfx942"), pytest.raises(SetupError, match="Correct the file or delete it"):
         twin8.cast_transpose(torch.ones(2, 2))
+
+
+def test_version_2_loads_and_is_what_is_written(read):
+    entries, source = read(WITH_PRODUCTS), "a sample of version 2"
+    assert entries == (
+        ENTRIES[0]._replace(source=source),
+        tuning.GemmEntry("precise", 9, 16, 32, 256, "vendor", source),
+        tuning.GemmEntry("precise", 9, 16, 32, 256, "portable-128x128-split2-panel3", source),
+    )
+    assert entries_as_text(entries, TARGET) == WITH_PRODUCTS
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"precise"', '["fast"]', "entry 2: mode must be one of"),
+        ('"min_m": 9', '"min_m": 17', "entry 2: min_m is 17, which is more than max_m"),
+        ('"n": 32, ', "", 'entry 2: the key "n" is missing'),
+        ('"vendor"', "1", "entry 2: kernel must be a name"),
+        ('"vendor"', '"hopper"', 'entry 2: kernel "hopper" cannot run: it needs sm_90'),
+        ("128x128", "96x96", "entry 3: kernel .* does not exist; portable has 128x128, "),
+    ],
+)
+def test_an_invalid_product_names_its_fault(read, old, new, message):
+    with pytest.raises(SetupError, match=message):
+        read(WITH_PRODUCTS.replace(old, new))

@@ -15,13 +15,19 @@ from twin8.ops import conformance, tuning
 # How a kernel's parameters appear in its name. A flag appears only when it has the given value.
 _LABELS = {
     **dict.fromkeys(
-        ("ROUTINE", "PROLOGUE", "SCALING", "TASK", "INPUT", "ENCODING", "OUTPUT"), "{}"
+        ("ROUTINE", "PROLOGUE", "SCALING", "TASK", "INPUT", "ENCODING", "OUTPUT", "ACTIVATION"),
+        "{}",
     ),
     "ROW_DIMS": "dims{}",
     "LOAD_BYTES": "load{}",
     "STORE_BYTES": "store{}",
     "WAVES": "waves{}",
+    "X_MANTISSA": "xm{}",
+    "W_MANTISSA": "wm{}",
+    "TILE_ROWS": "rows{}",
     "TILE_COLS": "cols{}",
+    "CLUSTER_ROWS": "down{}",
+    "CLUSTER_COLS": "across{}",
     "LANES": "lanes{}",
     "CHUNKS": "chunks{}",
     "BLOCKS_A_UNIT": "blocks{}",
@@ -32,6 +38,10 @@ _FLAGS = {
     ("RESIDENT", 0): "long",
     ("ONE_SCALE_A_CHUNK", 0): "narrow",
     ("EXACT", 0): "general",
+    ("PINGPONG", 1): "pingpong",
+    ("PRECISE", 0): "fast",
+    ("W_BLOCKS", 1): "blockscaled",
+    ("PARTIAL", 1): "split",
 }
 
 

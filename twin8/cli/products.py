@@ -3,16 +3,17 @@
 import argparse
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 
 import twin8
-from twin8.cli.timing import Contender, cold_copies
+from twin8.cli.timing import Contender, Key, cold_copies, time_in_turns
 from twin8.common.errors import KernelError
-from twin8.common.tensor import Fp8Tensor, Scaling, block_of, unchecked
+from twin8.common.tensor import BY_ROW, Fp8Tensor, scaling_of, unchecked
 from twin8.ops.gemm.problem import Options, Tensors
+from twin8.ops.reference import cast
 from twin8.ops.reference import linear as reference
 
 Tensor = torch.Tensor
@@ -46,7 +47,25 @@ USUAL = (
 )
 
 
-def shape_argument(text: str) -> Shape:
+def add_shape_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="MxNxK",
+        help="for gemm: take this shape, not Llama's; it may be repeated",
+    )
+
+
+def time_products(
+    contenders: Mapping[Key, tuple[Contender, list[Tensor]]], rounds: int
+) -> dict[Key, float]:
+    """In brief turns. A card at its power limit keeps changing its clock, for all alike."""
+    return time_in_turns(contenders, rounds, bytes_a_turn=2**29)
+
+
+def _shape(text: str) -> Shape:
     sides = re.fullmatch(r"\s*([0-9]{1,10})[x, ]([0-9]{1,10})[x, ]([0-9]{1,10})\s*", text.lower())
     if not sides or not all(map(int, sides.groups())):
         raise argparse.ArgumentTypeError(f"expected MxNxK, such as 4096x7168x8192; got {text!r}")
@@ -61,20 +80,21 @@ class Product:
 
     def __init__(self, shape: Shape, mode: str, where: torch.device) -> None:
         self.shape, self.mode, self.fast = shape, mode, mode == "fast"
-        scalings: tuple[Scaling, ...] = ((1, 128), (128, 128)) if mode == "block" else ("row", "row")
+        x_block, w_block = ((1, 128), (128, 128)) if mode == "block" else (BY_ROW, BY_ROW)
+        self.options = Options(x_block, w_block, None, torch.bfloat16, self.fast)
         self.real = torch.randn(shape.m + shape.n, shape.k, dtype=torch.bfloat16, device=where)
-        parts = zip(self.real.split(shape[:2]), scalings, strict=True)
-        self._x, self._w = x, w = [twin8.quantize(real, scaling=how) for real, how in parts]
-        self.inputs = cold_copies(torch.cat([x.data.view(torch.uint8), w.data.view(torch.uint8)]))
-        self.options = Options(*map(block_of, scalings), None, torch.bfloat16, self.fast)  # type: ignore[call-arg,arg-type]
-        self.tensors = Tensors(x.data, x.scale, w.data, w.scale, None)
+        fmt = twin8.get_format("e4m3", where)
+        x, x_scale = cast.quantize(self.real[: shape.m], fmt, block=x_block)
+        w, w_scale = cast.quantize(self.real[shape.m :], fmt, block=w_block)
+        self.tensors = Tensors(x, x_scale, w, w_scale, None)
+        self.inputs = cold_copies(torch.cat([x.view(torch.uint8), w.view(torch.uint8)]))
         self._expected = reference.linear(self.tensors, self.options)
 
     def operands(self, codes: Tensor) -> tuple[Fp8Tensor, Fp8Tensor]:
-        x, w = codes.view(self._x.dtype).split(self.shape[:2])
+        x, w = codes.view(self.tensors.x.dtype).tensor_split([self.shape.m])
         return (
-            unchecked(x, self._x.scale, self._x.scaling),
-            unchecked(w, self._w.scale, self._w.scaling),
+            unchecked(x, self.tensors.x_scale, scaling_of(self.options.x_block)),
+            unchecked(w, self.tensors.w_scale, scaling_of(self.options.w_block)),
         )
 
     def contender(self, multiply: Callable[[Fp8Tensor, Fp8Tensor], Tensor], name: str) -> Contender:

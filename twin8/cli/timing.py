@@ -1,6 +1,7 @@
 """Times several contenders in one run: in turns, and on inputs that are not in the cache."""
 
 import functools
+import random
 import statistics
 import time
 from collections import deque
@@ -43,9 +44,10 @@ def time_in_turns(
     make_timer = _GraphTimers(bytes_a_turn).capture if on_gpu else _cpu_timer
     timers = {key: make_timer(*contender) for key, contender in contenders.items()}
     samples: dict[Key, list[float]] = {key: [] for key in timers}
-    for turn in range(rounds):
-        # A card slows as it warms, so nobody keeps one place in the queue.
-        for key in reversed(timers) if turn % 2 else timers:
+    order = random.Random(0)
+    for _ in range(rounds):
+        # A card's speed depends on what ran just before, so nobody keeps a place or a neighbour.
+        for key in order.sample(list(timers), len(timers)):
             samples[key].append(timers[key]())
     return {key: statistics.median(times) for key, times in samples.items()}
 

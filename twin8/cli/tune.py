@@ -1,58 +1,41 @@
-"""Measure tile configurations on this GPU, and save the winners to override the shipped table."""
+"""Measure kernels and tiles on this GPU, and save the winners to override the shipped table."""
 
 import argparse
-import itertools
-import statistics
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
-from twin8.backends.devices import compiler_for, device_for
-from twin8.backends.launcher import Device
-from twin8.cli.console import (
-    UsageError,
-    best_device,
-    build_all,
-    check_writable,
-    format_table,
-    progress,
-    writing,
-)
-from twin8.cli.timing import cold_copies, time_in_turns
-from twin8.common.errors import KernelError
+from twin8.backends.devices import device_for
+from twin8.cli import products, tune_casts, tune_gemm
+from twin8.cli.console import UsageError, best_device, check_writable, format_table, writing
+from twin8.common.errors import SetupError
 from twin8.common.files import write_atomically
-from twin8.common.formats import resolve_format
-from twin8.common.target import Target, computes_in_fnuz
-from twin8.ops import conformance, tuning
-from twin8.ops.cast_launch import PreparedCast
-from twin8.ops.cast_problem import RESULTS, Operands, Recipe, problem_of
-from twin8.ops.reference import cast as reference
-from twin8.ops.tiles import TileConfig
-from twin8.ops.tuning.table import entries_as_text
+from twin8.common.target import Target
+from twin8.ops import tuning
+from twin8.ops.gemm.problem import MODES
+from twin8.ops.tuning.table import AnyEntry, entries_as_text, fields_of, read_entries
 
-Shape = tuple[int, int]
-Times = Mapping[TileConfig, float]
-
-# By the least elements an SM or CU, the shapes that stand for tensors of that size.
-_SIZE_CLASSES: dict[int, tuple[Shape, ...]] = {
-    2**19: ((16384, 8192), (8192, 28672), (28672, 4096)),
-    2**15: ((2048, 12288), (256, 65536), (65536, 128), (4096, 4096)),
-    0: ((768, 1024), (1024, 2048)),
-}
-_DTYPES = (torch.bfloat16, torch.float32)  # fp16 moves as bf16 does
-_PANELS = (4, 1024)
-_MOST_TILES_A_CLASS = 3
-_MOST_REGISTERS = 128  # beyond that, too few waves are resident to hide the wait for memory
+_OPS = ("cast-transpose", "gemm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "op",
+        nargs="?",
+        choices=_OPS,
+        type=lambda name: name.replace("_", "-"),
+        help="tune only this; the file keeps its other entries",
+    )
+    products.add_shape_argument(parser)
     parser.add_argument(
         "--out", type=Path, metavar="FILE", help="write here, not where twin8 looks for the table"
     )
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.shape and options.op == _OPS[0]:
+        raise UsageError(f"--shape is for gemm, not for {options.op}")
+    ops = [options.op] if options.op else _OPS[bool(options.shape) :]
     where = best_device()
     device = device_for(where)
     if device is None:
@@ -61,95 +44,41 @@ def run(options: argparse.Namespace) -> int:
         )
         raise UsageError(f"tuning needs kernels on a GPU, and {reason}")
     target = device.target
+    if "cast-transpose" not in ops and not target.multiplies_fp8:
+        raise UsageError(f"{target.card} has no FP8 matrix units, so gemm has nothing to tune")
     path = options.out or tuning.user_file(target)
     check_writable(path)
 
-    entries, source = [], f"measured on {target.card}"
-    for dtype in _DTYPES:
-        configs = _verified(candidates(dtype.itemsize, target), dtype, device, where)
-        for least, shapes in progress(_SIZE_CLASSES.items(), f"timing {dtype}"):
-            times = [_times(configs, shape, dtype, device, where) for shape in shapes]
-            winners = choose(times, dtype.itemsize, target)
-            entries += [tuning.Entry(dtype.itemsize, least, config, source) for config in winners]
-
-    header = ("input_bytes", "min_elements_per_unit", *TileConfig._fields)
-    print(format_table(header, [(*entry[:2], *entry.config) for entry in entries], left=0))
-    with writing(path):
-        if path.exists():  # it may hold edits
-            write_atomically(path.with_name(path.name + ".bak"), path.read_bytes())
-            print(f"Kept the earlier file as {path}.bak")
-        write_atomically(path, entries_as_text(entries, target).encode())
-    print(f"Wrote {path}")
+    entries: list[AnyEntry] = []
+    source = f"measured on {target.card}"
+    if "cast-transpose" in ops:
+        entries += _shown(tune_casts.measure(device, where, source))
+    if "gemm" in ops and target.multiplies_fp8:
+        work = [(shape, mode) for mode in MODES for shape in options.shape] or products.USUAL
+        entries += _shown(tune_gemm.measure(work, device, where, source))
+    _save(entries, path, target)
     return 0
 
 
-def candidates(input_bytes: int, target: Target) -> list[TileConfig]:
-    grid = itertools.product((8, 16), (4, 8, 16), (128, 256, 512, 1024), (64, 128, 256))
-    configs = (TileConfig(load, store, n // target.wave, cols, 1) for load, store, n, cols in grid)
-    return [
-        config
-        for config in configs
-        if not config.fault(input_bytes, target)
-        and 64 <= config.tile_rows(input_bytes, target) <= 256
-    ]
+def _shown(entries: Sequence[AnyEntry]) -> Sequence[AnyEntry]:
+    header = [key for key in fields_of(entries[0]) if key not in ("op", "source")]
+    rows = [[fields_of(entry)[key] for key in header] for entry in entries]
+    print(format_table(header, rows, left=0))
+    return entries
 
 
-def choose(times: Sequence[Times], input_bytes: int, target: Target) -> list[TileConfig]:
-    """The fastest configuration over some shapes, then the fastest for what it does not divide."""
-
-    def slowdown(config: TileConfig) -> float:
-        return statistics.geometric_mean(t[config] / min(t.values()) for t in times if config in t)
-
-    def divides(first: TileConfig, second: TileConfig) -> bool:
-        rows = (config.tile_rows(input_bytes, target) for config in (first, second))
-        return next(rows) <= next(rows) and first.tile_cols <= second.tile_cols
-
-    winners: list[TileConfig] = []
-    for config in sorted({config: None for t in times for config in t}, key=slowdown):
-        if not any(divides(winner, config) for winner in winners):
-            winners.append(config)
-    return winners[:_MOST_TILES_A_CLASS]
+def _save(entries: list[AnyEntry], path: Path, target: Target) -> None:
+    with writing(path):
+        if path.is_file():  # it may hold edits
+            write_atomically(path.with_name(path.name + ".bak"), path.read_bytes())
+            print(f"Kept the earlier file as {path}.bak")
+            measured = set(map(_subject, entries))
+            with contextlib.suppress(SetupError):  # tuning anew is one way to mend a file
+                entries += [e for e in read_entries(path, target) if _subject(e) not in measured]
+        write_atomically(path, entries_as_text(entries, target).encode())
+    print(f"Wrote {path}")
 
 
-def _verified(
-    configs: list[TileConfig], dtype: torch.dtype, device: Device, where: torch.device
-) -> list[TileConfig]:
-    target = device.target
-    fmt = resolve_format("e4m3", computes_in_fnuz(target.arch))
-    cases = {
-        config: conformance.CastCase(dtype, Recipe(fmt), False, tile=config) for config in configs
-    }
-    specs = {config: conformance.kernels_of(case, target)[-1] for config, case in cases.items()}
-    codes, compiler = build_all(specs.values(), target, device.compiler), compiler_for(target)
-    verified = []
-    for config, case in cases.items():
-        registers, _, spill_bytes = compiler.resources(codes[specs[config]])
-        if spill_bytes or registers > _MOST_REGISTERS:
-            continue
-        if fault := conformance.mismatch(case, device, where):
-            raise KernelError(f"{case}: {fault}. Nothing was written; run `twin8 selftest`.")
-        verified += [config._replace(panel=panel) for panel in _PANELS]
-    return verified
-
-
-def _times(
-    configs: list[TileConfig], shape: Shape, dtype: torch.dtype, device: Device, where: torch.device
-) -> Times:
-    fmt = resolve_format("e4m3", computes_in_fnuz(device.target.arch))
-    inputs = cold_copies(torch.randn(shape, dtype=dtype, device=where))
-    scale, amax = torch.full((), 0.02, device=where), torch.zeros((), device=where)
-    operands = Operands(inputs[0], scale, amax)
-    problem = problem_of(Recipe(fmt), operands)
-    expected = dict(zip(RESULTS, reference.cast(Recipe(fmt), operands), strict=True))
-    contenders = {}
-    for config in configs:
-        cast = PreparedCast(device, problem, tuning.forced(dtype.itemsize, config))
-        if not cast.plan.exact:
-            continue
-        results = dict(zip(RESULTS, cast(operands), strict=True))
-        if fault := conformance.first_difference(results, expected):
-            raise KernelError(f"{config} at {list(shape)}: {fault}. Nothing was written.")
-        for result in (each for each in results.values() if each is not None and each.ndim):
-            result.view(torch.uint8).zero_()  # the next candidate gets this memory
-        contenders[config] = (lambda x, cast=cast: cast(operands._replace(x=x)), inputs)
-    return time_in_turns(contenders, rounds=5)
+def _subject(entry: AnyEntry) -> object:
+    """A measurement replaces the entries that have its subject."""
+    return entry[:5] if isinstance(entry, tuning.GemmEntry) else "cast_transpose"

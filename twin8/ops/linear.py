@@ -45,7 +45,7 @@ def linear(
     tensors, options = _checked(x, w, bias, act, out_dtype, fast_accum, kernel)
     real = x if isinstance(x, Tensor) and x.requires_grad else None
     if torch.is_grad_enabled() and (real is not None or (bias is not None and bias.requires_grad)):
-        return _WithGradients.apply(real, *tensors, *options, kernel)  # type: ignore[no-any-return]
+        return _WithGradients.apply(real, *tensors, *options, kernel)  # type: ignore[no-any-return,no-untyped-call]
     return fp8_linear(*tensors, *options, kernel)  # type: ignore[no-any-return]
 
 

@@ -8,11 +8,10 @@ from pathlib import Path
 import torch
 
 from twin8.backends.devices import device_for
-from twin8.cli import info
+from twin8.cli import info, products
 from twin8.cli.bench import cast, gemm, multi, recipes
 from twin8.cli.bench.inputs import read_matrices
 from twin8.cli.console import UsageError, best_device, check_writable, writing
-from twin8.cli.products import shape_argument
 from twin8.common.files import write_atomically
 
 _REPORT_VERSION = 1
@@ -33,14 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="add more variants, such as other scalings, shapes or tiles, and costs on the host",
     )
-    parser.add_argument(
-        "--shape",
-        type=shape_argument,
-        action="append",
-        default=[],
-        metavar="MxNxK",
-        help="for gemm: time this shape, not Llama's; it may be repeated",
-    )
+    products.add_shape_argument(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
 
 

@@ -14,7 +14,7 @@ from twin8.cli.bench.peers import first_line
 from twin8.cli.bench.rows import Contenders, Row
 from twin8.cli.console import format_table, progress
 from twin8.cli.products import Product, Shape
-from twin8.cli.timing import cold_copies, time_in_turns
+from twin8.cli.timing import cold_copies
 from twin8.common.tensor import Fp8Tensor
 from twin8.ops.gemm.problem import MODES
 
@@ -53,7 +53,7 @@ def _time(product: Product, full: bool, notes: list[str]) -> Row:
                 notes.append(f"{name} was left out: {first_line(error)}")
     rows = product.shape.m
     contenders["bf16"] = (lambda real: real[:rows] @ real[rows:].T, cold_copies(product.real))
-    times = time_in_turns(contenders, rounds=9 if where.type == "cuda" else 3)
+    times = products.time_products(contenders, rounds=21 if where.type == "cuda" else 3)
     return {
         "shape": list(product.shape),
         "mode": product.mode,
@@ -116,4 +116,5 @@ def _mean(rows: Sequence[Row], mode: str) -> str | None:
     ratios = [ratio for row in large if (ratio := _against_peers(row, "own"))]
     if len(ratios) < len(products.LARGE):
         return None
-    return f"Geometric mean of 'own vs best' at M = 16384, {mode}: {statistics.geometric_mean(ratios):.3f}"
+    mean = statistics.geometric_mean(ratios)
+    return f"Geometric mean of 'own vs best' at M = 16384, {mode}: {mean:.3f}"

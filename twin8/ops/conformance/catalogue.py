@@ -18,7 +18,10 @@ from twin8.ops import tuning
 from twin8.ops.cast_problem import PLAIN, Fusion, Recipe
 from twin8.ops.conformance.cast_cases import EVEN, RAGGED, BatchCase, CastCase
 from twin8.ops.conformance.check import Case
+from twin8.ops.conformance.gemm_cases import GemmCase
 from twin8.ops.conformance.other_cases import DequantizeCase, UpdateCase
+from twin8.ops.gemm.kernel import CLUSTERS, Kernel, tiles_of
+from twin8.ops.gemm.problem import Options
 
 _BLOCKS: tuple[Block, ...] = ((), BY_ROW, (1, 128), (128, 128), (3, 20))
 _FUSIONS = (
@@ -42,6 +45,7 @@ def cases(target: Target, table: tuning.Table) -> Iterator[Case]:
     yield from map(DequantizeCase, itertools.cycle(ENCODINGS), _BLOCKS, dtypes)
     yield UpdateCase()
     yield UpdateCase(states=130)
+    yield from _products(e4m3.dtype, e5m2.dtype, target)
 
 
 def _with_one_scale(portable: tuple[Format, Format], table: tuning.Table) -> Iterator[Case]:
@@ -84,3 +88,32 @@ def _by_rows(fmt: Format) -> Iterator[Case]:
         (rms._replace(transpose=True), False, RAGGED),
     ):
         yield CastCase(_BF16, recipe, measured, shape, weight_dtype=_BF16)
+
+
+def _products(e4m3: torch.dtype, e5m2: torch.dtype, target: Target) -> Iterator[Case]:
+    """Every tile twice. Formats, scalings, epilogues, clusters and splits take turns."""
+    if not target.multiplies_fp8:
+        yield GemmCase(Kernel("dequantize"), (e4m3, e5m2), bias_dtype=_F16)
+        return
+    kernels = tiles_of("portable") * 2
+    if target.arch == "sm_90" and not target.emulated:
+        clusters = itertools.cycle(CLUSTERS[::-1])
+        kernels += [tile._replace(cluster=next(clusters)) for tile in tiles_of("hopper") * 2]
+    formats = itertools.cycle(itertools.product((e4m3, e5m2), (e4m3, e5m2)))
+    settings = itertools.cycle(
+        (
+            (Options(BY_ROW, BY_ROW, None, _BF16, False), None, 1),
+            (Options((1, 128), (128, 128), "gelu", _F16, False), _F32, 1),
+            (Options((), BY_ROW, "relu", _F32, False), _F16, 3),
+            (Options(BY_ROW, (), "silu", _BF16, True), _BF16, 1),
+            (Options((1, 128), (128, 128), None, _F32, False), None, 1),
+            (Options((), (), None, _F16, True), None, 2),
+            (Options(BY_ROW, BY_ROW, None, _F32, True), _BF16, 1),
+        )
+    )
+    for kernel, dtypes, (options, bias_dtype, splits) in zip(
+        kernels, formats, settings, strict=False
+    ):
+        if kernel.needs_fast_accum:
+            options = options._replace(x_block=BY_ROW, w_block=BY_ROW, fast_accum=True)
+        yield GemmCase(kernel._replace(splits=splits), dtypes, options, bias_dtype)

@@ -62,7 +62,7 @@ def passes_first_use(device: Device, where: torch.device, case: Case) -> bool:
     """Checks kernels on untested hardware. False if that must wait, during a graph capture."""
     if not device.target.is_unproven:
         return True
-    if _is_capturing(where):
+    if is_capturing(where):
         return False
     _check_once(device, where, case)
     return True
@@ -79,7 +79,7 @@ def _check_once(device: Device, where: torch.device, case: Case) -> None:
         )
 
 
-def _is_capturing(where: torch.device) -> bool:
+def is_capturing(where: torch.device) -> bool:
     if where.type != "cuda":
         return False
     with torch.cuda.device(where):

@@ -3,6 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
+from twin8.common.target import Target
+
 _TILES = {
     "hopper": (
         *((128, cols, False) for cols in (256, 192, 128, 64, 32)),
@@ -27,6 +29,11 @@ class Kernel(NamedTuple):
     splits: int = 1  # of the depth
     panel: int = 8  # tiles that blocks go across before they move down
 
+    @property
+    def needs_fast_accum(self) -> bool:
+        """Its sums leave no registers for those of a step."""
+        return self.pingpong and self.cols > 128
+
     def __str__(self) -> str:
         if not self.rows:
             return self.family
@@ -41,10 +48,25 @@ def tiles_of(family: str) -> list[Kernel]:
     return [Kernel(family, *tile) for tile in _TILES[family]] or [Kernel(family)]
 
 
+def absence(family: str, target: Target) -> str | None:
+    """Why a target does not have these kernels, or None."""
+    if family == "reference":
+        return "the reference runs only CPU tensors, or under TWIN8_KERNELS=0"
+    if family != "dequantize" and not target.multiplies_fp8:
+        return f"{target.arch} has no FP8 matrix units"
+    if family == "hopper" and target.arch != "sm_90":
+        return f"it needs sm_90, and this is {target.arch}"
+    return None
+
+
 class Request(NamedTuple):
     """A name, which may leave out any word but the first: the fields of Kernel that it gives."""
 
     fields: tuple[tuple[str, Any], ...]
+
+    @property
+    def family(self) -> str:
+        return str(self.fields[0][1])
 
     def admits(self, kernel: Kernel) -> bool:
         """Whether it has the family, the tile and the schedule. The rest can be `applied`."""

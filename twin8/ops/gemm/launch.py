@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from twin8.backends.launcher import Device, Launcher
+from twin8.common.tensor import scaling_of, unchecked
 from twin8.ops.gemm import steps, vendor
 from twin8.ops.gemm.kernel import Kernel
 from twin8.ops.gemm.problem import GemmProblem, Operand, Tensors
@@ -61,7 +62,7 @@ class _OwnGemm:
 
 class _Portable(_OwnGemm):
     def _load(self, device: Device, problem: GemmProblem, kernel: Kernel) -> None:
-        self._launch = Launcher(device, steps.portable_launch(problem, kernel, device.target))
+        self._launch = Launcher(device, steps.main_launch(problem, kernel, device.target))
 
     def _sum(self, *fields: Any) -> None:
         self._launch(*fields)
@@ -69,7 +70,7 @@ class _Portable(_OwnGemm):
 
 class _Hopper(_OwnGemm):
     def _load(self, device: Device, problem: GemmProblem, kernel: Kernel) -> None:
-        self._launch = Launcher(device, steps.hopper_launch(problem, kernel, device.target))
+        self._launch = Launcher(device, steps.main_launch(problem, kernel, device.target))
         (x, w, depth), (down, across) = problem[:3], kernel.cluster
 
         def map_at(*layout: int) -> Callable[[int], bytes]:
@@ -96,10 +97,11 @@ class _Dequantized(_OwnGemm):
         self._problem = problem
         self._has_bf16_to_fp32 = not (device.target.is_amd or device.target.emulated)
 
+    @torch.no_grad()
     def _sum(self, *fields: Any) -> None:
         (x, w, x_scale, w_scale, *_, partials), problem = fields, self._problem
         if self._has_bf16_to_fp32 and problem.mode != "block" and x.is_cuda:
-            x, w = x.bfloat16().view(-1, problem.depth), w.bfloat16()
+            x, w = x.bfloat16().reshape(-1, problem.depth), w.bfloat16()
             torch.mm(x, w.T, out_dtype=torch.float32, out=partials[0])
         else:
             x, w = _in_fp32(x, x_scale, problem.x), _in_fp32(w, w_scale, problem.w)
@@ -107,10 +109,6 @@ class _Dequantized(_OwnGemm):
 
 
 def _in_fp32(data: Tensor, scale: Tensor, operand: Operand) -> Tensor:
-    real: Tensor = data.float() if not operand.has_blocks else _dequantized(data, scale, operand)
-    return real.reshape(operand.rows, -1)
-
-
-def _dequantized(data: Tensor, scale: Tensor, operand: Operand) -> Any:
-    codes = data.view(torch.uint8)
-    return torch.ops.twin8.dequantize(codes, data.dtype, scale, operand.block, torch.float32)
+    if operand.has_blocks:
+        data = unchecked(data, scale, scaling_of(operand.block)).dequantize()
+    return data.float().reshape(operand.rows, -1)

@@ -10,6 +10,7 @@ from twin8.backends.launcher import Device
 from twin8.common.target import Target
 from twin8.common.tensor import Block
 from twin8.ops import conformance, tuning
+from twin8.ops.conformance.check import is_capturing
 from twin8.ops.gemm import launch
 from twin8.ops.gemm.kernel import Kernel, parse
 from twin8.ops.gemm.plan import ranked
@@ -22,18 +23,17 @@ from twin8.ops.views import layout_key
 
 Tensor = torch.Tensor
 
-_REFERENCE = Kernel("reference")
-
 # By layout. Each says too whether its operands must first be made readable.
 _prepared: Memo[tuple[launch.PreparedGemm, bool]] = Memo()
 _refused_by_vendor: Memo[bool] = Memo()
+_vendor_is_open: set[Device] = set()
 
 
 def kernel_for(tensors: Tensors, options: Options, request: str | None) -> Kernel:
     device = device_of(tensors.x)
     if device is None or _is_empty(tensors):
         _check_reference_may_run(device, request)
-        return _REFERENCE
+        return Kernel("reference")
     problem = problem_of(readable(tensors, options, device.target), options)
     return _chosen(problem, device.target, request)
 
@@ -68,7 +68,9 @@ def _first_call(
 ) -> Tensor:
     target, tensors = device.target, readable(given, options, device.target)
     problem = problem_of(tensors, options)
-    kernel = _chosen(problem, target, request)
+    kernel, lasts = _chosen(problem, target, request), True
+    if kernel.family == "vendor" and request is None and _cannot_open_vendor(device, given.x):
+        kernel, lasts = _chosen(problem, target, None, without_vendor=True), False
     if kernel.family == "dequantize" and request is None:
         _say_once(
             f"{target.card} has no FP8 matrix units, so twin8.linear dequantizes its operands"
@@ -83,18 +85,27 @@ def _first_call(
         _say_once(f"{error}. twin8.linear uses its own kernel for it")
         _refused_by_vendor.remember((target, problem), True)
         return _first_call(device, key, given, options, request)
-    if checked:
+    if kernel.family == "vendor":
+        _vendor_is_open.add(device)
+    if checked and lasts:
         _prepared.remember(
             key, (gemm, any(a is not b for a, b in zip(given, tensors, strict=True)))
         )
     return out
 
 
-def _chosen(problem: GemmProblem, target: Target, request: str | None) -> Kernel:
+def _chosen(
+    problem: GemmProblem, target: Target, request: str | None, without_vendor: bool = False
+) -> Kernel:
     wanted = None if request is None else parse(request)
-    refused = not wanted and (target, problem) in _refused_by_vendor
+    without_vendor |= not wanted and (target, problem) in _refused_by_vendor
     kernels = ranked(problem, target, tuning.table_for(target), wanted)
-    return next(kernel for kernel in kernels if not (refused and kernel.family == "vendor"))
+    return next(kernel for kernel in kernels if not (without_vendor and kernel.family == "vendor"))
+
+
+def _cannot_open_vendor(device: Device, x: Tensor) -> bool:
+    """Its first call allocates, which would break a graph's capture."""
+    return device not in _vendor_is_open and is_capturing(x.device)
 
 
 def _is_empty(tensors: Tensors) -> bool:
@@ -103,7 +114,7 @@ def _is_empty(tensors: Tensors) -> bool:
 
 
 def _check_reference_may_run(device: Device | None, request: str | None) -> None:
-    if request is not None and not parse(request).admits(_REFERENCE) and device is None:
+    if request is not None and parse(request).family != "reference" and device is None:
         raise ValueError(
             f"kernel {request!r} needs tensors on a GPU, with its kernels on; these run the "
             "reference. Leave `kernel` out, or use twin8.emulate()."

@@ -4,15 +4,9 @@ from collections.abc import Iterator
 
 from twin8.common.target import Target
 from twin8.ops.gemm import estimate, steps, vendor
-from twin8.ops.gemm.kernel import Kernel, Request, parse
+from twin8.ops.gemm.kernel import Kernel, Request, absence, parse
 from twin8.ops.gemm.problem import GemmProblem
 from twin8.ops.tuning import Table
-
-
-def plan(
-    problem: GemmProblem, target: Target, table: Table, request: Request | None = None
-) -> Kernel:
-    return next(ranked(problem, target, table, request))
 
 
 def ranked(
@@ -31,19 +25,13 @@ def ranked(
 
 
 def fault(kernel: Kernel, problem: GemmProblem, target: Target) -> str | None:
-    if kernel.family == "reference":
-        return "the reference runs only CPU tensors, or under TWIN8_KERNELS=0"
-    if kernel.family == "dequantize":
-        return None
-    if not target.multiplies_fp8:
-        return f"{target.arch} has no FP8 matrix units"
-    if target.emulated and kernel.family != "portable":
-        return "the emulator runs only the portable kernel"
+    if reason := absence(kernel.family, target):
+        return reason
+    if target.emulated and kernel.family in ("hopper", "vendor"):
+        return "the emulator runs only the shared kernels"
     if kernel.family == "vendor":
         return vendor.fault(problem)
-    if kernel.family == "hopper" and target.arch != "sm_90":
-        return f"it needs sm_90, and this is {target.arch}"
-    if kernel.pingpong and kernel.cols > 128 and problem.mode != "fast":
+    if kernel.needs_fast_accum and problem.mode != "fast":
         return "its sums fill the registers, so it needs fast_accum=True and no block scales"
     return None
 
@@ -69,6 +57,6 @@ def _families(target: Target) -> tuple[str, ...]:
 
 def _completed(request: Request, problem: GemmProblem, target: Target) -> list[Kernel]:
     """With what the request leaves open filled in, the most promising first."""
-    variants = estimate.variants(dict(request.fields)["family"], problem, target)
+    variants = estimate.variants(request.family, problem, target)
     kernels = dict.fromkeys(request.applied(each) for each in variants if request.admits(each))
     return sorted(kernels, key=lambda kernel: estimate.cycles(kernel, problem, target))

@@ -63,6 +63,10 @@ def has_blocks(block: Block) -> bool:
     return len(block) == 2 and block[1] != 0
 
 
+def padded_depth(depth: int) -> int:
+    return ceil_div(depth, WIDEST_LOAD) * WIDEST_LOAD
+
+
 def problem_of(tensors: Tensors, options: Options) -> GemmProblem:
     """For tensors that are `readable`."""
     x, x_scale, w, w_scale, bias = tensors
@@ -98,8 +102,7 @@ def _readable(data: Tensor, scale: Tensor, block: Block, target: Target) -> tupl
         data, scale = recoded.data, recoded.scale
     if _pitch(data) is None:
         depth = data.shape[-1]
-        shape = (*data.shape[:-1], ceil_div(depth, WIDEST_LOAD) * WIDEST_LOAD)
-        padded = data.new_zeros(shape, dtype=torch.uint8)
+        padded = data.new_zeros(*data.shape[:-1], padded_depth(depth), dtype=torch.uint8)
         padded[..., :depth] = data.view(torch.uint8)
         data = padded.view(data.dtype)
     return data, scale.contiguous() if scale.ndim > 2 else scale

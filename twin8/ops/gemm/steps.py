@@ -35,7 +35,7 @@ class Cut(NamedTuple):
     steps_a_split: int
 
     @property
-    def count(self) -> int:
+    def pieces(self) -> int:
         return self.down * self.across * self.splits
 
 
@@ -52,10 +52,15 @@ def cut(problem: GemmProblem, kernel: Kernel) -> Cut:
     )
 
 
-def portable_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
+def main_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
+    launch = _hopper_launch if kernel.family == "hopper" else _portable_launch
+    return launch(problem, kernel, target)
+
+
+def _portable_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
     defines = (*_tile_defines(problem, kernel), ("WAVES", _PORTABLE_WAVES))
     spec = KernelSpec("gemm", "gemm.cu", defines, 0, (_PRODUCT,), _PORTABLE_WAVES * target.wave)
-    return Launch(spec, cut(problem, kernel).count, _values(problem, kernel))
+    return Launch(spec, cut(problem, kernel).pieces, _values(problem, kernel))
 
 
 def finish_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
@@ -65,7 +70,7 @@ def finish_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launc
     return Launch(spec, ceil_div(runs, _FINISH_THREADS), _values(problem, kernel))
 
 
-def hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
+def _hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
     groups, cluster = kernel.rows // _GROUP_ROWS, kernel.cluster[0] * kernel.cluster[1]
     staged, has_bias = stages_output(problem, kernel), problem.bias_dtype is not None
     stages, shared_bytes = _hopper_memory(kernel, groups, staged, has_bias)
@@ -74,7 +79,7 @@ def hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launc
         ("GROUPS", groups),
         ("PINGPONG", int(kernel.pingpong)),
         ("PRECISE", int(problem.mode != "fast")),
-        ("SLAB_COLS", slab_cols(problem, kernel)),
+        ("SLAB_COLS", kernel.cols // slabs(problem, kernel)),
         ("CLUSTER_ROWS", kernel.cluster[0]),
         ("CLUSTER_COLS", kernel.cluster[1]),
         ("STAGES", stages),
@@ -88,17 +93,17 @@ def hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launc
     spec = KernelSpec(
         "gemm_hopper", "sm90/gemm_hopper.cu", defines, 0, params, threads, shared_bytes, cluster
     )
-    clusters = min(cut(problem, kernel).count, target.units // cluster)
+    clusters = min(cut(problem, kernel).pieces, target.units // cluster)
     return Launch(spec, clusters * cluster, _values(problem, kernel))
 
 
-def slab_cols(problem: GemmProblem, kernel: Kernel) -> int:
-    """The width of one wgmma. A precise product needs registers for a step's sums too."""
+def slabs(problem: GemmProblem, kernel: Kernel) -> int:
+    """The instructions across a Hopper tile. A precise product keeps a step's sums beside all."""
     if problem.mode == "fast" or kernel.cols <= STEP_DEPTH:
-        return kernel.cols
+        return 1
     if kernel.cols % STEP_DEPTH == 0:
-        return STEP_DEPTH
-    return 64 if problem.w.has_blocks else kernel.cols  # a slab lies within one block
+        return kernel.cols // STEP_DEPTH
+    return kernel.cols // 64 if problem.w.has_blocks else 1  # each lies within one block
 
 
 def stages_output(problem: GemmProblem, kernel: Kernel) -> bool:

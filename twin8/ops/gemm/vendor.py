@@ -31,6 +31,7 @@ def fault(problem: GemmProblem) -> str | None:
     return next((f"the vendor's library {why}" for why, holds in refusals.items() if holds), None)
 
 
+@torch.no_grad()
 def multiply(problem: GemmProblem, tensors: Tensors) -> torch.Tensor:
     x, x_scale, w, w_scale, bias = tensors
     shape = None if x.ndim == 2 else x.shape[:-1]

@@ -8,9 +8,9 @@ from pathlib import Path
 from twin8.common.files import user_directory
 from twin8.common.target import Target
 from twin8.ops.tiles import TileConfig, heuristic_config
-from twin8.ops.tuning.table import Entry, Table, read_entries
+from twin8.ops.tuning.table import Entry, GemmEntry, Table, read_entries
 
-__all__ = ["Entry", "Table", "forced", "shipped_table", "table_for", "user_file"]
+__all__ = ["Entry", "GemmEntry", "Table", "forced", "shipped_table", "table_for", "user_file"]
 
 GENERAL_ONLY = Table((), "none: TWIN8_TUNED=0 forces the general configuration")
 
@@ -22,9 +22,8 @@ def table_for(target: Target) -> Table:
     shipped, path = shipped_table(target), user_file(target)
     if not os.path.exists(path):
         return shipped
-    return Table(
-        read_entries(path, target) + shipped.entries, f"{path}, then {shipped.description}"
-    )
+    entries = (*read_entries(path, target), *shipped.entries, *shipped.gemms)
+    return Table.of(entries, f"{path}, then {shipped.description}")
 
 
 def user_file(target: Target) -> Path:
@@ -44,6 +43,6 @@ def shipped_table(target: Target) -> Table:
     if path.exists():
         entries = read_entries(path, target)
         sources = "; ".join(dict.fromkeys(entry.source for entry in entries))
-        return Table(entries, f"shipped {path.name} ({sources})")
+        return Table.of(entries, f"shipped {path.name} ({sources})")
     guesses = (Entry(size, 0, heuristic_config(size, target), "heuristic") for size in (2, 4))
     return Table(tuple(guesses), f"a heuristic: no table is shipped for {target.arch}")

@@ -1,18 +1,20 @@
 """Tuning tables and their file format, which docs/tuning.md describes."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from twin8.common.errors import SetupError
 from twin8.common.target import Target
+from twin8.ops.gemm.kernel import absence, parse
+from twin8.ops.gemm.problem import MODES, padded_depth
 from twin8.ops.tiles import TileConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 is the same without products
 _MOST_FILE_BYTES = 2**20
-_OP = "cast_transpose"
 _NUMBERS = ("input_bytes", "min_elements_per_unit", *TileConfig._fields)
+_SIZES = ("min_m", "max_m", "n", "k")
 
 
 class Entry(NamedTuple):
@@ -32,15 +34,24 @@ class GemmEntry(NamedTuple):
     source: str
 
 
+AnyEntry = Entry | GemmEntry
+
+
 class Table(NamedTuple):
     entries: tuple[Entry, ...]
     description: str
     gemms: tuple[GemmEntry, ...] = ()
 
+    @classmethod
+    def of(cls, entries: Sequence[AnyEntry], description: str) -> "Table":
+        casts = tuple(entry for entry in entries if isinstance(entry, Entry))
+        return cls(casts, description, tuple(e for e in entries if isinstance(e, GemmEntry)))
+
     def kernels(self, mode: str, m: int, n: int, k: int) -> Iterator[str]:
         """The names of those that apply to a product, the preferred one first."""
         for entry in self.gemms:
-            if (entry.mode, entry.n, entry.k) == (mode, n, k) and entry.min_m <= m <= entry.max_m:
+            fits = (entry.mode, entry.n, padded_depth(entry.k)) == (mode, n, padded_depth(k))
+            if fits and entry.min_m <= m <= entry.max_m:
                 yield entry.kernel
 
     def configs(self, input_bytes: int, elements_per_unit: float) -> Iterator[TileConfig]:
@@ -51,17 +62,22 @@ class Table(NamedTuple):
                 yield entry.config
 
 
-def entries_as_text(entries: Iterable[Entry], target: Target) -> str:
+def fields_of(entry: AnyEntry) -> dict[str, object]:
+    """As the file has them."""
+    if isinstance(entry, GemmEntry):
+        return {"op": "linear", **entry._asdict()}
+    numbers = dict(zip(_NUMBERS, (*entry[:2], *entry.config), strict=True))
+    return {"op": "cast_transpose", **numbers, "source": entry.source}
+
+
+def entries_as_text(entries: Iterable[AnyEntry], target: Target) -> str:
     """JSON with one entry a line, for people to edit."""
-    lines = []
-    for entry in entries:
-        numbers = dict(zip(_NUMBERS, (*entry[:2], *entry.config), strict=True))
-        lines.append("    " + json.dumps({"op": _OP, **numbers, "source": entry.source}))
+    lines = ["    " + json.dumps(fields_of(entry)) for entry in entries]
     head = f'{{\n  "version": {FORMAT_VERSION},\n  "target": "{target.arch}",\n  "entries": [\n'
     return head + ",\n".join(lines) + "\n  ]\n}\n"
 
 
-def read_entries(path: Path, target: Target) -> tuple[Entry, ...]:
+def read_entries(path: Path, target: Target) -> tuple[AnyEntry, ...]:
     try:
         with path.open("rb") as file:
             content = file.read(_MOST_FILE_BYTES + 1)
@@ -104,10 +120,10 @@ def _check_keys(fields: Any, required: tuple[str, ...], optional: tuple[str, ...
         raise ValueError(f'the key "{missing[0]}" is missing')
 
 
-def _entries(document: Any, target: Target) -> tuple[Entry, ...]:
-    if isinstance(document, dict) and document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+def _entries(document: Any, target: Target) -> tuple[AnyEntry, ...]:
+    if isinstance(document, dict) and document.get("version", 1) not in (1, FORMAT_VERSION):
         raise ValueError(
-            f"it has version {document['version']!r}, and this twin8 reads version {FORMAT_VERSION}"
+            f"it has version {document['version']!r}, and this twin8 reads 1 to {FORMAT_VERSION}"
         )
     _check_keys(document, ("version", "target", "entries"))
     if document["target"] != target.arch:
@@ -123,17 +139,41 @@ def _entries(document: Any, target: Target) -> tuple[Entry, ...]:
     return tuple(entries)
 
 
-def _entry(fields: Any, target: Target) -> Entry:
+def _entry(fields: Any, target: Target) -> AnyEntry:
+    op = fields.get("op") if isinstance(fields, dict) else "cast_transpose"
+    if op not in ("cast_transpose", "linear"):
+        raise ValueError(f'op must be "cast_transpose" or "linear", got {json.dumps(op)}')
+    return _gemm_entry(fields, target) if op == "linear" else _cast_entry(fields, target)
+
+
+def _gemm_entry(fields: _Fields, target: Target) -> GemmEntry:
+    _check_keys(fields, ("op", "mode", *_SIZES, "kernel"), ("source",))
+    mode, kernel = fields["mode"], fields["kernel"]
+    if mode not in MODES:
+        raise ValueError(f"mode must be one of {json.dumps(MODES)}, got {json.dumps(mode)}")
+    min_m, max_m, n, k = (_whole_number(fields, key) for key in _SIZES)
+    if min_m > max_m:
+        raise ValueError(f"min_m is {min_m}, which is more than max_m")
+    if not isinstance(kernel, str):
+        raise ValueError(f'kernel must be a name such as "vendor", got {json.dumps(kernel)}')
+    if reason := absence(parse(kernel).family, target):
+        raise ValueError(f'kernel "{kernel}" cannot run: {reason}')
+    return GemmEntry(mode, min_m, max_m, n, k, kernel, _source(fields))
+
+
+def _source(fields: _Fields) -> str:
+    return str(fields.get("source", "edited by hand"))
+
+
+def _cast_entry(fields: Any, target: Target) -> Entry:
     _check_keys(fields, ("op", *_NUMBERS), ("source",))
-    if fields["op"] != _OP:
-        raise ValueError(f'op must be "{_OP}", got {json.dumps(fields["op"])}')
     input_bytes, least, *parameters = (_whole_number(fields, key) for key in _NUMBERS)
     if input_bytes not in (2, 4):
         raise ValueError(f"input_bytes must be 2 or 4, got {input_bytes}")
     config = TileConfig(*parameters)
     if fault := config.fault(input_bytes, target):
         raise ValueError(fault)
-    return Entry(input_bytes, least, config, str(fields.get("source", "edited by hand")))
+    return Entry(input_bytes, least, config, _source(fields))
 
 
 def _whole_number(fields: _Fields, key: str) -> int:

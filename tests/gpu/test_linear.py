@@ -1,0 +1,146 @@
+"""What of `linear` the emulator cannot run: the Hopper kernel, the vendor's, streams and graphs."""
+
+import itertools
+
+import pytest
+import torch
+
+import twin8
+from tests.conformance.test_linear import ones, operands
+from tests.support import Backend, assert_product, exact_product, python
+from twin8.backends.devices import device_for
+from twin8.ops.gemm.kernel import CLUSTERS, tiles_of
+
+pytestmark = pytest.mark.gpu
+
+SCALINGS = {"fast": ("row", "row"), "precise": ("row", "row"), "block": ((1, 128), (128, 128))}
+FORMS = [
+    (tile, mode)
+    for tile in tiles_of("hopper")
+    for mode in SCALINGS
+    if mode == "fast" or not tile.needs_fast_accum
+]
+
+
+@pytest.fixture
+def gpu():
+    backend = Backend("gpu", torch.device("cuda:0"))
+    if not device_for(backend.device).target.multiplies_fp8:
+        pytest.skip("needs FP8 matrix units")
+    return backend
+
+
+@pytest.fixture
+def hopper(gpu):
+    if device_for(gpu.device).target.arch != "sm_90":
+        pytest.skip("needs an H100 or H200")
+    return gpu
+
+
+@pytest.mark.parametrize(("tile", "mode"), FORMS, ids=str)
+def test_every_tile(hopper, tile, mode):
+    """With several tiles a block, ragged edges, and both ways out."""
+    for number, (shape, splits, out_dtype) in enumerate(
+        [
+            ((2901, 3096, 656), 1, torch.bfloat16),
+            ((2100, 3001, 100), 1, torch.float16),
+            ((700, 1030, 2448), 7, torch.float32),
+            ((1, 520, 3200), 1, torch.bfloat16),
+        ]
+    ):
+        cluster = CLUSTERS[(number + FORMS.index((tile, mode))) % len(CLUSTERS)]
+        kernel = str(tile._replace(cluster=cluster, splits=splits, panel=3))
+        arguments = *operands(hopper, *shape, SCALINGS[mode]), hopper.randn(shape[1])
+        options = {"out_dtype": out_dtype, "fast_accum": mode == "fast", "kernel": kernel}
+        assert twin8.linear_kernel(*arguments, **options) == kernel
+        y = twin8.linear(*arguments, **options)
+        assert_product(y, exact_product(*arguments), 2e-3 if mode == "fast" else 5e-4)
+        assert torch.equal(y, twin8.linear(*arguments, **options))
+
+
+def test_more_tiles_a_block_than_a_wave_has_lanes(hopper):
+    x, w = operands(hopper, 9000, 8192, 32)
+    for kernel in ("hopper-128x128-pingpong-cluster2x1", "hopper-64x64-cluster1x1"):
+        assert_product(twin8.linear(x, w, kernel=kernel), exact_product(x, w))
+
+
+@pytest.mark.parametrize("scaling", ["tensor", "row"])
+def test_the_vendor_runs_all_that_it_is_said_to_accept(gpu, scaling):
+    accepted, dtypes = 0, (torch.bfloat16, torch.float16, torch.float32)
+    for rows, fmts, out_dtype, bias_dtype, fast in itertools.product(
+        (1, 37), itertools.product(("e4m3", "e5m2"), repeat=2), dtypes, (None, *dtypes), (0, 1)
+    ):
+        x, w = operands(gpu, rows, 48, 150, (scaling, scaling), fmts)
+        arguments = (x, w, bias_dtype and gpu.randn(48, dtype=bias_dtype))
+        options = {"out_dtype": out_dtype, "fast_accum": fast, "kernel": "vendor"}
+        try:
+            y = twin8.linear(*arguments, **options)
+        except ValueError:
+            continue
+        accepted += 1
+        assert_product(y, exact_product(*arguments), 1e-3)
+    assert accepted == {"tensor": 60, "row": 16}[scaling]
+
+
+@pytest.mark.heavy
+def test_graphs_replay_and_streams_share_nothing(gpu):
+    """With split sums, and a chain in which each kernel starts before the last has ended."""
+    w = twin8.quantize(gpu.randn(2048, 2048) / 45, scaling="row")
+
+    def chain(x):
+        for kernel in (None, "portable-split4", None):
+            x = twin8.linear(x, w, act="gelu", kernel=kernel)
+        return x
+
+    xs = [gpu.randn(8, 2048, seed=seed) for seed in range(4)]
+    expected = [chain(x) for x in xs]
+    torch.cuda.synchronize()
+    results = []
+    for x in xs * 8:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results.append(chain(x))
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, results, expected * 8))
+
+    graph, captured = torch.cuda.CUDAGraph(), xs[0].clone()
+    with torch.cuda.graph(graph):
+        result = chain(captured)
+    for x, y in zip(xs, expected, strict=True):
+        captured.copy_(x)
+        graph.replay()
+        assert torch.equal(result, y)
+
+
+@pytest.mark.heavy
+def test_first_use_in_a_new_thread_and_during_a_capture(gpu):
+    script = """
+import threading, torch, twin8
+from twin8.ops.gemm import plan
+q = twin8.quantize(torch.ones(32, 64), scaling="row").to("cuda")
+thread = threading.Thread(target=lambda: print(twin8.linear(q, q, act="relu")[3, 5].item()))
+thread.start(), thread.join()
+plan._families = lambda target: ("vendor", "portable")
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    y = twin8.linear(q, q)
+graph.replay()
+print(y[3, 5].item(), twin8.linear(q, q)[3, 5].item())
+"""
+    assert python("-c", script).stdout.split() == ["64.0"] * 3
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kernel", [None, "portable"])
+def test_offsets_past_32_bits(gpu, kernel):
+    if torch.cuda.get_device_properties(0).total_memory < 24 * 2**30:
+        pytest.skip("needs 24 GiB of GPU memory")
+    w = ones(gpu, 4096, 4096)
+    codes = w.data[:1].view(torch.uint8).repeat(524289, 1)
+    x = twin8.Fp8Tensor(codes.view(w.dtype), torch.ones(524289, 1, device="cuda"), "row")
+    codes[-1, :64] = 0
+    y = twin8.linear(x, w, act="relu", kernel=kernel)
+    assert [bound.item() for bound in (*y[:-1].aminmax(), *y[-1].aminmax())] == [4096] * 2 + [
+        4032
+    ] * 2
+    del x, y, codes
+    torch.cuda.empty_cache()

@@ -1,0 +1,193 @@
+"""`linear`'s arguments, and which kernel a product gets on each target."""
+
+import dataclasses
+import re
+import warnings
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import twin8
+from tests.support import E4M3, E5M2, assert_product, exact_product, forget_devices
+from twin8.backends.devices import device_for
+from twin8.common.target import Target
+from twin8.ops import tuning
+from twin8.ops.gemm import op, plan, steps
+from twin8.ops.gemm.kernel import parse
+from twin8.ops.gemm.problem import MODES, GemmProblem, Operand
+
+H100, MI300X = Target("sm_90", 132), Target("gfx942", 304)
+X, W = twin8.quantize(torch.ones(4, 32)), twin8.quantize(torch.ones(16, 32))
+HUGE = twin8.quantize(torch.empty(2**30 + 1, 32, device="meta"))
+
+
+@pytest.mark.parametrize("function", [twin8.linear, twin8.linear_kernel])
+@pytest.mark.parametrize(
+    ("kind", "message", "arguments"),
+    [
+        (ValueError, r"same K, got x \[4, 31\] and w \[16, 32\]", {"x": torch.ones(4, 31)}),
+        (ValueError, r"x must be \[..., K\]", {"x": torch.ones(())}),
+        (ValueError, r"w must be \[N, K\]", {"w": twin8.quantize(torch.ones(2, 16, 32))}),
+        (ValueError, "w is on meta, but the input is on cpu", {"w": W.to("meta")}),
+        (ValueError, "bias is on meta", {"bias": torch.ones(16, device="meta")}),
+        (ValueError, r"bias must have shape \[16\], .* got \[4\]", {"bias": torch.ones(4)}),
+        (ValueError, r"at most 2\*\*30", {"x": HUGE, "w": W.to("meta")}),
+        (TypeError, "bias must be a float32", {"bias": 1.0}),
+        (TypeError, "w must be an Fp8Tensor, got a torch.float32", {"w": torch.ones(16, 32)}),
+        (TypeError, "x must be .* got a torch.float8_e4m3fn", {"x": X.data}),
+        (TypeError, "out_dtype must be .* got torch.float64", {"out_dtype": torch.float64}),
+        (ValueError, "act must be .* got 'tanh'", {"act": "tanh"}),
+        (
+            ValueError,
+            r"w must be scaled by one of .* got \(1, 128\)",
+            {"w": twin8.quantize(torch.ones(16, 32), scaling=(1, 128))},
+        ),
+        (
+            ValueError,
+            r"x must be scaled by one of .* got \(1, 32\)",
+            {"x": twin8.quantize(torch.ones(4, 32), scaling=(1, 32))},
+        ),
+        (TypeError, "kernel must be a name", {"kernel": 128}),
+        (ValueError, "kernel must start with one of .* got 'cublas'", {"kernel": "cublas"}),
+        (ValueError, "no use for 'pingpong'", {"kernel": "portable-pingpong"}),
+        (ValueError, "no use for 'split3'", {"kernel": "hopper-split2-split3"}),
+        (ValueError, "does not exist; hopper has 128x256, ", {"kernel": "hopper-128x256-pingpong"}),
+        (ValueError, "a split is 1 to 64", {"kernel": "portable-split0"}),
+        (ValueError, "needs tensors on a GPU", {"kernel": "portable"}),
+    ],
+)
+def test_wrong_argument(function, kind, message, arguments):
+    with pytest.raises(kind, match=message):
+        function(**{"x": X, "w": W, **arguments})
+
+
+def problem(m, n, k, mode="precise", w_dtype=E4M3, **changes):
+    x_block, w_block = ((1, 128), (128, 128)) if mode == "block" else ((1, 0), (1, 0))
+    operands = Operand(m, k, E4M3, x_block, (1, 0)), Operand(n, k, w_dtype, w_block, (1, 0))
+    return GemmProblem(*operands, k, None, torch.bfloat16, mode, None, 0, True)._replace(**changes)
+
+
+def chosen(problem, target, request=None, table=tuning.GENERAL_ONLY):
+    return next(plan.ranked(problem, target, table, request and parse(request)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "family"),
+    [
+        ({}, "vendor"),
+        ({"bias_dtype": torch.bfloat16}, "vendor"),
+        ({"bias_dtype": torch.float32}, "portable"),
+        ({"act": "gelu"}, "portable"),
+        ({"out_dtype": torch.float16}, "portable"),
+        ({"mode": "block"}, "portable"),
+        ({"w_dtype": E5M2}, "portable"),
+        ({"n": 1000}, "portable"),
+        ({"dense": False}, "portable"),
+    ],
+)
+def test_gfx942_prefers_the_vendor_for_what_that_accepts(changes, family):
+    given = problem(**{"m": 4096, "n": 4096, "k": 4096, **changes})
+    assert chosen(given, MI300X, table=tuning.shipped_table(MI300X)).family == family
+
+
+@pytest.mark.parametrize(
+    ("shape", "mode", "start"),
+    [
+        ((1, 7168, 8192), "precise", "hopper-64x64-cooperative-cluster1x1-split1-"),
+        ((1, 256, 16384), "precise", "hopper-64x32-cooperative-cluster1x1-split1[0-9]"),
+        ((256, 4096, 4096), "precise", "hopper-128x64-cooperative-cluster2x1-split1-"),
+        ((8192, 14336, 4096), "precise", "hopper-128x192-cooperative-cluster2x1"),
+        ((8192, 14336, 4096), "fast", "hopper-128x192-pingpong-cluster2x1"),
+    ],
+)
+def test_hoppers_tile_follows_the_shape(shape, mode, start):
+    assert re.match(start, str(chosen(problem(*shape, mode), H100)))
+
+
+def test_the_table_comes_first_within_its_range_and_a_request_before_that():
+    entries = [
+        tuning.GemmEntry("precise", 100, 200, 4096, 4096, name, "")
+        for name in ("vendor", "hopper-128x256-cluster1x2-panel3")
+    ]
+    table, inside = tuning.Table.of(entries, ""), problem(200, 4096, 4096)
+    own = "hopper-128x256-cooperative-cluster1x2-split{}-panel3"
+    assert str(chosen(inside, H100, None, table)) == "vendor"
+    assert str(chosen(inside, H100, "hopper-split1", table)) == own.format(1)
+    assert chosen(inside._replace(act="relu"), H100, None, table).cluster == (1, 2)
+    assert chosen(inside, H100, "hopper-64x64", table)[:3] == ("hopper", 64, 64)
+    for outside in (problem(201, 4096, 4096), problem(200, 4096, 4096, "fast")):
+        assert chosen(outside, H100, None, table) == chosen(outside, H100)
+
+
+@pytest.mark.parametrize(
+    ("target", "request_", "message"),
+    [
+        (MI300X, "hopper", "it needs sm_90, and this is gfx942"),
+        (Target("sm_80"), "portable", "sm_80 has no FP8 matrix units"),
+        (H100, "hopper-128x192-pingpong", "needs fast_accum=True"),
+        (H100, "vendor", "the vendor's library has no activation"),
+        (H100, "reference", "only CPU tensors"),
+    ],
+)
+def test_a_kernel_that_cannot_run_is_never_replaced(target, request_, message):
+    with pytest.raises(ValueError, match=message):
+        chosen(problem(64, 64, 64, act="relu"), target, request_)
+
+
+@given(
+    shape=st.tuples(*[st.integers(1, 20000)] * 3),
+    mode=st.sampled_from(MODES),
+    target=st.sampled_from([H100, MI300X, Target("sm_90", 78), Target("sm_89", 142)]),
+)
+def test_a_plan_covers_its_problem_and_can_be_named(shape, mode, target):
+    given = problem(*shape, mode, act="relu")
+    kernel = chosen(given, target)
+    cut, spec = steps.cut(given, kernel), steps.main_launch(given, kernel, target).spec
+    assert (cut.splits - 1) * cut.steps_a_split < given.steps <= cut.splits * cut.steps_a_split
+    assert cut.down * kernel.rows * kernel.cluster[0] >= shape[0]
+    assert cut.across * kernel.cols * kernel.cluster[1] >= shape[1]
+    assert spec.dynamic_shared_bytes <= 227 * 1024
+    assert chosen(given, target, str(kernel)) == kernel
+
+
+@pytest.fixture
+def pretend(emulator):
+    """Plans as for other hardware, while the emulator runs the kernels."""
+    forget_devices()
+    op._say_once.cache_clear()
+    with twin8.emulate("sm_90"):
+        yield device_for(torch.device("cpu")).target
+    forget_devices()
+
+
+@pytest.mark.parametrize("scaling", ["row", (128, 128)], ids=str)
+def test_without_fp8_matrix_units_it_dequantizes_and_says_so_once(pretend, monkeypatch, scaling):
+    monkeypatch.setattr(Target, "multiplies_fp8", False)
+    x, w = (twin8.quantize(torch.randn(rows, 300), scaling=scaling) for rows in (9, 140))
+    bias = torch.randn(140)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        for act in (None, "silu"):
+            y = twin8.linear(x, w, bias, act=act, out_dtype=torch.float32)
+            assert_product(y, exact_product(x, w, bias, act))
+    assert [str(each.message) for each in said] == [
+        "emulated sm_90 has no FP8 matrix units, so twin8.linear dequantizes its operands."
+    ]
+    assert twin8.linear_kernel(x, w) == "dequantize"
+
+
+def test_what_the_vendor_turns_down_goes_to_our_kernel_with_a_warning(pretend, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("no algorithm found")
+
+    as_hardware = dataclasses.replace(pretend, arch="sm_89", emulated=False)
+    monkeypatch.setattr(op, "ranked", lambda p, _, *rest: plan.ranked(p, as_hardware, *rest))
+    monkeypatch.setattr(torch, "_scaled_mm", refuse)
+    assert twin8.linear_kernel(X, W) == "vendor"
+    with pytest.raises(RuntimeError, match="refused the product: no algorithm found"):
+        twin8.linear(X, W, kernel="vendor")
+    with pytest.warns(UserWarning, match="no algorithm found. twin8.linear uses its own kernel"):
+        assert twin8.linear(X, W).tolist() == [[32] * 16] * 4
+    assert twin8.linear_kernel(X, W).startswith("portable")
