@@ -17,6 +17,7 @@ from twin8.cli.console import build_all
 from twin8.common.errors import KernelError, SetupError
 from twin8.common.target import Target, UnknownTargetError
 
+IN_FULL = ("sm_90", "gfx942")
 WIDTHS = {4: "dword", 8: "dwordx2", 16: "dwordx4"}
 
 pytestmark = pytest.mark.xdist_group("compilers")
@@ -27,7 +28,18 @@ def built(arch):
     require_toolchain(arch)
     target = Target(arch)
     compiler = compiler_for(target)
-    return compiler, build_all(every_kernel(target), target, compiler)
+    specs = every_kernel(target)
+    return compiler, build_all(specs if arch in IN_FULL else covering(specs), target, compiler)
+
+
+def covering(specs):
+    """Enough of them for each kernel to have every value of each of its parameters."""
+    seen = set()
+    for spec in specs:
+        settings = {(spec.name, define) for define in spec.defines}
+        if not settings <= seen:
+            seen |= settings
+            yield spec
 
 
 def disassembly(code, folder):

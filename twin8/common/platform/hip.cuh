@@ -2,8 +2,14 @@
 // clang compile the same code. cuda.cuh says what each name means.
 #pragma once
 
-#define TWIN8_KERNEL(threads) \
-  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+// Four waves a SIMD, and so 128 registers each, hide the wait for memory. A product has fewer.
+#if !defined(LEAST_WAVES_A_SIMD)
+#define LEAST_WAVES_A_SIMD 4
+#endif
+
+#define TWIN8_KERNEL(threads)                                                      \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads), \
+                            amdgpu_waves_per_eu(LEAST_WAVES_A_SIMD))) void
 
 namespace twin8 {
 

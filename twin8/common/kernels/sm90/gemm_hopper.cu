@@ -41,7 +41,7 @@ class GroupSums {
   // While this group adds a step's sums to its own, the other has the matrix unit.
   TWIN8_DEVICE void multiply_precisely(Cursor& cursor) {
     StepScales<2 * kSlabsDown, kSlabsAcross> scales(
-        p_, work_, [&](int r) { return work_.row + wave_top(r / 2) + Slab::own_line(r % 2); },
+        p_, work_, [&](int r) { return work_.row + row(r); },
         [&](int across) { return work_.col + across * SLAB_COLS; });
     TWIN8_UNROLL
     for (Slab& slab : slabs_) slab = {};
@@ -70,14 +70,13 @@ class GroupSums {
   // Straight from registers, to a result of any shape and dtype.
   TWIN8_DEVICE void write(const TileTerms& terms) const {
     TWIN8_UNROLL
-    for (int i = 0; i < kSlabs * 2; ++i) {
-      const int s = i / 2, line = i % 2, row = wave_top(s / kSlabsAcross) + Slab::own_line(line);
+    for (int run = 0; run < TILE_COLS / 8; ++run) {
+      const int col = Slab::own_run(run);
+      const ColumnTerms columns[] = {terms.of_column(col), terms.of_column(col + 1)};
       TWIN8_UNROLL
-      for (int run = 0; run < Slab::kRuns; ++run) {
-        const int col = s % kSlabsAcross * SLAB_COLS + Slab::own_run(run);
-        const ColumnTerms columns[] = {terms.of_column(col), terms.of_column(col + 1)};
-        write_sums<2>(p_, work_.split, work_.row + row, work_.col + col, slabs_[s].at[run][line],
-                      terms.row_scales[row], columns);
+      for (int r = 0; r < 2 * kSlabsDown; ++r) {
+        write_sums<2>(p_, work_.split, work_.row + row(r), work_.col + col, pair(r, run),
+                      terms.row_scales[row(r)], columns);
       }
     }
   }
@@ -99,19 +98,18 @@ class GroupSums {
     u32 pairs[kSquares][4];
     TWIN8_UNROLL
     for (int i = 0; i < 4 * kSquares; ++i) {
-      pairs[i / 4][i % 4] = finished_pair(terms, down, box * kBoxCols / 8 + i / 2, i % 2);
+      pairs[i / 4][i % 4] = finished_pair(terms, 2 * down + i % 2, box * kBoxCols / 8 + i / 2);
     }
-    u8* row = memory().results[box][wave_top(down) + lane() % 16];
+    u8* line = memory().results[box][wave_top(down) + lane() % 16];
     TWIN8_UNROLL
     for (int square = 0; square < kSquares; ++square) {
       const int piece = 2 * square + lane() / 16;
-      store_matrices(row + 16 * (piece ^ lane() % 8), pairs[square]);
+      store_matrices(line + 16 * (piece ^ lane() % 8), pairs[square]);
     }
   }
 
-  TWIN8_DEVICE u32 finished_pair(const TileTerms& terms, int down, int run, int line) const {
-    const float* sums = slabs_[down * kSlabsAcross + run / Slab::kRuns].at[run % Slab::kRuns][line];
-    const float of_row = X_BLOCKS ? 1.0f : terms.row_scales[wave_top(down) + Slab::own_line(line)];
+  TWIN8_DEVICE u32 finished_pair(const TileTerms& terms, int r, int run) const {
+    const float *sums = pair(r, run), of_row = terms.row_scales[row(r)];
     const int col = Slab::own_run(run);
     return OUTPUT::pair(finished(sums[0], of_row, terms.of_column(col)),
                         finished(sums[1], of_row, terms.of_column(col + 1)));
@@ -122,6 +120,12 @@ class GroupSums {
   // Within the tile, this wave's first row of a slab.
   TWIN8_DEVICE int wave_top(int down) const {
     return top_ + down * kSlabRows + wave_ % kGroupWaves * kWaveRows;
+  }
+
+  // Of this lane's rows, the r-th, and its two sums in one of the tile's runs.
+  TWIN8_DEVICE int row(int r) const { return wave_top(r / 2) + Slab::own_line(r % 2); }
+  TWIN8_DEVICE const float* pair(int r, int run) const {
+    return slabs_[r / 2 * kSlabsAcross + run / Slab::kRuns].at[run % Slab::kRuns][r % 2];
   }
 
   TWIN8_DEVICE void start(Slab& sums, int slab, u32 stage, bool keeps) const {

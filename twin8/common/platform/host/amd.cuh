@@ -3,6 +3,7 @@
 
 #define __gfx942__ 1
 #define amdgpu_flat_work_group_size(...) used
+#define amdgpu_waves_per_eu(...) used
 #define _Float16 ::twin8::host::Half
 
 namespace twin8::host::amd {
