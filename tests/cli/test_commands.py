@@ -106,7 +106,8 @@ def test_tune_prefers_the_vendor_within_noise_and_then_names_our_best():
     vendor, quick, slow = Kernel("vendor"), *tiles_of("hopper")[:2]
     assert tune_gemm.choose({vendor: 101, quick: 100, slow: 110}) == [vendor, quick]
     assert tune_gemm.choose({vendor: 104, quick: 100, slow: 110}) == [quick]
-    assert tune_gemm.choose({slow: 110}) == [slow]
+    assert tune_gemm.choose({slow: 110, quick: 100}) == [quick]
+    assert tune_gemm.choose({slow: 101, quick: 100}) == [slow]
 
 
 def test_tuning_a_shape_keeps_the_files_other_entries(

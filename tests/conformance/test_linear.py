@@ -193,8 +193,9 @@ def test_the_other_vendors_encoding_is_recoded(backend):
 
 @pytest.mark.parametrize("dtype", [E4M3, E4M3FNUZ])
 def test_no_finite_code_gives_nan(backend, dtype):
-    data = torch.arange(256, dtype=torch.uint8).view(dtype)
-    w = twin8.Fp8Tensor(data[~data.float().isnan()][:, None], torch.ones(()), "tensor")
+    codes = torch.arange(256, dtype=torch.uint8)
+    finite = codes[codes.view(dtype).float().isfinite()].view(dtype)
+    w = twin8.Fp8Tensor(finite[:, None], torch.ones(()), "tensor")
     y = twin8.linear(ones(backend, 1, 1), w.to(backend.device), out_dtype=F32).cpu().double()
     expected = in_float64(w).T
     saturates = dtype == E4M3FNUZ and not backend.fnuz and backend.name != "reference"

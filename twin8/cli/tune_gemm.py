@@ -18,8 +18,8 @@ from twin8.ops.gemm.problem import GemmProblem, Tensors, problem_of, readable
 from twin8.ops.gemm.vendor import VendorError
 
 _VENDOR = Kernel("vendor")
-_MOST_TILES, _FINALISTS = 5, 4
-_NOISE = 0.02  # a kernel of ours must beat the vendor's by more
+_MOST_TILES, _FINALISTS = 4, 3
+_NOISE = 0.02  # a kernel must beat the vendor's, or the estimate's choice, by more
 
 
 def measure(
@@ -34,21 +34,26 @@ def measure(
 
 
 def candidates(problem: GemmProblem, target: Target) -> list[Kernel]:
-    """The vendor's, and the most promising tiles with other clusters and panels too."""
+    """The vendor's, then the most promising tiles, with other clusters and panels too."""
     family = "hopper" if target.arch == "sm_90" and not target.emulated else "portable"
     tiles = ranked(problem, target, tuning.GENERAL_ONLY, parse(family))
     kernels = [_VENDOR]
     for tile in itertools.islice(tiles, _MOST_TILES):
+        kernels.append(tile)
         kernels += [tile._replace(cluster=each) for each in CLUSTERS if family == "hopper"]
         if problem.x.rows > tile.rows:
             kernels += [tile._replace(panel=each) for each in (tile.panel // 2, tile.panel * 2)]
-        kernels.append(tile)
     return [kernel for kernel in dict.fromkeys(kernels) if not fault(kernel, problem, target)]
 
 
 def choose(times: Mapping[Kernel, float]) -> list[Kernel]:
-    """The winner. If it is the vendor's, then also our best, for what that library refuses."""
-    own = min((kernel for kernel in times if kernel != _VENDOR), key=times.__getitem__)
+    """The winner. If it is the vendor's, then also our best, for what that library refuses.
+
+    Of ours, the first in `times` is the estimate's choice.
+    """
+    expected, *others = (kernel for kernel in times if kernel != _VENDOR)
+    rivals = [kernel for kernel in others if times[kernel] * (1 + _NOISE) < times[expected]]
+    own = min(rivals, key=times.__getitem__, default=expected)
     return [_VENDOR, own] if times.get(_VENDOR, torch.inf) < times[own] * (1 + _NOISE) else [own]
 
 
@@ -74,6 +79,6 @@ def _times(product: Product, device: Device) -> dict[Kernel, float]:
             contenders[kernel] = contender(kernel), product.inputs
         except VendorError as error:
             print(f"{product.shape}, {product.mode}: {error}")
-    heats = time_products(contenders, rounds=2)
-    finalists = [*sorted(heats, key=heats.__getitem__)[:_FINALISTS], _VENDOR]
-    return time_products({k: contenders[k] for k in finalists if k in contenders}, rounds=15)
+    heats = time_products(contenders, rounds=3)
+    finalists = [*list(contenders)[:2], *sorted(heats, key=heats.__getitem__)[:_FINALISTS]]
+    return time_products({k: contenders[k] for k in finalists}, rounds=15)
