@@ -120,8 +120,15 @@ def test_wrong_paths_are_refused_before_any_work(twin8_command, model):
 
 
 def test_gemm_times_a_given_shape_in_each_mode(twin8_command, tmp_path):
-    assert twin8_command("bench", "gemm", "--shape", "3x400x1000", "--json", tmp_path / "r")[0] == 0
-    rows = json.loads((tmp_path / "r").read_text())["results"]
+    assert (
+        twin8_command("bench", "gemm", "--shape", "3x400x1000", "--full", "--json", tmp_path / "r")[
+            0
+        ]
+        == 0
+    )
+    report = json.loads((tmp_path / "r").read_text())
+    rows = report["results"]
+    assert [0 < row["precise"] < 1e-5 for row in report["errors"]] == [True, True]
     assert [(row["shape"], row["mode"]) for row in rows] == [
         ([3, 400, 1000], mode) for mode in ("fast", "precise", "block")
     ]

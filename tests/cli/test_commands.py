@@ -120,8 +120,15 @@ def test_tuning_a_shape_keeps_the_files_other_entries(
     monkeypatch.setattr(tune_gemm, "candidates", lambda *_: [quick])
     monkeypatch.setattr(tune_gemm, "time_products", lambda some, rounds: dict.fromkeys(some, 1.0))
     with twin8.emulate("gfx942"):
-        for _ in range(2):
-            assert twin8_command("tune", "--shape", "8x32x40")[0] == 0
+        for shape in ("8x32x40", "8x32x40", "12x32x40"):
+            assert twin8_command("tune", "--shape", shape)[0] == 0
         x, w = (twin8.quantize(torch.ones(rows, 40)) for rows in (5, 32))
         assert twin8.linear_kernel(x, w) == str(quick)
-    assert read_entries(path, target)[3:] == before
+        after = read_entries(path, target)
+        assert (after[0], *after[7:]) == before
+        assert [entry.max_m for entry in after[1:7]] == [8] * 3 + [12] * 3
+
+        path.write_text(mistyped := path.read_text().replace("vendor", "vender"))
+        status, _, err = twin8_command("tune", "--shape", "8x32x40")
+        assert (status, path.read_text()) == (1, mistyped)
+        assert "entry 8: kernel must start with" in err

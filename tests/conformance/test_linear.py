@@ -247,3 +247,23 @@ def test_gradients_reach_x_and_bias(backend, act):
     after.backward(grad.double())
     assert_product(x.grad, exact_bias.grad @ in_float64(w), 1e-3)
     assert_product(bias.grad, exact_bias.grad.sum((0, 1)), 1e-3)
+
+
+def test_a_result_may_be_written_to(backend):
+    (_, w), residual = operands(backend, 1, 48, 160), backend.randn(48).requires_grad_()
+    has_vendor = backend.name == "gpu" and "portable" in own_families(backend)
+    for kernel, tokens, tracked in itertools.product(
+        kernels(backend) + ["vendor"] * has_vendor, (0, 3), (False, True)
+    ):
+        y = twin8.linear(backend.randn(2, tokens, 160).requires_grad_(tracked), w, kernel=kernel)
+        y += residual
+        assert torch.autograd.grad(y.sum(), residual)[0].tolist() == [2 * tokens] * 48
+
+
+def test_scales_far_apart_do_not_overflow(backend):
+    large, small = (
+        twin8.quantize(backend.tensor([[v] * 128]), scaling="row") for v in (1e35, 1e-20)
+    )
+    for kernel, pair in itertools.product(own_families(backend), ((large, small), (small, large))):
+        y = twin8.linear(*pair, out_dtype=F32, kernel=kernel)
+        assert y.item() == pytest.approx(1.28e17, rel=1e-5)

@@ -136,6 +136,21 @@ def test_export_keeps_the_kernel(backend):
     assert hex_of(program.module()(backend.tensor([1, 2]))) == "76 7E"
 
 
+@pytest.mark.heavy
+def test_linear_exports_for_any_token_count(backend):
+    w = twin8.quantize(backend.randn(16, 32), scaling="row")
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return twin8.linear(x, w)
+
+    tokens, x = ({0: torch.export.Dim("tokens")},), backend.randn(9, 32)
+    program = torch.export.export(
+        Layer(), (backend.randn(4, 32),), dynamic_shapes=tokens, strict=False
+    )
+    assert torch.equal(program.module()(x), twin8.linear(x, w))
+
+
 @pytest.mark.parametrize("kind", [TorchFunctionMode, TorchDispatchMode])
 def test_modes_see_the_op(backend, kind):
     x, seen = backend.randn(4), []

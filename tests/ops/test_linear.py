@@ -20,7 +20,6 @@ from twin8.ops.gemm.problem import MODES, GemmProblem, Operand
 
 H100, MI300X = Target("sm_90", 132), Target("gfx942", 304)
 X, W = twin8.quantize(torch.ones(4, 32)), twin8.quantize(torch.ones(16, 32))
-HUGE = twin8.quantize(torch.empty(2**30 + 1, 32, device="meta"))
 
 
 @pytest.mark.parametrize("function", [twin8.linear, twin8.linear_kernel])
@@ -33,7 +32,6 @@ HUGE = twin8.quantize(torch.empty(2**30 + 1, 32, device="meta"))
         (ValueError, "w is on meta, but the input is on cpu", {"w": W.to("meta")}),
         (ValueError, "bias is on meta", {"bias": torch.ones(16, device="meta")}),
         (ValueError, r"bias must have shape \[16\], .* got \[4\]", {"bias": torch.ones(4)}),
-        (ValueError, r"at most 2\*\*30", {"x": HUGE, "w": W.to("meta")}),
         (TypeError, "bias must be a float32", {"bias": 1.0}),
         (TypeError, "w must be an Fp8Tensor, got a torch.float32", {"w": torch.ones(16, 32)}),
         (TypeError, "x must be .* got a torch.float8_e4m3fn", {"x": X.data}),
@@ -61,6 +59,14 @@ HUGE = twin8.quantize(torch.empty(2**30 + 1, 32, device="meta"))
 def test_wrong_argument(function, kind, message, arguments):
     with pytest.raises(kind, match=message):
         function(**{"x": X, "w": W, **arguments})
+
+
+def test_a_side_past_the_limit_is_refused_before_any_copy(emulator):
+    huge = twin8.Fp8Tensor(X.data[:1].expand(2**30 + 1, 32), X.scale, "tensor")
+    with twin8.emulate("gfx942"):
+        for operands in ((huge, W), (X, huge)):
+            with pytest.raises(ValueError, match=r"at most 2\*\*30"):
+                twin8.linear(*operands)
 
 
 def problem(m, n, k, mode="precise", w_dtype=E4M3, **changes):

@@ -1,7 +1,6 @@
 """Measure kernels and tiles on this GPU, and save the winners to override the shipped table."""
 
 import argparse
-import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -35,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.shape and options.op == _OPS[0]:
         raise UsageError(f"--shape is for gemm, not for {options.op}")
-    ops = [options.op] if options.op else _OPS[bool(options.shape) :]
+    ops = (options.op,) if options.op else _OPS[bool(options.shape) :]
     where = best_device()
     device = device_for(where)
     if device is None:
@@ -48,6 +47,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"{target.card} has no FP8 matrix units, so gemm has nothing to tune")
     path = options.out or tuning.user_file(target)
     check_writable(path)
+    earlier = _earlier_entries(path, target, tunes_all=ops == _OPS)
 
     entries: list[AnyEntry] = []
     source = f"measured on {target.card}"
@@ -56,8 +56,22 @@ def run(options: argparse.Namespace) -> int:
     if "gemm" in ops and target.multiplies_fp8:
         work = [(shape, mode) for mode in MODES for shape in options.shape] or products.USUAL
         entries += _shown(tune_gemm.measure(work, device, where, source))
+    measured = set(map(_subject, entries))
+    entries += [entry for entry in earlier if _subject(entry) not in measured]
+    # Where two ranges overlap, the one that was measured nearer comes first.
+    entries.sort(key=lambda entry: getattr(entry, "max_m", -1))
     _save(entries, path, target)
     return 0
+
+
+def _earlier_entries(path: Path, target: Target, tunes_all: bool) -> Sequence[AnyEntry]:
+    try:
+        return read_entries(path, target) if path.is_file() and path.stat().st_size else ()
+    except SetupError:
+        if not tunes_all:
+            raise
+    print(f"{path} is not a valid tuning file for {target.arch}, so none of its entries will stay.")
+    return ()
 
 
 def _shown(entries: Sequence[AnyEntry]) -> Sequence[AnyEntry]:
@@ -72,9 +86,6 @@ def _save(entries: list[AnyEntry], path: Path, target: Target) -> None:
         if path.is_file():  # it may hold edits
             write_atomically(path.with_name(path.name + ".bak"), path.read_bytes())
             print(f"Kept the earlier file as {path}.bak")
-            measured = set(map(_subject, entries))
-            with contextlib.suppress(SetupError):  # tuning anew is one way to mend a file
-                entries += [e for e in read_entries(path, target) if _subject(e) not in measured]
         write_atomically(path, entries_as_text(entries, target).encode())
     print(f"Wrote {path}")
 

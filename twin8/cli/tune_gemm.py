@@ -12,7 +12,7 @@ from twin8.cli.timing import Contender
 from twin8.common.target import Target
 from twin8.ops import tuning
 from twin8.ops.gemm import launch, steps
-from twin8.ops.gemm.kernel import CLUSTERS, Kernel, parse
+from twin8.ops.gemm.kernel import CLUSTERS, Kernel, own_family, parse
 from twin8.ops.gemm.plan import fault, ranked
 from twin8.ops.gemm.problem import GemmProblem, Tensors, problem_of, readable
 from twin8.ops.gemm.vendor import VendorError
@@ -35,7 +35,7 @@ def measure(
 
 def candidates(problem: GemmProblem, target: Target) -> list[Kernel]:
     """The vendor's, then the most promising tiles, with other clusters and panels too."""
-    family = "hopper" if target.arch == "sm_90" and not target.emulated else "portable"
+    family = own_family(target)
     tiles = ranked(problem, target, tuning.GENERAL_ONLY, parse(family))
     kernels = [_VENDOR]
     for tile in itertools.islice(tiles, _MOST_TILES):

@@ -16,7 +16,6 @@ Tensor = torch.Tensor
 
 _W_BLOCKS = ((), BY_ROW, (128, 128))
 _X_BLOCKS = (*_W_BLOCKS, (1, 128))
-_LARGEST_SIDE = 2**30
 
 
 def linear(
@@ -40,7 +39,7 @@ def linear(
         fast_accum: lets long sums stay in the matrix unit, which drops their low bits.
         kernel: forces one. It is a name from `linear_kernel`, whole or in part.
 
-    Gradients flow to a float `x` and to `bias`.
+    In a backward pass, gradients flow to a float `x` and to `bias`.
     """
     tensors, options = _checked(x, w, bias, act, out_dtype, fast_accum, kernel)
     real = x if isinstance(x, Tensor) and x.requires_grad else None
@@ -98,13 +97,7 @@ def _check_tensors(x: Tensor, w: Tensor, bias: Tensor | None) -> None:
             f"x must be [..., K] and w must be [N, K] with the same K, got x {list(x_shape)} and "
             f"w {list(w_shape)}"
         )
-    cols, depth = w_shape
-    if cols > _LARGEST_SIDE or depth > _LARGEST_SIDE or x.numel() > _LARGEST_SIDE * depth:
-        raise ValueError(
-            f"M, N and K may each be at most 2**30, got x {list(x_shape)} and w {list(w_shape)}; "
-            "split the product"
-        )
-    device = x.device
+    cols, device = w_shape[0], x.device
     checks.check_device("w", w, device)
     if bias is not None:
         checks.check_input("bias", bias)

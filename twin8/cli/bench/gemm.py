@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+import twin8
 from twin8.backends.devices import device_for
 from twin8.cli import products
 from twin8.cli.bench.peers import first_line
@@ -15,14 +16,15 @@ from twin8.cli.bench.rows import Contenders, Row
 from twin8.cli.console import format_table, progress
 from twin8.cli.products import Product, Shape
 from twin8.cli.timing import cold_copies
-from twin8.common.tensor import Fp8Tensor
+from twin8.common.tensor import Fp8Tensor, Scaling
+from twin8.ops.gemm.kernel import own_family
 from twin8.ops.gemm.problem import MODES
 
 Tensor = torch.Tensor
 
 _CPU_SHAPE = Shape(64, 256, 512)
+_LONG_DEPTH = 16384
 _PEERS = ("_scaled_mm", "MSLK")
-_TILES = {"128x128": "hopper-128x128", "128x256": "hopper-128x256"}
 
 
 def measure(shapes: Sequence[Shape], where: torch.device, full: bool) -> tuple[dict[str, Any], str]:
@@ -32,16 +34,23 @@ def measure(shapes: Sequence[Shape], where: torch.device, full: bool) -> tuple[d
     work = [(shape, mode) for mode in MODES for shape in shapes] or products.USUAL
     notes: list[str] = []
     rows = [_time(Product(*each, where), full, notes) for each in progress(work, "timing")]
-    return {"results": rows}, "\n".join([_describe(rows), *dict.fromkeys(notes)])
+    results, text = {"results": rows}, [_describe(rows), *dict.fromkeys(notes)]
+    if full:
+        results["errors"] = _errors(where)
+        cells = [(row["data"], *(f"{row[m]:.1e}" for m in MODES)) for row in results["errors"]]
+        text += ["", format_table((f"relative error at K = {_LONG_DEPTH}", *MODES), cells)]
+    return results, "\n".join(text)
 
 
 def _time(product: Product, full: bool, notes: list[str]) -> Row:
     where, requests = product.real.device, dict[str, str | None](twin8=None)
-    if (device := device_for(where)) and device.target.multiplies_fp8:
-        is_hopper = device.target.arch == "sm_90" and not device.target.emulated
-        requests["own"] = "hopper" if is_hopper else "portable"
-        if full and is_hopper:
-            requests |= {**_TILES, "portable": "portable"}
+    if family := _own_family(where):
+        requests["own"] = family
+        if full and family == "hopper":
+            # Ping-pong leaves the matrix unit idle while a precise product adds.
+            schedule = "pingpong" if product.fast else "cooperative"
+            requests |= {"128x128": f"hopper-128x128-{schedule}", "128x256": "hopper-128x256"}
+            requests["portable"] = "portable"
     contenders: Contenders = {
         name: (product.ours(kernel), product.inputs) for name, kernel in requests.items()
     }
@@ -118,3 +127,28 @@ def _mean(rows: Sequence[Row], mode: str) -> str | None:
         return None
     mean = statistics.geometric_mean(ratios)
     return f"Geometric mean of 'own vs best' at M = 16384, {mode}: {mean:.3f}"
+
+
+def _errors(where: torch.device) -> list[dict[str, Any]]:
+    """Against float64 on the same FP8 operands, with fp32 results and an unsplit sum."""
+    rows, normal = [], torch.randn(2, 256, _LONG_DEPTH, device=where)
+    for data, real in (("normal", normal), ("positive", normal.abs())):
+        row: dict[str, Any] = {"data": data}
+        for mode in MODES:
+            scalings: tuple[Scaling, ...] = (
+                ((1, 128), (128, 128)) if mode == "block" else ("row",) * 2
+            )
+            x, w = (twin8.quantize(r, scaling=how) for r, how in zip(real, scalings, strict=True))
+            exact = x.dequantize(torch.float64) @ w.dequantize(torch.float64).T
+            kernel = (family := _own_family(where)) and f"{family}-split1"
+            y = twin8.linear(
+                x, w, out_dtype=torch.float32, fast_accum=mode == "fast", kernel=kernel
+            )
+            row[mode] = ((y - exact).norm() / exact.norm()).item()
+        rows.append(row)
+    return rows
+
+
+def _own_family(where: torch.device) -> str | None:
+    device = device_for(where)
+    return own_family(device.target) if device and device.target.multiplies_fp8 else None

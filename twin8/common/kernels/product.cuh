@@ -130,8 +130,10 @@ TWIN8_DEVICE float row_scale(const Product& p, int row) {
   return X_BLOCKS ? 1.0f : load<float>(p.scales_of_row(row));
 }
 
+// The scales meet first: a sum times one of them may overflow where the result does not.
 TWIN8_DEVICE float finished(float sum, float row_scale, const ColumnTerms& column) {
-  return ACTIVATION::value(multiply_add(X_BLOCKS ? sum : sum * row_scale, column.scale, column.bias));
+  const float scale = X_BLOCKS ? column.scale : row_scale * column.scale;
+  return ACTIVATION::value(multiply_add(sum, scale, column.bias));
 }
 
 // Writes N neighbouring sums of one row, as far as they lie within the result.

@@ -20,7 +20,7 @@ from twin8.ops.conformance.cast_cases import EVEN, RAGGED, BatchCase, CastCase
 from twin8.ops.conformance.check import Case
 from twin8.ops.conformance.gemm_cases import GemmCase
 from twin8.ops.conformance.other_cases import DequantizeCase, UpdateCase
-from twin8.ops.gemm.kernel import CLUSTERS, Kernel, tiles_of
+from twin8.ops.gemm.kernel import CLUSTERS, Kernel, own_family, tiles_of
 from twin8.ops.gemm.problem import Options
 
 _BLOCKS: tuple[Block, ...] = ((), BY_ROW, (1, 128), (128, 128), (3, 20))
@@ -96,7 +96,7 @@ def _products(e4m3: torch.dtype, e5m2: torch.dtype, target: Target) -> Iterator[
         yield GemmCase(Kernel("dequantize"), (e4m3, e5m2), bias_dtype=_F16)
         return
     kernels = tiles_of("portable") * 2
-    if target.arch == "sm_90" and not target.emulated:
+    if own_family(target) == "hopper":
         clusters = itertools.cycle(CLUSTERS[::-1])
         kernels += [tile._replace(cluster=next(clusters)) for tile in tiles_of("hopper") * 2]
     formats = itertools.cycle(itertools.product((e4m3, e5m2), (e4m3, e5m2)))

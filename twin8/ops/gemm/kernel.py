@@ -48,6 +48,11 @@ def tiles_of(family: str) -> list[Kernel]:
     return [Kernel(family, *tile) for tile in _TILES[family]] or [Kernel(family)]
 
 
+def own_family(target: Target) -> str:
+    """twin8's best kernels for a target with FP8 matrix units."""
+    return "hopper" if target.arch == "sm_90" and not target.emulated else "portable"
+
+
 def absence(family: str, target: Target) -> str | None:
     """Why a target does not have these kernels, or None."""
     if family == "reference":

@@ -71,7 +71,7 @@ def _first_call(
     kernel, lasts = _chosen(problem, target, request), True
     if kernel.family == "vendor" and request is None and _cannot_open_vendor(device, given.x):
         kernel, lasts = _chosen(problem, target, None, without_vendor=True), False
-    if kernel.family == "dequantize" and request is None:
+    if not target.multiplies_fp8 and request is None:
         _say_once(
             f"{target.card} has no FP8 matrix units, so twin8.linear dequantizes its operands"
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from twin8.common.target import Target
 from twin8.ops.gemm import estimate, steps, vendor
-from twin8.ops.gemm.kernel import Kernel, Request, absence, parse
+from twin8.ops.gemm.kernel import Kernel, Request, absence, own_family, parse
 from twin8.ops.gemm.problem import GemmProblem
 from twin8.ops.tuning import Table
 
@@ -52,7 +52,7 @@ def _families(target: Target) -> tuple[str, ...]:
     """In the order of preference, where nothing has been measured."""
     if not target.multiplies_fp8:
         return ("dequantize",)
-    return ("hopper", "portable") if target.arch == "sm_90" else ("vendor", "portable")
+    return ("hopper",) if own_family(target) == "hopper" else ("vendor", "portable")
 
 
 def _completed(request: Request, problem: GemmProblem, target: Target) -> list[Kernel]:

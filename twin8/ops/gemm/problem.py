@@ -6,13 +6,14 @@ import torch
 
 from twin8.common.formats import ENCODINGS
 from twin8.common.target import Target, computes_in_fnuz
-from twin8.common.tensor import BY_ROW, Block, ceil_div, scaling_of, unchecked
+from twin8.common.tensor import BY_ROW, Block, ceil_div, matrix_shape, scaling_of, unchecked
 from twin8.ops.views import WIDEST_LOAD, layout_of
 
 Tensor = torch.Tensor
 
 STEP_DEPTH = 128  # kStepDepth in product.cuh
 MODES = ("fast", "precise", "block")
+_LARGEST_SIDE = 2**30  # kernels count rows, columns and depth in 32 bits
 
 
 class Tensors(NamedTuple):
@@ -89,6 +90,11 @@ def problem_of(tensors: Tensors, options: Options) -> GemmProblem:
 def readable(tensors: Tensors, options: Options, target: Target) -> Tensors:
     """The same product in the target's encoding, with aligned rows. It copies only what it must."""
     x, x_scale, w, w_scale, bias = tensors
+    if max(*matrix_shape(x.shape), len(w)) > _LARGEST_SIDE:
+        raise ValueError(
+            f"M, N and K may each be at most 2**30, got x {list(x.shape)} and w {list(w.shape)}; "
+            "split the product"
+        )
     return Tensors(
         *_readable(x, x_scale, options.x_block, target),
         *_readable(w, w_scale, options.w_block, target),

@@ -47,4 +47,4 @@ def multiply(problem: GemmProblem, tensors: Tensors) -> torch.Tensor:
     except (RuntimeError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise VendorError(f"torch._scaled_mm refused the product: {reason}") from error
-    return out if shape is None else out.view(*shape, -1)
+    return out if shape is None else out.view(*shape, -1).detach()  # a view could not be written to

@@ -17,9 +17,10 @@ def linear(tensors: Tensors, options: Options) -> Tensor:
     w_terms, of_column = _split(w, w_scale, options.w_block)
     sums = x_terms.new_empty(len(x_terms), len(w_terms))
     torch.mm(x_terms, w_terms.T, out=sums)  # autocast leaves alone what has `out`
-    real = sums * of_row * of_column.T
+    real = sums * (of_row * of_column.T)
     real = activation(options.act, real if bias is None else real + bias.float())
-    return real.to(options.out_dtype).view(*x.shape[:-1], len(w))
+    # Detached, since autograd forbids writing to a view that was made without it.
+    return real.to(options.out_dtype).view(*x.shape[:-1], len(w)).detach()
 
 
 def _split(data: Tensor, scale: Tensor, block: Block) -> tuple[Tensor, Tensor]:
