@@ -92,6 +92,7 @@ RMS, ROW = Fusion("rms"), (1, 0)
 PASSES = [
     (PLAIN, ROW, False, True, "cast_rows"),
     (PLAIN, ROW, True, True, "clear measure cast_transpose"),
+    (PLAIN, (1, 128), False, True, "cast_rows"),
     (PLAIN, (1, 128), True, True, "cast_transpose"),
     (PLAIN, (128, 128), True, True, "cast_transpose"),
     (PLAIN, (32, 32), True, True, "clear measure cast_transpose"),

@@ -35,7 +35,8 @@ def common_arguments(
     device, block = x.device, block_of(scaling)
     stored = resolve_format(fmt, stores_fnuz(device))
     if scale is not None:
-        checks.check_scale_may_be_given(block)
+        if block:
+            checks.check_scale_may_be_given(block)
         scale = checks.scale_tensor("scale", scale, device)
     if amax is not None:
         checks.check_scalar("amax", amax, device)
@@ -73,7 +74,7 @@ def as_pair(results: tuple[Tensor, ...], block: Block) -> tuple[Fp8Tensor, Fp8Te
 def _run(recipe: Recipe, operands: Operands) -> Results:
     x, scale, amax, act_input, weight, bias = operands
     if amax is not None:
-        checks.claim_amaxes((amax,), () if scale is None else (scale,))
+        checks.claim_amax(amax, scale)
     device = device_of(x)
     key: tuple[object, ...] = (device, recipe, layout_key(x), scale is None)
     if act_input is not None:

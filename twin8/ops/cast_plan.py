@@ -17,6 +17,7 @@ from twin8.ops.views import View, with_equal_row_dims
 _ROW_TASKS: dict[Block, str] = {BY_ROW: "kByRow", (1, SQUARE): "kBySegment"}
 _ACROSS_TILES: dict[Block, str] = {(): "ByTensor", BY_ROW: "ByRow"}
 _WITHIN_A_TILE: dict[Block, str] = {(1, SQUARE): "ByTileLine", (SQUARE, SQUARE): "ByTile"}
+_WIDE_ROW = 1024  # shorter ones leave lanes idle, which tiles do not
 _PARTIAL_MAXIMA = 128  # of a tensor, so that blocks do not queue at one address
 
 
@@ -43,10 +44,18 @@ def _passes(problem: CastProblem, target: Target, table: Table) -> CastPlan:
     if fusion.is_norm:
         return _norm(problem, target, table)
     view = _views(problem)[0]
-    if block == BY_ROW and not transpose and not (fusion == PLAIN and view.is_column_major):
+    if not transpose and _goes_by_rows(problem, view):
         rule = scale_rule(problem, 0, follows=False)
-        return CastPlan((steps.rows_step("kByRow", problem, view, rule, target),), {})
+        return CastPlan((steps.rows_step(_ROW_TASKS[block], problem, view, rule, target),), {})
     return tiled(problem, target, table)
+
+
+def _goes_by_rows(problem: CastProblem, view: View) -> bool:
+    _, block, _, fusion = problem.recipe
+    if fusion != PLAIN:
+        return block == BY_ROW
+    is_wide = block == (1, SQUARE) and view.cols >= _WIDE_ROW
+    return (block == BY_ROW or is_wide) and not view.is_column_major
 
 
 def tiled(

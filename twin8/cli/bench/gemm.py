@@ -62,7 +62,7 @@ def _time(product: Product, full: bool, notes: list[str]) -> Row:
                 notes.append(f"{name} was left out: {first_line(error)}")
     rows = product.shape.m
     contenders["bf16"] = (lambda real: real[:rows] @ real[rows:].T, cold_copies(product.real))
-    times = products.time_products(contenders, rounds=21 if where.type == "cuda" else 3)
+    times = products.time_products(contenders, rounds=45 if where.type == "cuda" else 3)
     return {
         "shape": list(product.shape),
         "mode": product.mode,

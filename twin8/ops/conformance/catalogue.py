@@ -78,6 +78,8 @@ def _by_rows(fmt: Format) -> Iterator[Case]:
         (Fusion("glu", "silu"), (3, 14336)),
     ):
         yield CastCase(_BF16, Recipe(fmt, BY_ROW, False, fusion), shape=shape)
+    for shape in ((5, 1099), (3, 8192)):
+        yield CastCase(_BF16, Recipe(fmt, (1, 128), False), shape=shape)
     rms = Recipe(fmt, transpose=False, fusion=Fusion("rms", eps=1e-6))
     for recipe, measured, shape in (
         (rms, True, (3, 4096)),
