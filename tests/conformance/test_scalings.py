@@ -41,6 +41,14 @@ def test_other_dtypes_and_leading_dimensions(backend, dtype, fmt, scaling):
     assert_casts_equal_reference(uneven(backend, 3, 50, 200, dtype=dtype), fmt, scaling=scaling)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("cols", [1024, 1099, 40001])
+def test_short_blocks_of_wide_rows(backend, cols, dtype):
+    x = uneven(backend, 3, cols + 1, dtype=dtype)
+    for view in (x[:, 1:], x[:, 1:].contiguous()):
+        assert_casts_equal_reference(view, scaling=(1, 128))
+
+
 @each_scaling
 def test_every_bf16_value(backend, scaling):
     x = every_value(torch.bfloat16).view(256, 256).to(backend.device)

@@ -60,7 +60,8 @@ TWIN8_DEVICE void store_first(Bits* out, const Words<N>& elements, i64 count) {
   if (count >= N * kEachWord && u64(out) % sizeof(elements) == 0) return store_result(out, elements);
   TWIN8_UNROLL
   for (int i = 0; i < N * kEachWord; ++i) {
-    if (i < count) store<Bits>(out + i, elements.word[i / kEachWord] >> 32 / kEachWord * (i % kEachWord));
+    const u32 word = elements.word[i / kEachWord];
+    if (i < count) store<Bits>(out + i, word >> 32 / kEachWord * (i % kEachWord));
   }
 }
 

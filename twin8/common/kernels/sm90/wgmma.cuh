@@ -6,7 +6,8 @@
 
 // The instruction names each of its registers, 16 for every 32 columns.
 #define TWIN8_NAMES_32 "%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18"
-#define TWIN8_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
+#define TWIN8_TEN(t) \
+  ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define TWIN8_NAMES_64 TWIN8_NAMES_32 ",%19" TWIN8_TEN(2) ",%30,%31,%32,%33,%34"
 #define TWIN8_NAMES_128 \
   TWIN8_NAMES_64 ",%35,%36,%37,%38,%39" TWIN8_TEN(4) TWIN8_TEN(5) ",%60,%61,%62,%63,%64,%65,%66"
