@@ -163,7 +163,7 @@ def pretend(emulator):
     """Plans as for other hardware, while the emulator runs the kernels."""
     forget_devices()
     op._say_once.cache_clear()
-    with twin8.emulate("sm_90"):
+    with twin8.emulate("gfx942"):
         yield device_for(torch.device("cpu")).target
     forget_devices()
 
@@ -179,7 +179,7 @@ def test_without_fp8_matrix_units_it_dequantizes_and_says_so_once(pretend, monke
             y = twin8.linear(x, w, bias, act=act, out_dtype=torch.float32)
             assert_product(y, exact_product(x, w, bias, act))
     assert [str(each.message) for each in said] == [
-        "emulated sm_90 has no FP8 matrix units, so twin8.linear dequantizes its operands."
+        "emulated gfx942 has no FP8 matrix units, so twin8.linear dequantizes its operands."
     ]
     assert twin8.linear_kernel(x, w) == "dequantize"
 

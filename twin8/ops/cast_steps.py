@@ -144,6 +144,8 @@ def rows_step(task: str, problem: CastProblem, view: View, rule: ScaleRule, targ
     )
     if ("EXACT", 1) in defines:
         defines += _leaving_room(config.threads)
+    if target.is_amd and task == "kMeasure":  # or it would load all of a norm's weights at once
+        defines += (("WAVES_A_SIMD", 4),)
     params = (_TENSORS, view.param(), _SCALE_RULE, _EPS, _ROWS_AHEAD)
     spec = KernelSpec("cast_rows", "cast_rows.cu", defines, 0, params, config.threads)
     blocks = ceil_div(view.rows, config.threads // config.lanes)

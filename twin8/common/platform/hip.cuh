@@ -2,14 +2,15 @@
 // clang compile the same code. cuda.cuh says what each name means.
 #pragma once
 
-// Four waves a SIMD, and so 128 registers each, hide the wait for memory. A product has fewer.
-#if !defined(LEAST_WAVES_A_SIMD)
-#define LEAST_WAVES_A_SIMD 4
+// With WAVES_A_SIMD, a kernel keeps to few enough registers for that many waves.
+#if defined(WAVES_A_SIMD)
+#define TWIN8_OCCUPANCY __attribute__((amdgpu_waves_per_eu(WAVES_A_SIMD)))
+#else
+#define TWIN8_OCCUPANCY
 #endif
 
-#define TWIN8_KERNEL(threads)                                                      \
-  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads), \
-                            amdgpu_waves_per_eu(LEAST_WAVES_A_SIMD))) void
+#define TWIN8_KERNEL(threads) \
+  extern "C" TWIN8_OCCUPANCY __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
 
 namespace twin8 {
 

@@ -61,7 +61,6 @@ def _portable_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> La
     defines = (
         *_tile_defines(problem, kernel),
         ("WAVES", _PORTABLE_WAVES),
-        ("LEAST_WAVES_A_SIMD", 2),
     )
     spec = KernelSpec("gemm", "gemm.cu", defines, 0, (_PRODUCT,), _PORTABLE_WAVES * target.wave)
     return Launch(spec, cut(problem, kernel).pieces, _values(problem, kernel))
