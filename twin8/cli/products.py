@@ -3,7 +3,7 @@
 import argparse
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,8 +11,8 @@ import torch
 import twin8
 from twin8.cli.timing import Contender, Key, cold_copies, time_in_turns
 from twin8.common.errors import KernelError
-from twin8.common.tensor import BY_ROW, Fp8Tensor, scaling_of, unchecked
-from twin8.ops.gemm.problem import Options, Tensors
+from twin8.common.tensor import BY_ROW, Block, Fp8Tensor, scaling_of, unchecked
+from twin8.ops.gemm.problem import MODES, Options, Tensors
 from twin8.ops.reference import cast
 from twin8.ops.reference import linear as reference
 
@@ -45,6 +45,16 @@ USUAL = (
     *((shape, mode) for mode in ("fast", "precise") for shape in (*LARGE, *DECODING)),
     *((shape, "block") for shape in WITH_BLOCKS),
 )
+
+
+def work_for(shapes: Sequence[Shape]) -> Sequence[tuple[Shape, str]]:
+    """Each shape in every mode or, without any, Llama's."""
+    return [(shape, mode) for mode in MODES for shape in shapes] or USUAL
+
+
+def blocks_for(mode: str) -> tuple[Block, Block]:
+    """How x and w are scaled."""
+    return ((1, 128), (128, 128)) if mode == "block" else (BY_ROW, BY_ROW)
 
 
 def add_shape_argument(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +90,7 @@ class Product:
 
     def __init__(self, shape: Shape, mode: str, where: torch.device) -> None:
         self.shape, self.mode, self.fast = shape, mode, mode == "fast"
-        x_block, w_block = ((1, 128), (128, 128)) if mode == "block" else (BY_ROW, BY_ROW)
+        x_block, w_block = blocks_for(mode)
         self.options = Options(x_block, w_block, None, torch.bfloat16, self.fast)
         self.real = torch.randn(shape.m + shape.n, shape.k, dtype=torch.bfloat16, device=where)
         fmt = twin8.get_format("e4m3", where)

@@ -11,7 +11,6 @@ from twin8.common.errors import SetupError
 from twin8.common.files import write_atomically
 from twin8.common.target import Target
 from twin8.ops import tuning
-from twin8.ops.gemm.problem import MODES
 from twin8.ops.tuning.table import AnyEntry, entries_as_text, fields_of, read_entries
 
 _OPS = ("cast-transpose", "gemm")
@@ -54,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
     if "cast-transpose" in ops:
         entries += _shown(tune_casts.measure(device, where, source))
     if "gemm" in ops and target.multiplies_fp8:
-        work = [(shape, mode) for mode in MODES for shape in options.shape] or products.USUAL
+        work = products.work_for(options.shape)
         entries += _shown(tune_gemm.measure(work, device, where, source))
     measured = set(map(_subject, entries))
     entries += [entry for entry in earlier if _subject(entry) not in measured]

@@ -9,3 +9,7 @@ class SetupError(RuntimeError):
 
 class KernelError(RuntimeError):
     """A kernel failed to compile, load or run."""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,4 +1,4 @@
-"""Checks of arguments that several ops share. torch.compile can trace all but `claim_amaxes`."""
+"""Checks of arguments that several ops share. torch.compile can trace all but the `claim_` ones."""
 
 import numbers
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ def claim_amaxes(amaxes: Sequence[torch.Tensor], scales: Sequence[torch.Tensor])
 
 
 def claim_amax(amax: torch.Tensor, scale: torch.Tensor | None) -> None:
-    """The same for one, in a third of the time."""
+    """The same for one, without the sets that a single cast has no time for."""
     if scale is not None and scale.data_ptr() == amax.data_ptr():
         claim_amaxes((amax,), (scale,))
     torch._C._increment_version((amax,))

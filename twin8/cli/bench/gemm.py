@@ -11,12 +11,12 @@ import torch
 import twin8
 from twin8.backends.devices import device_for
 from twin8.cli import products
-from twin8.cli.bench.peers import first_line
 from twin8.cli.bench.rows import Contenders, Row
 from twin8.cli.console import format_table, progress
 from twin8.cli.products import Product, Shape
 from twin8.cli.timing import cold_copies
-from twin8.common.tensor import Fp8Tensor, Scaling
+from twin8.common.errors import first_line
+from twin8.common.tensor import Fp8Tensor, scaling_of
 from twin8.ops.gemm.kernel import own_family
 from twin8.ops.gemm.problem import MODES
 
@@ -31,7 +31,7 @@ def measure(shapes: Sequence[Shape], where: torch.device, full: bool) -> tuple[d
     """The results as data, and as text."""
     if not shapes and where.type != "cuda":
         shapes = [_CPU_SHAPE]
-    work = [(shape, mode) for mode in MODES for shape in shapes] or products.USUAL
+    work = products.work_for(shapes)
     notes: list[str] = []
     rows = [_time(Product(*each, where), full, notes) for each in progress(work, "timing")]
     results, text = {"results": rows}, [_describe(rows), *dict.fromkeys(notes)]
@@ -135,9 +135,7 @@ def _errors(where: torch.device) -> list[dict[str, Any]]:
     for data, real in (("normal", normal), ("positive", normal.abs())):
         row: dict[str, Any] = {"data": data}
         for mode in MODES:
-            scalings: tuple[Scaling, ...] = (
-                ((1, 128), (128, 128)) if mode == "block" else ("row",) * 2
-            )
+            scalings = map(scaling_of, products.blocks_for(mode))
             x, w = (twin8.quantize(r, scaling=how) for r, how in zip(real, scalings, strict=True))
             exact = x.dequantize(torch.float64) @ w.dequantize(torch.float64).T
             kernel = (family := _own_family(where)) and f"{family}-split1"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from twin8.cli.timing import Contender
+from twin8.common.errors import first_line
 from twin8.common.formats import Format
 from twin8.common.tensor import Fp8Tensor
 
@@ -72,7 +73,3 @@ def _check(results: tuple[Tensor, ...], q: Fp8Tensor, x: Tensor) -> None:
 def check_few_differ(differing: Tensor) -> None:
     if differing.sum() > 0.02 * differing.numel():
         raise ValueError("its result differs from the reference")
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

@@ -12,7 +12,7 @@ from twin8.cli.bench import formulas, peers
 from twin8.cli.bench.rows import Row, copies, describe_rows, difference_from_reference, make_row
 from twin8.cli.console import progress
 from twin8.cli.timing import Contender, cold_copies
-from twin8.common.errors import KernelError
+from twin8.common.errors import KernelError, first_line
 from twin8.common.formats import given_scale_factor
 from twin8.common.tensor import BY_ROW, Block, Fp8Tensor, scaling_of
 from twin8.ops.cast_problem import PLAIN, Fusion, Operands, Recipe
@@ -204,6 +204,6 @@ def _compiled(
     try:
         peers.check_few_differ(peer(sample)[0].view(torch.uint8) != expected.view(torch.uint8))
     except Exception as error:  # other people's compilers fail in many ways
-        notes.append(f"{_PEER} was left out for {list(expected.shape)}: {peers.first_line(error)}")
+        notes.append(f"{_PEER} was left out for {list(expected.shape)}: {first_line(error)}")
         return None
     return peer

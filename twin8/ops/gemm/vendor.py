@@ -2,7 +2,7 @@
 
 import torch
 
-from twin8.common.errors import KernelError
+from twin8.common.errors import KernelError, first_line
 from twin8.common.tensor import BY_ROW
 from twin8.ops.gemm.problem import GemmProblem, Tensors
 
@@ -45,6 +45,5 @@ def multiply(problem: GemmProblem, tensors: Tensors) -> torch.Tensor:
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise VendorError(f"torch._scaled_mm refused the product: {reason}") from error
+        raise VendorError(f"torch._scaled_mm refused the product: {first_line(error)}") from error
     return out if shape is None else out.view(*shape, -1).detach()  # a view could not be written to
