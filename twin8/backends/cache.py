@@ -39,6 +39,16 @@ def is_writable() -> bool:
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 
+def warn_unwritable(error: OSError) -> None:
+    if directory() not in _unwritable:
+        _unwritable.add(directory())
+        warnings.warn(
+            f"twin8 cannot write its kernel cache in {directory()} ({error.strerror}), so each "
+            "process will compile again. Set TWIN8_CACHE_DIR to a writable folder.",
+            stacklevel=3,
+        )
+
+
 def _read(path: Path) -> CodeObject | None:
     try:
         entry = path.read_bytes()
@@ -57,10 +67,4 @@ def _write(path: Path, code: CodeObject) -> None:
     try:
         write_atomically(path, hashlib.sha256(body).digest() + body)
     except OSError as error:
-        if path.parent not in _unwritable:
-            _unwritable.add(path.parent)
-            warnings.warn(
-                f"twin8 cannot write its kernel cache in {path.parent} ({error.strerror}), so each "
-                "process will compile again. Set TWIN8_CACHE_DIR to a writable folder.",
-                stacklevel=2,
-            )
+        warn_unwritable(error)

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from twin8.backends.arguments import Arguments
-from twin8.backends.interface import CodeObject, KernelSpec, Resources
+from twin8.backends.interface import CodeObject, KernelSpec, Launches, Resources
 from twin8.common.errors import KernelError, SetupError
 from twin8.common.target import Target
 
@@ -168,28 +167,23 @@ class CudaRuntime:
         finally:
             driver.cuCtxPopCurrent()
 
-    def launch(
-        self,
-        function: _Function,
-        blocks: int,
-        arguments: Arguments,
-        tensors: Sequence[torch.Tensor | None],
-    ) -> None:
-        driver, (handle, spec, config_for) = self._driver, function
-        config = config_for(blocks, torch._C._cuda_getCurrentRawStream(self._index))
+    def launch(self, launches: Launches, tensors: Sequence[torch.Tensor | None]) -> None:
+        driver, stream = self._driver, torch._C._cuda_getCurrentRawStream(self._index)
         # This thread may have no context yet, or another device's.
         foreign = int(driver.cuCtxGetCurrent()[1] or 0) != self._context_address
         if foreign:
             self._check(driver.cuCtxPushCurrent(self._context), "bind the device")
         try:
-            # One pointer an argument, not one packed buffer: the driver places a TMA descriptor
-            # at an offset of its own choosing.
-            result = driver.cuLaunchKernelEx(config, handle, arguments.address_of_each, 0)
+            for (handle, spec, config_for), blocks, arguments in launches:
+                # One pointer an argument, not one packed buffer: the driver places a TMA
+                # descriptor at an offset of its own choosing.
+                config = config_for(blocks, stream)
+                result = driver.cuLaunchKernelEx(config, handle, arguments.address_of_each, 0)
+                if result[0]:
+                    self._check(result, f"launch {spec.name}")
         finally:
             if foreign:
                 driver.cuCtxPopCurrent()
-        if result[0]:
-            self._check(result, f"launch {spec.name}")
 
     def tensor_map(
         self, rows: int, cols: int, pitch: int, element_bytes: int, box_rows: int, address: int

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from twin8.backends import rocm
-from twin8.backends.arguments import Arguments
-from twin8.backends.interface import CodeObject, KernelSpec
+from twin8.backends.interface import CodeObject, KernelSpec, Launches
 from twin8.common.errors import REFERENCE_HINT, KernelError
 from twin8.common.target import Target
 
@@ -44,24 +43,18 @@ class HipRuntime:
             handle = self._call(action, hip.hipModuleGetFunction, module, spec.name.encode())
         return _Function(handle, spec, (module, code.binary))
 
-    def launch(
-        self,
-        function: _Function,
-        blocks: int,
-        arguments: Arguments,
-        tensors: Sequence[torch.Tensor | None],
-    ) -> None:
-        handle, spec, _ = function
+    def launch(self, launches: Launches, tensors: Sequence[torch.Tensor | None]) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        # One packed buffer is the only form that every hip-python passes on unchanged.
-        size = ctypes.c_size_t(arguments.size)
-        extra = (ctypes.c_size_t * 5)(
-            _BUFFER_POINTER, arguments.address, _BUFFER_SIZE, ctypes.addressof(size), _END
-        )
-        shape = (blocks, 1, 1, spec.threads, 1, 1, spec.dynamic_shared_bytes)
-        launch = (handle, *shape, stream, None, ctypes.addressof(extra))
         with self._device_bound():
-            self._call(f"launch {spec.name}", self._hip.hipModuleLaunchKernel, *launch)
+            for (handle, spec, _), blocks, arguments in launches:
+                # One packed buffer is the only form that every hip-python passes on unchanged.
+                size = ctypes.c_size_t(arguments.size)
+                extra = (ctypes.c_size_t * 5)(
+                    _BUFFER_POINTER, arguments.address, _BUFFER_SIZE, ctypes.addressof(size), _END
+                )
+                shape = (blocks, 1, 1, spec.threads, 1, 1, spec.dynamic_shared_bytes)
+                launch = (handle, *shape, stream, None, ctypes.addressof(extra))
+                self._call(f"launch {spec.name}", self._hip.hipModuleLaunchKernel, *launch)
 
     def _properties(self) -> Any:
         hip, action = self._hip, "read the device's properties"

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from twin8.backends.arguments import Arguments, Param
+from twin8.backends.arguments import Arguments, Elsewhere, Param
 from twin8.common.target import Target
 
 Defines = tuple[tuple[str, int | str], ...]
+# For each: what `load` returned, its blocks and its packed arguments.
+Launches = Sequence[tuple[Any, int, Arguments | Elsewhere]]
 
 
 class KernelSpec(NamedTuple):
@@ -59,11 +61,5 @@ class Runtime(Protocol):
     def load(self, code: CodeObject, spec: KernelSpec) -> Any:
         """Returns whatever `launch` needs to run this kernel."""
 
-    def launch(
-        self,
-        function: Any,
-        blocks: int,
-        arguments: Arguments,
-        tensors: Sequence[torch.Tensor | None],
-    ) -> None:
-        """Runs on this runtime's device and torch's current stream there, from any thread."""
+    def launch(self, launches: Launches, tensors: Sequence[torch.Tensor | None]) -> None:
+        """Runs each on this runtime's device and torch's current stream there, from any thread."""

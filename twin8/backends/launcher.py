@@ -1,12 +1,13 @@
 """The one way from a kernel's description to its launch, on any backend."""
 
-from collections.abc import Iterable, Sequence
+import ctypes
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from twin8.backends import cache
-from twin8.backends.arguments import POINTER, Arguments
+from twin8.backends.arguments import POINTER, TENSOR_MAP, Arguments, Elsewhere
 from twin8.backends.interface import CodeObject, Compiler, KernelSpec, Runtime
 from twin8.backends.source import kernel_source
 from twin8.common.target import Target
@@ -42,7 +43,8 @@ class Device:
 class Launcher:
     """A launch made ready on a device. Call it with the kernel's tensors; None is null."""
 
-    __slots__ = ("_arguments", "_blocks", "_function", "_launch", "_values")
+    # The tensor maps that come before its pointers: what makes each, and from which pointer.
+    maps: tuple[tuple[Callable[[int], bytes], int], ...] = ()
 
     def __init__(self, device: Device, launch: Launch) -> None:
         limit = device.target.max_blocks(launch.spec.threads)
@@ -52,13 +54,24 @@ class Launcher:
                 f"and {device.target.arch} runs at most {limit}. Split it along its longest side."
             )
         self._function, self._arguments = device.load(launch.spec)
-        self._launch, self._blocks, self._values = device.runtime.launch, *launch[1:]
+        self.runtime, self._blocks, self._values = device.runtime, *launch[1:]
+        self._launches = ((self._function, self._blocks, self._arguments),)
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         self._arguments.pack(*[0 if t is None else t.data_ptr() for t in tensors], *self._values)
-        self._launch(self._function, self._blocks, self._arguments, tensors)
+        self.runtime.launch(self._launches, tensors)
 
-    def at(self, addresses: Iterable[int | bytes], tensors: Sequence[torch.Tensor]) -> None:
+    def at(self, addresses: Iterable[int | bytes], tensors: Sequence[torch.Tensor | None]) -> None:
         """With pointers or tensor maps that are worked out already, into these tensors."""
         self._arguments.pack(*addresses, *self._values)
-        self._launch(self._function, self._blocks, self._arguments, tensors)
+        self.runtime.launch(self._launches, tensors)
+
+    def constants(self, pointers: int) -> bytes:
+        """The arguments that follow this many pointers, packed."""
+        self._arguments.pack(*[b""] * len(self.maps), *[0] * pointers, *self._values)
+        packed = ctypes.string_at(self._arguments.address, self._arguments.size)
+        return packed[len(self.maps) * TENSOR_MAP.size + pointers * POINTER.size :]
+
+    def reading(self, address: int) -> tuple[object, int, Elsewhere]:
+        """An entry of `Launches`, whose arguments will be packed at this address."""
+        return self._function, self._blocks, Elsewhere(self._arguments, address)

@@ -1,15 +1,13 @@
 """Times several contenders in one run: in turns, and on inputs that are not in the cache."""
 
 import functools
-import random
-import statistics
-import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
+from twin8.common.clock import medians_in_turns, wall_time
 from twin8.common.tensor import ceil_div
 
 Key = TypeVar("Key", bound=Hashable)
@@ -43,13 +41,7 @@ def time_in_turns(
     on_gpu = next(iter(contenders.values()))[1][0].is_cuda
     make_timer = _GraphTimers(bytes_a_turn).capture if on_gpu else _cpu_timer
     timers = {key: make_timer(*contender) for key, contender in contenders.items()}
-    samples: dict[Key, list[float]] = {key: [] for key in timers}
-    order = random.Random(0)
-    for _ in range(rounds):
-        # A card's speed depends on what ran just before, so nobody keeps a place or a neighbour.
-        for key in order.sample(list(timers), len(timers)):
-            samples[key].append(timers[key]())
-    return {key: statistics.median(times) for key, times in samples.items()}
+    return medians_in_turns(timers, rounds)
 
 
 def _run_over(contender: Contender, inputs: list[torch.Tensor], calls: int) -> None:
@@ -61,13 +53,7 @@ def _run_over(contender: Contender, inputs: list[torch.Tensor], calls: int) -> N
 
 def _cpu_timer(contender: Contender, inputs: list[torch.Tensor]) -> Callable[[], float]:
     contender(inputs[0])
-
-    def measure() -> float:
-        start = time.perf_counter()
-        _run_over(contender, inputs, len(inputs))
-        return (time.perf_counter() - start) * 1e6 / len(inputs)
-
-    return measure
+    return lambda: wall_time(lambda: _run_over(contender, inputs, len(inputs)), (), 1) / len(inputs)
 
 
 class _GraphTimers:

@@ -11,6 +11,7 @@ from twin8.ops import tuning
 from twin8.ops.cast_plan import plan
 from twin8.ops.cast_problem import RESULTS, CastProblem, Operands
 from twin8.ops.outputs import allocator, dense
+from twin8.ops.tape import recording
 
 Tensor = torch.Tensor
 Results = tuple[Tensor | None, ...]  # as RESULTS names them
@@ -33,8 +34,9 @@ class PreparedCast:
         self._pick_results = picker(RESULTS)
 
     def __call__(self, operands: Sequence[Tensor | None]) -> Results:
-        empty = allocator(operands[0])  # type: ignore[arg-type]
+        tape = recording.tape
+        empty = tape.empty if tape else allocator(operands[0])  # type: ignore[arg-type]
         tensors = [*operands, *[empty(*buffer) for buffer in self._buffers], None]
         for launch, pick in self._steps:
-            launch(*pick(tensors))
+            tape.launch(launch, pick(tensors)) if tape else launch(*pick(tensors))
         return self._pick_results(tensors)  # type: ignore[no-any-return]

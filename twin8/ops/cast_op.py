@@ -14,7 +14,7 @@ from twin8.ops.cast_problem import RESULTS, Fusion, Operands, Recipe, problem_of
 from twin8.ops.memo import Memo
 from twin8.ops.reference import cast as reference
 from twin8.ops.registry import define_op
-from twin8.ops.views import layout_key
+from twin8.ops.views import aligned, layout_key
 
 Tensor = torch.Tensor
 
@@ -44,7 +44,11 @@ def common_arguments(
 
 
 def define_cast(
-    name: str, own_schema: str, results: int, parse: Callable[..., tuple[Recipe, Operands]]
+    name: str,
+    own_schema: str,
+    results: int,
+    parse: Callable[..., tuple[Recipe, Operands]],
+    format_schema: str = COMMON_SCHEMA,
 ) -> Callable[..., Any]:
     """Defines an op that gives the first of RESULTS. `parse` takes the op's arguments."""
 
@@ -57,7 +61,7 @@ def define_cast(
         made = {key: x.new_empty(b.shape, dtype=b.dtype) for key, b in buffers.items()}
         return tuple(made.get(key) for key in RESULTS[:results])
 
-    arguments = f"{own_schema}, {COMMON_SCHEMA}, Tensor? scale, Tensor(a!)? amax"
+    arguments = f"{own_schema}, {format_schema}, Tensor? scale, Tensor(a!)? amax"
     return define_op(f"{name}({arguments}) -> ({', '.join(['Tensor'] * results)})", run, fake)
 
 
@@ -72,11 +76,14 @@ def as_pair(results: tuple[Tensor, ...], block: Block) -> tuple[Fp8Tensor, Fp8Te
 
 
 def _run(recipe: Recipe, operands: Operands) -> Results:
-    x, scale, amax, act_input, weight, bias = operands
+    x, scale, amax, act_input, weight, bias, up, history = operands
     if amax is not None:
         checks.claim_amax(amax, scale)
+    if up is not None:  # kernels know one layout for gate and up
+        x, act_input = (aligned(x), None) if act_input is None else (x, aligned(act_input))
+        operands = Operands(x, scale, amax, act_input, None, None, aligned(up), history)
     device = device_of(x)
-    key: tuple[object, ...] = (device, recipe, layout_key(x), scale is None)
+    key: tuple[object, ...] = (device, recipe, layout_key(x), scale is None, history is None)
     if act_input is not None:
         key += layout_key(act_input)
     if weight is not None:
@@ -100,11 +107,11 @@ def _with_dense_vectors(operands: Operands, weight: Tensor, bias: Tensor | None)
     dtype = weight.dtype if bias is None or bias.dtype == weight.dtype else torch.float32
 
     def dense(vector: Tensor) -> Tensor:
-        if vector.dtype == dtype and vector.is_contiguous() and vector.data_ptr() % 16 == 0:
-            return vector
-        return vector.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
+        return aligned(vector if vector.dtype == dtype else vector.detach().to(dtype))
 
-    return Operands(*operands[:4], dense(weight), None if bias is None else dense(bias))
+    return Operands(
+        *operands[:4], dense(weight), bias if bias is None else dense(bias), *operands[6:]
+    )
 
 
 def recipe_of(

@@ -32,6 +32,9 @@ def plan(problem: CastProblem, target: Target, table: Table) -> CastPlan:
     """For an input with elements."""
     chosen = _passes(problem, target, table)
     peaks = chosen.scratch.get("peaks")
+    if peaks and problem.delayed:
+        peaks = _floats(peaks.shape[0] + 1, zeroed=True)  # the last cell is for the scale
+        chosen = chosen._replace(scratch={**chosen.scratch, "peaks": peaks})
     if peaks and peaks.zeroed:
         return chosen._replace(steps=(steps.clear_step(peaks.shape[0], target), *chosen.steps))
     return chosen
@@ -53,7 +56,7 @@ def _passes(problem: CastProblem, target: Target, table: Table) -> CastPlan:
 def _goes_by_rows(problem: CastProblem, view: View) -> bool:
     _, block, _, fusion = problem.recipe
     if fusion != PLAIN:
-        return block == BY_ROW
+        return block == BY_ROW and fusion.kind == "glu"  # that kernel has one view and one part
     is_wide = block == (1, SQUARE) and view.cols >= _WIDE_ROW
     return (block == BY_ROW or is_wide) and not view.is_column_major
 
@@ -148,7 +151,8 @@ def _tiling(problem: CastProblem, target: Target, table: Table) -> Tiling:
 def _views(problem: CastProblem) -> tuple[View, ...]:
     """The prologue's inputs. Of a matrix [gate | up], the view is of one half."""
     layouts = [layout for layout in (problem.layout, problem.act_layout) if layout]
-    if problem.recipe.fusion.kind in ("glu", "dglu"):
+    fusion = problem.recipe.fusion
+    if fusion.kind in ("glu", "dglu") and not fusion.apart:
         layouts[-1] = layouts[-1].half()
     return with_equal_row_dims([layout.as_matrix() for layout in layouts])
 

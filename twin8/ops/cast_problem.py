@@ -23,6 +23,7 @@ class Fusion(NamedTuple):
     kind: str = "plain"  # or "dbias", "dglu", "glu", or a norm
     act: str | None = None
     eps: float = 0.0
+    apart: bool = False  # gate and up are two tensors, and not the halves of one
 
     @property
     def is_norm(self) -> bool:
@@ -34,8 +35,10 @@ class Fusion(NamedTuple):
         return {"dbias": 2 if self.act else 1, "glu": 2, "dglu": 3}.get(self.kind, 1)
 
     def output_shape(self, shape: Sequence[int]) -> Shape:
-        if self.kind in ("glu", "dglu"):
-            return (*shape[:-1], shape[-1] // 2 if self.kind == "glu" else shape[-1] * 2)
+        if self.kind == "dglu":
+            return (*shape[:-1], shape[-1] * 2)
+        if self.kind == "glu" and not self.apart:
+            return (*shape[:-1], shape[-1] // 2)
         return tuple(shape)
 
 
@@ -80,6 +83,8 @@ class Operands(NamedTuple):
     act_input: Tensor | None = None
     weight: Tensor | None = None
     bias: Tensor | None = None
+    up: Tensor | None = None  # laid out as the gate, which is then x or act_input
+    history: Tensor | None = None  # of a delayed scale, which counts once this has an entry
 
 
 class CastProblem(NamedTuple):
@@ -90,16 +95,18 @@ class CastProblem(NamedTuple):
     act_layout: Layout | None = None
     weight_dtype: torch.dtype | None = None
     has_bias: bool = False
+    delayed: bool = False  # the GPU chooses between a given scale and a measured one
 
 
 def problem_of(recipe: Recipe, operands: Operands) -> CastProblem:
-    x, scale, _, act_input, weight, bias = operands
+    x, scale, _, act_input, weight, bias, _, history = operands
     return CastProblem(
         recipe,
         layout_of(x),
         x.dtype,
-        scale is None,
+        scale is None or history is not None,
         None if act_input is None else layout_of(act_input),
         None if weight is None else weight.dtype,
         bias is not None,
+        history is not None,
     )

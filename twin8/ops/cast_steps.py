@@ -21,7 +21,7 @@ TENSORS = (
     *("scale_source", "q_scale", "qt_scale", "amax", "column_sums"),
 )
 _TENSORS = Param(f"{len(TENSORS)}Q", 8)
-_SCALE_RULE = Param("ffII", 4)
+_SCALE_RULE = Param("ffIII", 4)
 _TILE_ORDER = Param("III", 4)
 _EPS, _ROWS_AHEAD = Param("f", 4), Param("i", 4)
 
@@ -43,17 +43,19 @@ class ScaleRule(NamedTuple):
     given_factor: float
     partial_count: int
     follows: bool
+    delayed: bool
 
 
 def scale_rule(problem: CastProblem, partial_count: int, follows: bool) -> ScaleRule:
     fmt = problem.recipe.fmt
-    return ScaleRule(fmt.max, given_scale_factor(fmt), partial_count, follows)
+    return ScaleRule(fmt.max, given_scale_factor(fmt), partial_count, follows, problem.delayed)
 
 
 def clear_step(count: int, target: Target) -> Step:
     defines = (("WAVES", _CLEAR_THREADS // target.wave),)
-    spec = KernelSpec("clear", "clear.cu", defines, 1, (I64,), _CLEAR_THREADS)
-    return Step(Launch(spec, ceil_div(count, _CLEAR_THREADS), (count,)), ("peaks",))
+    spec = KernelSpec("clear", "clear.cu", defines, 3, (I64,), _CLEAR_THREADS)
+    launch = Launch(spec, ceil_div(count, _CLEAR_THREADS), (count,))
+    return Step(launch, ("peaks", "scale", "history"))
 
 
 def amax_step(problem: CastProblem, target: Target) -> Step:
@@ -66,8 +68,9 @@ def amax_step(problem: CastProblem, target: Target) -> Step:
         *_reading(problem, view, WIDEST_LOAD, _AMAX_THREADS, target),
         ("CHUNKS", _AMAX_CHUNKS),
     )
-    spec = KernelSpec("amax", "amax.cu", defines, 2, (view.param(), U32), _AMAX_THREADS)
-    return Step(Launch(spec, blocks, (*view.values(WIDEST_LOAD), blocks)), ("x", "peaks"))
+    spec = KernelSpec("amax", "amax.cu", defines, 2, (view.param(), U32, U32), _AMAX_THREADS)
+    launch = Launch(spec, blocks, (*view.values(WIDEST_LOAD), blocks, problem.delayed))
+    return Step(launch, ("x", "peaks"))
 
 
 def flat_step(problem: CastProblem, view: View, rule: ScaleRule, target: Target) -> Step:
@@ -112,7 +115,7 @@ def tile_step(
     if _needs_register_limit(problem, tiling):
         defines += _leaving_room(threads)
     views = view.param().fields * len(tiling.views)
-    job = Param(f"{views}3q{_SCALE_RULE.fields}{_TILE_ORDER.fields}4x", 8)
+    job = Param(f"{views}3q{_SCALE_RULE.fields}{_TILE_ORDER.fields}", 8)
     spec = KernelSpec(kernel, f"{kernel}.cu", defines, 0, (_TENSORS, job), threads)
     down, across, panel = _tile_order(view, config, target)
     values = (
@@ -214,7 +217,7 @@ def _tile_order(view: View, config: TileConfig, target: Target) -> tuple[int, in
 
 
 def _prologue(problem: CastProblem) -> str:
-    kind, act, _ = problem.recipe.fusion
+    kind, act, *_ = problem.recipe.fusion
     if problem.weight_dtype:
         weight = INPUT_KERNEL_NAMES[problem.weight_dtype]
         return f"Norm<{int(kind == 'layer')},{weight},{int(problem.has_bias)}>"
@@ -230,4 +233,6 @@ def _scale_source(problem: CastProblem) -> str:
 
 def _tensors(problem: CastProblem, renamed: Mapping[str, str]) -> tuple[str, ...]:
     names = {"scale_source": _scale_source(problem), **renamed}
+    if problem.recipe.fusion.apart:
+        names["weight"] = "up"  # they share a field
     return tuple(names.get(name, name) for name in TENSORS)

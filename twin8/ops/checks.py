@@ -7,8 +7,9 @@ import torch
 
 from twin8.common.formats import INPUT_KERNEL_NAMES, LARGEST_SCALE, LEAST_SCALE
 from twin8.common.tensor import Block, describe, scaling_of
-from twin8.ops.cast_problem import ACTIVATIONS
+from twin8.ops.cast_problem import ACTIVATIONS, NORMS
 
+_LARGEST_EPS = torch.finfo(torch.float32).max
 _address = torch.Tensor.data_ptr
 
 
@@ -36,6 +37,15 @@ def check_scalar(name: str, scalar: object, device: torch.device) -> None:
 def check_activation(act: object) -> None:
     if not (act is None or isinstance(act, str)) or act not in ACTIVATIONS:
         raise ValueError(f'act must be "gelu" (the tanh form), "silu", "relu" or None, got {act!r}')
+
+
+def check_norm(norm: object, eps: float) -> None:
+    if not isinstance(norm, str) or norm not in NORMS:
+        raise ValueError(f'norm must be "rms" or "layer", got {norm!r}')
+    if isinstance(eps, bool) or not isinstance(eps, (float, int, numbers.Real)):
+        raise TypeError(f"eps must be a number, got {describe(eps)}")
+    if not 0 <= eps <= _LARGEST_EPS:
+        raise ValueError(f"eps must be finite and not negative, got {eps}")
 
 
 def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:

@@ -3,19 +3,15 @@
 The fused value is computed in fp32 and rounded once, to FP8. `amax` is taken over that value.
 """
 
-import numbers
-
 import torch
 
 from twin8.common.tensor import Fp8Tensor, Scaling, describe
 from twin8.ops import checks
 from twin8.ops.cast_op import as_pair, as_q, common_arguments, define_cast, recipe_of
-from twin8.ops.cast_problem import NORMS, Operands
+from twin8.ops.cast_problem import Operands
 
 Tensor = torch.Tensor
 Pair = tuple[Fp8Tensor, Fp8Tensor]
-
-_LARGEST_EPS = torch.finfo(torch.float32).max
 
 
 def cast_transpose_dbias(
@@ -109,12 +105,7 @@ def norm_quantize(
     checks.check_beside("weight", weight, x.shape[-1:], x)
     if bias is not None:
         checks.check_beside("bias", bias, x.shape[-1:], x)
-    if not isinstance(norm, str) or norm not in NORMS:
-        raise ValueError(f'norm must be "rms" or "layer", got {norm!r}')
-    if isinstance(eps, bool) or not isinstance(eps, (float, int, numbers.Real)):
-        raise TypeError(f"eps must be a number, got {describe(eps)}")
-    if not 0 <= eps <= _LARGEST_EPS:
-        raise ValueError(f"eps must be finite and not negative, got {eps}")
+    checks.check_norm(norm, eps)
     common = common_arguments(x, fmt, scaling, scale, amax)
     results = _norm(x, weight, bias, norm, float(eps), bool(transpose), *common)
     return as_pair(results, common[2]) if transpose else as_q(results, common[2])

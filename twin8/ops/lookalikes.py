@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -18,13 +19,18 @@ def are_plain(tensors: Sequence[object]) -> bool:
     return PLAIN_TYPES.issuperset(map(type, tensors)) and not any(map(_IS_NESTED, tensors))
 
 
+def guards_for(distinct: Sequence[Tensor]) -> Any:
+    """Its `check` tells whether others have their types, devices, dtypes, shapes and strides."""
+    guards = torch._C._dynamo.guards.TensorGuards
+    return guards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
 class Lookalikes:
     """Tensors of these types, devices, dtypes and layouts, by torch.compile's own guards."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         distinct, self._places = _distinct(tensors)
-        guards = torch._C._dynamo.guards.TensorGuards
-        self._guards = guards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._guards = guards_for(distinct)
         self._misalignments = _misalignments(distinct)
 
     def matches(self, tensors: Sequence[Tensor]) -> bool:

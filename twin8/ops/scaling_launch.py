@@ -1,5 +1,7 @@
 """Runs the kernel that updates delayed scales."""
 
+import functools
+
 import torch
 
 from twin8.backends.arguments import Param
@@ -22,20 +24,25 @@ def launch_updates(
     divisors: list[float],
     agreed: Tensor | None,
 ) -> None:
-    target = device.target
-    fitting = [n for n in _CAPACITIES if 8 + n * _STATE_BYTES <= target.argument_bytes]
+    fitting = [n for n in _CAPACITIES if 8 + n * _STATE_BYTES <= device.target.argument_bytes]
     capacity = next((n for n in fitting if n >= len(scales)), fitting[-1])
-    defines = (("WAVES", _THREADS // target.wave), ("MOST_STATES", capacity))
-    params = (Param(f"{1 + 3 * capacity}Q{'If' * capacity}", 8),)
-    spec = KernelSpec("update_scales", "update_scales.cu", defines, 0, params, _THREADS)
     for first in range(0, len(scales), capacity):
         these = range(first, min(first + capacity, len(scales)))
-        unused = capacity - len(these)
         tensors = [each[i] for i in these for each in (scales, amaxes, histories)]
         settings = [number for i in these for number in (histories[i].numel(), divisors[i])]
-        launcher = Launcher(device, Launch(spec, len(these), (*settings, *[0] * 2 * unused)))
-        addresses = [tensor.data_ptr() for tensor in tensors] + [0] * 3 * unused
+        launcher = _launcher(device, capacity, tuple(settings))
+        addresses = [tensor.data_ptr() for tensor in tensors] + [0] * 3 * (capacity - len(these))
         if agreed is None:
             launcher.at([0, *addresses], tensors)
         else:
             launcher.at([agreed.data_ptr() + 4 * first, *addresses], [agreed, *tensors])
+
+
+@functools.lru_cache(64)
+def _launcher(device: Device, capacity: int, settings: tuple[float, ...]) -> Launcher:
+    """The settings are each state's length of history and divisor."""
+    defines = (("WAVES", _THREADS // device.target.wave), ("MOST_STATES", capacity))
+    params = (Param(f"{1 + 3 * capacity}Q{'If' * capacity}", 8),)
+    spec = KernelSpec("update_scales", "update_scales.cu", defines, 0, params, _THREADS)
+    unused = [0] * (2 * capacity - len(settings))
+    return Launcher(device, Launch(spec, len(settings) // 2, (*settings, *unused)))

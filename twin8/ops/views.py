@@ -95,6 +95,13 @@ def layout_key(x: torch.Tensor) -> tuple[object, ...]:
     return x.shape, x.stride(), x.dtype, x.data_ptr() % WIDEST_LOAD
 
 
+def aligned(x: torch.Tensor) -> torch.Tensor:
+    """`x` if it is dense and suits the widest loads, else such a copy."""
+    if x.is_contiguous() and x.data_ptr() % WIDEST_LOAD == 0:
+        return x
+    return x.detach().clone(memory_format=torch.contiguous_format)
+
+
 def with_equal_row_dims(views: Sequence[View]) -> tuple[View, ...]:
     """A kernel has one count of row dimensions for all its inputs."""
     most = max(len(view.row_dims) for view in views)

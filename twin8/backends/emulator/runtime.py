@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from twin8.backends.arguments import Arguments
 from twin8.backends.emulator import host
-from twin8.backends.interface import CodeObject, KernelSpec
+from twin8.backends.interface import CodeObject, KernelSpec, Launches
 from twin8.common.errors import KernelError
 from twin8.common.target import Target
 
@@ -33,28 +32,23 @@ class EmulatorRuntime:
         library = host.load_library(code, ctypes.CDLL)  # ctypes never unloads it
         return ctypes.addressof(ctypes.c_char.in_dll(library, "twin8_kernel")), spec
 
-    def launch(
-        self,
-        function: tuple[int, KernelSpec],
-        blocks: int,
-        arguments: Arguments,
-        tensors: Sequence[torch.Tensor | None],
-    ) -> None:
-        kernel, spec = function
-        try:
-            self._executor.execute(
-                kernel=kernel,
-                arguments=arguments.address,
-                argument_bytes=arguments.size,
-                blocks=blocks,
-                threads=spec.threads,
-                wave=self.target.wave,
-                shared_limit=self.target.static_shared_bytes,
-                reverse=self._reverse,
-                buffers=[_extent(t) for t in tensors if t is not None and t.numel()],
-            )
-        except RuntimeError as error:
-            raise KernelError(f"{spec.name} on {self.target.card}: {error}") from None
+    def launch(self, launches: Launches, tensors: Sequence[torch.Tensor | None]) -> None:
+        buffers = [_extent(t) for t in tensors if t is not None and t.numel()]
+        for (kernel, spec), blocks, arguments in launches:
+            try:
+                self._executor.execute(
+                    kernel=kernel,
+                    arguments=arguments.address,
+                    argument_bytes=arguments.size,
+                    blocks=blocks,
+                    threads=spec.threads,
+                    wave=self.target.wave,
+                    shared_limit=self.target.static_shared_bytes,
+                    reverse=self._reverse,
+                    buffers=buffers,
+                )
+            except RuntimeError as error:
+                raise KernelError(f"{spec.name} on {self.target.card}: {error}") from None
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

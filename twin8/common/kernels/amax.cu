@@ -5,10 +5,12 @@
 
 namespace twin8 {
 
-TWIN8_KERNEL(kThreads) amax(const Element* x, float* partials, View view, u32 blocks) {
+TWIN8_KERNEL(kThreads)
+amax(const Element* x, float* partials, View view, u32 blocks, u32 delayed) {
   const i64 spans = ceil_div(view.chunk_count(), kThreads * CHUNKS);
   await_earlier_kernels();
   start_next_kernel();
+  if (delayed && load<float>(partials + blocks) != 0.0f) return;  // see ScaleRule
 
   // Backwards: the producer left the end of x in L2, and the cast will start at its beginning.
   float peak = 0.0f;

@@ -13,7 +13,10 @@ namespace twin8 {
 struct Tensors {
   const Element* x;          // or the gradient
   const Element* act_input;  // beside a gradient
-  const void* weight;        // dense and aligned, as is the bias
+  union {
+    const void* weight;  // of a norm; dense and aligned, as is the bias
+    const Element* up;   // if it lies apart from the gate, in the same layout
+  };
   const void* bias;
   float* statistics;  // of each row, for a norm
   u8* q;
@@ -30,9 +33,9 @@ struct Operand {
   View view;
 };
 
-// Of a matrix [gate | up], where the view is of one half.
-TWIN8_DEVICE Operand gate_or_up(const Element* data, const View& view, int half) {
-  return {data + half * view.cols() * view.dims[0].stride, view};
+// The view is of one of them. Unless they lie apart, they are the halves of [gate | up].
+TWIN8_DEVICE Operand gate_or_up(const Element* gate, const Element* up, const View& view, int half) {
+  return {half == 0 ? gate : up ? up : gate + view.cols() * view.dims[0].stride, view};
 }
 
 struct RowStatistics {
@@ -72,7 +75,7 @@ struct Glu : Plain {
   static constexpr int kOperands = 2;
 
   TWIN8_DEVICE static Operand operand(int i, const Tensors& t, const View* views) {
-    return gate_or_up(t.x, views[0], i);
+    return gate_or_up(t.x, t.up, views[0], i);
   }
   TWIN8_DEVICE static float value(const float (&in)[2], int) { return Act::value(in[0]) * in[1]; }
 };
@@ -83,7 +86,7 @@ struct GluGradient : Plain {
   static constexpr int kViews = 2, kOperands = 3, kParts = 2;
 
   TWIN8_DEVICE static Operand operand(int i, const Tensors& t, const View* views) {
-    return i == 0 ? Operand{t.x, views[0]} : gate_or_up(t.act_input, views[1], i - 1);
+    return i == 0 ? Operand{t.x, views[0]} : gate_or_up(t.act_input, t.up, views[1], i - 1);
   }
   TWIN8_DEVICE static float value(const float (&in)[3], int part) {
     const float grad = in[0], gate = in[1], up = in[2];

@@ -12,6 +12,7 @@ struct ScaleRule {
   float given_factor;  // from the units of a given scale to the encoding's
   u32 partial_count;   // of a tensor's measured maxima: a multiple of 4, or 0 if its scale is given
   u32 follows;         // the kernel just ahead is part of the same call
+  u32 delayed;         // after the maxima comes a scale that replaces them, unless it is zero
 };
 
 // That kernel has waited for the input already, so this one may load while it finishes.
@@ -28,10 +29,15 @@ TWIN8_DEVICE float measured_scale(float peak, const ScaleRule& rule) {
   return Maximum::of(peak, 0x1p-100f) / rule.max;
 }
 
+TWIN8_DEVICE float delayed_scale(const float* partials, const ScaleRule& rule) {
+  return rule.delayed ? load<float>(partials + rule.partial_count) : 0.0f;
+}
+
 // `source` is the given scale, or the partial maxima of a first pass. Each wave reduces those for
 // itself, which is cheaper than a barrier or a launch.
 TWIN8_DEVICE float tensor_scale(const float* source, const ScaleRule& rule) {
   if (rule.partial_count == 0) return load<float>(source) * rule.given_factor;
+  if (const float scale = delayed_scale(source, rule)) return scale * rule.given_factor;
   u32 peak = 0;
   for (u32 first = thread_index() % kWave * 4; first < rule.partial_count; first += kWave * 4) {
     const Words<4> partials = load<Words<4>>(source + first);

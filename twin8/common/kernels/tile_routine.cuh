@@ -39,6 +39,10 @@ TWIN8_DEVICE void cast_tile(const Tensors& t, const TileJob& job, u32 index) {
 // input in L2, and the cast will start at its beginning.
 template <class Scaling>
 TWIN8_DEVICE void measure_tile(const Tensors& t, const TileJob& job, u32 index) {
+  if (job.rule.delayed) {
+    await_earlier_kernels();
+    if (delayed_scale(t.scale_source, job.rule) != 0.0f) return;
+  }
   const PatchReader reader(t, job, job.order.count() - 1 - index);
   TWIN8_UNROLL
   for (int part = 0; part < Prologue::kParts; ++part) {

@@ -8,7 +8,7 @@ from twin8.ops.conformance.catalogue import cases
 from twin8.ops.conformance.check import Case, kernels_of, mismatch, passes_first_use
 from twin8.ops.conformance.compare import first_difference
 from twin8.ops.conformance.gemm_cases import GemmCase
-from twin8.ops.conformance.other_cases import DequantizeCase, UpdateCase
+from twin8.ops.conformance.other_cases import DequantizeCase, TransposeCase, UpdateCase
 
 __all__ = [
     "BatchCase",
@@ -16,6 +16,7 @@ __all__ = [
     "CastCase",
     "DequantizeCase",
     "GemmCase",
+    "TransposeCase",
     "UpdateCase",
     "case_like",
     "cases",

@@ -49,6 +49,7 @@ class CastCase(NamedTuple):
     sliced: bool = False  # into a view with two row dimensions
     weight_dtype: torch.dtype | None = None
     has_bias: bool = False
+    delayed: bool = False  # it has a history, which is empty if the scale is to be measured
 
     @property
     def family(self) -> str:
@@ -60,11 +61,12 @@ class CastCase(NamedTuple):
         return self.recipe.fusion == PLAIN
 
     def __str__(self) -> str:
-        fmt, block, transpose, (kind, act, _) = self.recipe
+        fmt, block, transpose, (kind, act, *_) = self.recipe
         scale = f"{'measured' if self.measured else 'given'} scale by {scaling_of(block)}"
         return (
             f"{self.family}, {dtype_name(self.dtype)} to {dtype_name(fmt.dtype)}, {kind}, {act=}, "
             f"{transpose=}, {scale}, {self.tile or self.shape}{', sliced' * self.sliced}"
+            f"{', delayed' * self.delayed}"
         )
 
     def outputs(self, device: Device | None, target: Target, where: torch.device) -> Outputs:
@@ -79,7 +81,7 @@ class CastCase(NamedTuple):
         return {**dict(zip(RESULTS, results, strict=True)), "amax": operands.amax}
 
     def _operands(self, target: Target, where: torch.device) -> Operands:
-        (rows, cols), (kind, act, _) = self.shape, self.recipe.fusion
+        (rows, cols), (kind, act, _, apart) = self.shape, self.recipe.fusion
         if self.tile:
             rows = 3 * self.tile.tile_rows(self.dtype.itemsize, target)
             cols = 2 * self.tile.tile_cols
@@ -94,15 +96,19 @@ class CastCase(NamedTuple):
         def vector(seed: int) -> Tensor:
             return noise(cols, seed=seed).to(self.weight_dtype).to(where)
 
-        x = matrix(cols * (2 if kind == "glu" else 1), seed=8)
+        gated_cols = cols if apart else 2 * cols
+        x = matrix(gated_cols if kind == "glu" else cols, seed=8)
+        scale = x.new_full((), _GIVEN_SCALE, dtype=torch.float32)
         has_act_input = kind == "dglu" or (kind == "dbias" and act is not None)
         return Operands(
             x,
-            None if self.measured else x.new_full((), _GIVEN_SCALE, dtype=torch.float32),
+            None if self.measured and not self.delayed else scale,
             x.new_zeros((), dtype=torch.float32),
-            matrix(cols * (2 if kind == "dglu" else 1), seed=9) if has_act_input else None,
+            matrix(gated_cols if kind == "dglu" else cols, seed=9) if has_act_input else None,
             vector(seed=10) if self.weight_dtype else None,
             vector(seed=11) if self.has_bias else None,
+            matrix(cols, seed=12) if apart else None,
+            scale.new_full((2,), not self.measured) if self.delayed else None,
         )
 
 
@@ -118,12 +124,13 @@ def case_like(problem: CastProblem, planned: CastPlan) -> CastCase:
     return CastCase(
         problem.dtype,
         recipe,
-        problem.measured,
+        problem.measured and not problem.delayed,
         (rows, cols),
         planned.tile if tuned else None,
         sliced,
         problem.weight_dtype,
         problem.has_bias,
+        problem.delayed,
     )
 
 

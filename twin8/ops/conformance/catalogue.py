@@ -19,7 +19,7 @@ from twin8.ops.cast_problem import PLAIN, Fusion, Recipe
 from twin8.ops.conformance.cast_cases import EVEN, RAGGED, BatchCase, CastCase
 from twin8.ops.conformance.check import Case
 from twin8.ops.conformance.gemm_cases import GemmCase
-from twin8.ops.conformance.other_cases import DequantizeCase, UpdateCase
+from twin8.ops.conformance.other_cases import DequantizeCase, TransposeCase, UpdateCase
 from twin8.ops.gemm.kernel import CLUSTERS, Kernel, own_family, tiles_of
 from twin8.ops.gemm.problem import Options
 
@@ -39,6 +39,9 @@ def cases(target: Target, table: tuning.Table) -> Iterator[Case]:
     yield from _with_one_scale((e4m3, e5m2), table)
     yield from _by_tiles(e4m3, e5m2)
     yield from _by_rows(e4m3)
+    yield from _of_layers(e4m3, e5m2)
+    yield TransposeCase(RAGGED)
+    yield TransposeCase(EVEN)
     yield BatchCase(_BF16, Recipe(e4m3))
     yield BatchCase(_F32, Recipe(e5m2, (1, 128)))
     dtypes = itertools.cycle(INPUT_KERNEL_NAMES)
@@ -90,6 +93,24 @@ def _by_rows(fmt: Format) -> Iterator[Case]:
         (rms._replace(transpose=True), False, RAGGED),
     ):
         yield CastCase(_BF16, recipe, measured, shape, weight_dtype=_BF16)
+
+
+def _of_layers(e4m3: Format, e5m2: Format) -> Iterator[Case]:
+    """A delayed scale with each kind of first pass, before and after its first update.
+
+    Then the gated casts of frozen weights, which need no transpose.
+    """
+    for measured in (True, False):
+        case = CastCase(_BF16, Recipe(e4m3), measured, delayed=True)
+        yield case
+        yield case._replace(recipe=Recipe(e4m3, transpose=False))
+        for fmt, kind in ((e4m3, "glu"), (e5m2, "dglu")):
+            recipe = Recipe(fmt, fusion=Fusion(kind, "silu", apart=True))
+            yield case._replace(recipe=recipe, shape=EVEN)
+        rms = Recipe(e4m3, transpose=False, fusion=Fusion("rms", eps=1e-6))
+        yield case._replace(recipe=rms, shape=(3, 4096), weight_dtype=_BF16)
+    for kind in ("glu", "dglu"):
+        yield CastCase(_BF16, Recipe(e4m3, BY_ROW, False, Fusion(kind, "silu", apart=True)))
 
 
 def _products(e4m3: torch.dtype, e5m2: torch.dtype, target: Target) -> Iterator[Case]:

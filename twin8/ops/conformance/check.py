@@ -82,5 +82,7 @@ def _check_once(device: Device, where: torch.device, case: Case) -> None:
 def is_capturing(where: torch.device) -> bool:
     if where.type != "cuda":
         return False
+    if where.index == torch._C._cuda_getDevice():  # layers ask on every call
+        return torch.cuda.is_current_stream_capturing()
     with torch.cuda.device(where):
         return torch.cuda.is_current_stream_capturing()

@@ -13,6 +13,7 @@ from twin8.ops.dequantize_launch import PreparedDequantize
 from twin8.ops.reference import cast as reference
 from twin8.ops.reference.scaling import update_scales
 from twin8.ops.scaling_launch import launch_updates
+from twin8.ops.transpose_launch import PreparedTranspose
 
 
 class DequantizeCase(NamedTuple):
@@ -37,6 +38,22 @@ class DequantizeCase(NamedTuple):
         return {
             "real": PreparedDequantize(device, data, scale, self.block, self.dtype)(data, scale)
         }
+
+
+class TransposeCase(NamedTuple):
+    shape: tuple[int, int]
+
+    @property
+    def family(self) -> str:
+        return "transpose"
+
+    @property
+    def exact(self) -> bool:
+        return True
+
+    def outputs(self, device: Device | None, target: Target, where: torch.device) -> Outputs:
+        codes = noise(*self.shape, seed=8).to(where, torch.float8_e5m2)
+        return {"qt": codes.T if device is None else PreparedTranspose(device, *self.shape)(codes)}
 
 
 class UpdateCase(NamedTuple):

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from twin8.backends.launcher import Device, Launcher
+from twin8.common.target import Target
 from twin8.common.tensor import scaling_of, unchecked
 from twin8.ops.gemm import steps, vendor
 from twin8.ops.gemm.kernel import Kernel
 from twin8.ops.gemm.problem import GemmProblem, Operand, Tensors
 from twin8.ops.outputs import allocator, dense
+from twin8.ops.tape import as_one_step, recording
 
 Tensor = torch.Tensor
 PreparedGemm = Callable[[Tensors], Tensor]
@@ -24,9 +26,9 @@ def prepare(
 ) -> PreparedGemm:
     """Plans and loads, so that a call only allocates and launches."""
     if kernel.family == "vendor":
-        return functools.partial(vendor.multiply, problem)
-    kind = {"hopper": _Hopper, "portable": _Portable, "dequantize": _Dequantized}[kernel.family]
-    return kind(device, problem, kernel, out_shape)
+        return as_one_step(functools.partial(vendor.multiply, problem))
+    gemm = _OwnGemm(device, problem, kernel, out_shape)
+    return as_one_step(gemm) if kernel.family == "dequantize" else gemm
 
 
 class _OwnGemm:
@@ -36,41 +38,36 @@ class _OwnGemm:
         self, device: Device, problem: GemmProblem, kernel: Kernel, out_shape: tuple[int, ...]
     ) -> None:
         splits = steps.cut(problem, kernel).splits
-        self._out, self._finish = dense(out_shape, problem.out_dtype), None
-        self._partials = dense((splits, problem.x.rows, problem.w.rows), torch.float32)
+        self._out, self._partials = dense(out_shape, problem.out_dtype), None
+        self._steps: list[Any] = [_summer(device, problem, kernel)]
         if splits > 1 or kernel.family == "dequantize":
-            self._finish = Launcher(device, steps.finish_launch(problem, kernel, device.target))
-        self._load(device, problem, kernel)
+            self._partials = dense((splits, problem.x.rows, problem.w.rows), torch.float32)
+            finish = steps.finish_launch(problem, kernel, device.target)
+            self._steps.append(Launcher(device, finish))
 
     def __call__(self, tensors: Tensors) -> Tensor:
-        x, x_scale, w, w_scale, bias = tensors
-        empty, finish = allocator(x), self._finish
-        out = empty(*self._out)
-        fields = (x, w, x_scale, w_scale, bias, out, empty(*self._partials) if finish else None)
-        self._sum(*fields)
-        if finish:
-            finish(*fields)
+        (x, x_scale, w, w_scale, bias), tape = tensors, recording.tape
+        empty = tape.empty if tape else allocator(x)
+        out, partials = empty(*self._out), empty(*self._partials) if self._partials else None
+        fields = (x, w, x_scale, w_scale, bias, out, partials)  # of `Product` in product.cuh
+        for step in self._steps:
+            tape.launch(step, fields) if tape else step(*fields)
         return out
 
-    def _load(self, device: Device, problem: GemmProblem, kernel: Kernel) -> None:
-        raise NotImplementedError
 
-    def _sum(self, *fields: Any) -> None:
-        """Takes the tensors of `Product` in product.cuh."""
-        raise NotImplementedError
-
-
-class _Portable(_OwnGemm):
-    def _load(self, device: Device, problem: GemmProblem, kernel: Kernel) -> None:
-        self._launch = Launcher(device, steps.main_launch(problem, kernel, device.target))
-
-    def _sum(self, *fields: Any) -> None:
-        self._launch(*fields)
+def _summer(device: Device, problem: GemmProblem, kernel: Kernel) -> Callable[..., None]:
+    if kernel.family == "dequantize":
+        return functools.partial(_sum_dequantized, problem, device.target)
+    if kernel.family == "hopper":
+        return _HopperLauncher(device, problem, kernel)
+    return Launcher(device, steps.main_launch(problem, kernel, device.target))
 
 
-class _Hopper(_OwnGemm):
-    def _load(self, device: Device, problem: GemmProblem, kernel: Kernel) -> None:
-        self._launch = Launcher(device, steps.main_launch(problem, kernel, device.target))
+class _HopperLauncher(Launcher):
+    """Its kernel takes tensor maps of x, w and the result before the pointers."""
+
+    def __init__(self, device: Device, problem: GemmProblem, kernel: Kernel) -> None:
+        super().__init__(device, steps.main_launch(problem, kernel, device.target))
         (x, w, depth), (down, across) = problem[:3], kernel.cluster
 
         def map_at(*layout: int) -> Callable[[int], bytes]:
@@ -79,33 +76,29 @@ class _Hopper(_OwnGemm):
 
         rows_used = min(kernel.rows, x.rows)
         x_box = kernel.rows // across if across > 1 else rows_used
-        self._x_map = map_at(x.rows, depth, x.pitch, 1, x_box)
-        self._w_map = map_at(w.rows, depth, w.pitch, 1, kernel.cols // down)
-        self._out_map: Callable[[int], bytes] = lambda address: b""
-        if steps.stages_output(problem, kernel):
-            self._out_map = map_at(x.rows, w.rows, w.rows, 2, rows_used)
+        staged = steps.stages_output(problem, kernel)
+        self.maps = (
+            (map_at(x.rows, depth, x.pitch, 1, x_box), 0),
+            (map_at(w.rows, depth, w.pitch, 1, kernel.cols // down), 1),
+            (map_at(x.rows, w.rows, w.rows, 2, rows_used) if staged else lambda address: b"", 5),
+        )
 
-    def _sum(self, *fields: Any) -> None:
-        at = [0 if tensor is None else tensor.data_ptr() for tensor in fields]
-        self._launch.at((self._x_map(at[0]), self._w_map(at[1]), self._out_map(at[5]), *at), fields)
+    def __call__(self, *tensors: Tensor | None) -> None:
+        at = [0 if t is None else t.data_ptr() for t in tensors]
+        self.at((*[encode(at[pointer]) for encode, pointer in self.maps], *at), tensors)
 
 
-class _Dequantized(_OwnGemm):
+@torch.no_grad()
+def _sum_dequantized(problem: GemmProblem, target: Target, *fields: Any) -> None:
     """For a GPU without FP8 matrix units. Every code is exact in bf16; its scale follows later."""
-
-    def _load(self, device: Device, problem: GemmProblem, kernel: Kernel) -> None:
-        self._problem = problem
-        self._has_bf16_to_fp32 = not (device.target.is_amd or device.target.emulated)
-
-    @torch.no_grad()
-    def _sum(self, *fields: Any) -> None:
-        (x, w, x_scale, w_scale, *_, partials), problem = fields, self._problem
-        if self._has_bf16_to_fp32 and problem.mode != "block" and x.is_cuda:
-            x, w = x.bfloat16().reshape(-1, problem.depth), w.bfloat16()
-            torch.mm(x, w.T, out_dtype=torch.float32, out=partials[0])
-        else:
-            x, w = _in_fp32(x, x_scale, problem.x), _in_fp32(w, w_scale, problem.w)
-            torch.mm(x, w.T, out=partials[0])  # autocast leaves alone what has `out`
+    x, w, x_scale, w_scale, *_, partials = fields
+    has_bf16_to_fp32 = x.is_cuda and not target.is_amd
+    if has_bf16_to_fp32 and problem.mode != "block":
+        x, w = x.bfloat16().reshape(-1, problem.depth), w.bfloat16()
+        torch.mm(x, w.T, out_dtype=torch.float32, out=partials[0])
+    else:
+        x, w = _in_fp32(x, x_scale, problem.x), _in_fp32(w, w_scale, problem.w)
+        torch.mm(x, w.T, out=partials[0])  # autocast leaves alone what has `out`
 
 
 def _in_fp32(data: Tensor, scale: Tensor, operand: Operand) -> Tensor:

@@ -19,12 +19,12 @@ from twin8.ops.gemm.vendor import VendorError
 from twin8.ops.memo import Memo
 from twin8.ops.reference import linear as reference
 from twin8.ops.registry import define_op
+from twin8.ops.tape import as_one_step
 from twin8.ops.views import layout_key
 
 Tensor = torch.Tensor
 
-# By layout. Each says too whether its operands must first be made readable.
-_prepared: Memo[tuple[launch.PreparedGemm, bool]] = Memo()
+_prepared: Memo[launch.PreparedGemm] = Memo()
 _refused_by_vendor: Memo[bool] = Memo()
 _vendor_is_open: set[Device] = set()
 
@@ -54,9 +54,8 @@ def _run(
     tensors, device = Tensors(x, x_scale, w, w_scale, bias), device_of(x)
     options = Options(tuple(x_block), tuple(w_block), act, out_dtype, fast_accum)
     key = (device, options, request, *[t is None or layout_key(t) for t in tensors])
-    if known := _prepared.get(key):
-        gemm, copies = known
-        return gemm(readable(tensors, options, device.target) if copies else tensors)  # type: ignore[union-attr]
+    if gemm := _prepared.get(key):
+        return gemm(tensors)
     if device is None or _is_empty(tensors):
         _check_reference_may_run(device, request)
         return reference.linear(tensors, options)
@@ -88,9 +87,9 @@ def _first_call(
     if kernel.family == "vendor":
         _vendor_is_open.add(device)
     if checked and lasts:
-        _prepared.remember(
-            key, (gemm, any(a is not b for a, b in zip(given, tensors, strict=True)))
-        )
+        copies = any(a is not b for a, b in zip(given, tensors, strict=True))
+        copying = as_one_step(lambda unread: gemm(readable(unread, options, target)))
+        _prepared.remember(key, copying if copies else gemm)
     return out
 
 

@@ -53,7 +53,7 @@ class GemmProblem(NamedTuple):
     mode: str  # one of MODES
     bias_dtype: torch.dtype | None
     bias_stride: int
-    dense: bool  # every tensor is contiguous and aligned
+    dense: bool  # every tensor is contiguous and aligned, but the rows of x may lie apart
 
     @property
     def steps(self) -> int:
@@ -81,10 +81,12 @@ def problem_of(tensors: Tensors, options: Options) -> GemmProblem:
         "block" if blocks else "fast" if options.fast_accum else "precise",
         None if bias is None else bias.dtype,
         0 if bias is None else bias.stride(0),
-        all(
-            t.is_contiguous() and t.data_ptr() % WIDEST_LOAD == 0 for t in tensors if t is not None
-        ),
+        all(_is_dense(t) for t in tensors[1 if operands[0].rows > 1 else 0 :] if t is not None),
     )
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.data_ptr() % WIDEST_LOAD == 0
 
 
 def readable(tensors: Tensors, options: Options, target: Target) -> Tensors:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from twin8.backends.arguments import Param
+from twin8.backends.arguments import TENSOR_MAP, Param
 from twin8.backends.interface import Defines, KernelSpec
 from twin8.backends.launcher import Launch
 from twin8.common.formats import INPUT_KERNEL_NAMES
@@ -15,7 +15,6 @@ from twin8.ops.gemm.kernel import Kernel
 from twin8.ops.gemm.problem import STEP_DEPTH, GemmProblem, Operand
 
 _PRODUCT = Param("7Q9q6i3I4x", 8)  # `Product` in product.cuh
-_TENSOR_MAP = Param("128s", 64)
 _BIAS_DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)
 _E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
@@ -92,7 +91,7 @@ def _hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Laun
         ("SHARED_BYTES", shared_bytes),
         ("BLOCKS_A_UNIT", 1),
     )
-    params, threads = (*[_TENSOR_MAP] * 3, _PRODUCT), (1 + groups) * _GROUP_THREADS
+    params, threads = (*[TENSOR_MAP] * 3, _PRODUCT), (1 + groups) * _GROUP_THREADS
     spec = KernelSpec(
         "gemm_hopper", "sm90/gemm_hopper.cu", defines, 0, params, threads, shared_bytes, cluster
     )

@@ -17,7 +17,7 @@ def cast(recipe: Recipe, operands: Operands) -> tuple[Tensor | None, ...]:
     fmt, block, transpose, fusion = recipe
     real = fused_value(fusion, operands)
     matrix = real.reshape(matrix_shape(real.shape))
-    q, q_scale = quantize(real, fmt, operands.scale, operands.amax, block)
+    q, q_scale = quantize(real, fmt, operands.scale, operands.amax, block, operands.history)
     qt = qt_scale = dbias = None
     if transpose and block:
         qt, qt_scale = quantize(matrix.T, fmt, block=block)
@@ -36,13 +36,15 @@ def quantize(
     scale: Tensor | None = None,
     amax: Tensor | None = None,
     block: Block = (),
+    history: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     real = x.float().contiguous()
-    # Divisors are tensors: on a GPU, torch turns division by a number into a multiplication.
     if scale is None:
-        scale = _peaks(real, block).clamp(min=LEAST_AMAX) / real.new_full((), fmt.max)
+        scale = _measured_scale(real, fmt, block)
     else:
         scale = scale.reshape(()) * given_scale_factor(fmt)
+    if history is not None:
+        scale = scale.where(history[0] > 0, _measured_scale(real, fmt, block))
     scaled = real * _spread(real.new_ones(()) / scale, real.shape, block)
     codes = scaled.clamp_(-fmt.max, fmt.max).to(fmt.dtype).view(torch.uint8)
     codes.masked_fill_(scaled.isnan() | x.isinf(), ENCODINGS[fmt.dtype].nan_code)
@@ -54,6 +56,11 @@ def quantize(
 @torch.no_grad()
 def dequantize(data: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
     return (data.float() * _spread(scale, data.shape, block)).to(dtype).contiguous()
+
+
+def _measured_scale(real: Tensor, fmt: Format, block: Block) -> Tensor:
+    # Divisors are tensors: on a GPU, torch turns division by a number into a multiplication.
+    return _peaks(real, block).clamp(min=LEAST_AMAX) / real.new_full((), fmt.max)
 
 
 def _peaks(real: Tensor, block: Block) -> Tensor:

@@ -19,14 +19,18 @@ def fused_value(fusion: Fusion, operands: Operands) -> Tensor:
         x = x * (x.square().mean(-1, keepdim=True) + fusion.eps).rsqrt() * operands.weight.float()
         return x if operands.bias is None else x + operands.bias.float()
     if fusion.kind == "glu":
-        gate, up = x.tensor_split(2, -1)
+        gate, up = _gate_and_up(x, operands.up)
         return activation(act, gate) * up
     if operands.act_input is None:
         return x
     if fusion.kind == "dbias":
         return x * derivative(act, operands.act_input.float())
-    gate, up = operands.act_input.float().tensor_split(2, -1)
+    gate, up = _gate_and_up(operands.act_input.float(), operands.up)
     return torch.cat([derivative(act, gate) * x * up, x * activation(act, gate)], -1)
+
+
+def _gate_and_up(first: Tensor, up: Tensor | None) -> tuple[Tensor, ...]:
+    return first.tensor_split(2, -1) if up is None else (first, up.float())
 
 
 def activation(act: str | None, x: Tensor) -> Tensor:
