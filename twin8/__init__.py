@@ -1,7 +1,9 @@
 """FP8 kernels for PyTorch with one API, one source and the same numbers on NVIDIA and AMD."""
 
+from twin8 import nn
 from twin8.backends.devices import emulate
 from twin8.common.tensor import Fp8Tensor
+from twin8.nn.convert import convert
 from twin8.nn.scaling import DelayedScaling, update_scales
 from twin8.ops import dequantize as _dequantize  # noqa: F401  (registers the op)
 from twin8.ops.cast import cast_transpose, get_format, quantize
@@ -15,12 +17,14 @@ __all__ = [
     "cast_transpose",
     "cast_transpose_dbias",
     "cast_transpose_dglu",
+    "convert",
     "emulate",
     "get_format",
     "glu_quantize",
     "linear",
     "linear_kernel",
     "multi_cast_transpose",
+    "nn",
     "norm_quantize",
     "quantize",
     "update_scales",

@@ -1,6 +1,6 @@
 """Delayed scaling: a scale that comes from earlier steps, so that a cast reads its input once."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from twin8.common.formats import ENCODINGS, PORTABLE_FORMATS
 from twin8.common.tensor import checked_device, describe
+from twin8.distributed.ranks import reduce_amaxes
 from twin8.ops import checks, scaling
 
 Tensor = torch.Tensor
@@ -55,10 +56,7 @@ class DelayedScaling(torch.nn.Module):
     @property
     def amax(self) -> Tensor:
         """The largest magnitude since the last update."""
-        if self._amax.device != self.scale.device:  # a tool has moved the buffers alone
-            meta = self._amax.is_meta
-            self._amax = self.scale.new_zeros(()) if meta else self._amax.to(self.scale.device)
-        return self._amax
+        return self._tensors()[2]
 
     @amax.setter
     def amax(self, value: Tensor) -> None:
@@ -81,6 +79,14 @@ class DelayedScaling(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"fmt={self.fmt!r}, history={len(self.history)}, margin={self.margin}"
 
+    def _tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The scale, the history and amax, in a fifth of the time that attributes would take."""
+        buffers: dict[str, Any] = self._buffers
+        scale = buffers["scale"]
+        if self._amax.device != scale.device:  # a tool has moved the buffers alone
+            self._amax = scale.new_zeros(()) if self._amax.is_meta else self._amax.to(scale.device)
+        return scale, buffers["history"], self._amax
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def in_fp32(tensor: Tensor) -> Tensor:
             applied = fn(tensor)
@@ -89,6 +95,8 @@ class DelayedScaling(torch.nn.Module):
         amax = self.amax
         super()._apply(in_fp32, recurse)  # type: ignore[no-untyped-call]
         self._amax = self.scale.new_zeros(()) if amax.is_meta else in_fp32(amax)
+        if amax.is_meta:  # `to_empty` leaves any bits, and a model's own init will not mend them
+            self.reset_parameters()
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -121,18 +129,21 @@ def update_scales(
     states = _states_in(model.values() if isinstance(model, Mapping) else model)
     if not states:
         return
-    agreed = None if group is None else _largest_amaxes(states, group)
+    scales, histories, amaxes = zip(*map(_checked_tensors, states), strict=True)
+    agreed = None if group is None else _largest_amaxes(amaxes, group)
     by_device: dict[torch.device, list[int]] = {}
-    for i, state in enumerate(states):
-        by_device.setdefault(state.scale.device, []).append(i)
+    for i, scale in enumerate(scales):
+        by_device.setdefault(scale.device, []).append(i)
     for device, places in by_device.items():
-        here = [states[i] for i in places]
         own = agreed if agreed is None or len(by_device) == 1 else agreed[places].to(device)
         scaling.update_scales(
-            [state.scale for state in here],
-            [state.amax for state in here],
-            [state.history for state in here],
-            [ENCODINGS[PORTABLE_FORMATS[state.fmt]].max / 2**state.margin for state in here],
+            [scales[i] for i in places],
+            [amaxes[i] for i in places],
+            [histories[i] for i in places],
+            [
+                ENCODINGS[PORTABLE_FORMATS[states[i].fmt]].max / 2 ** states[i].margin
+                for i in places
+            ],
             own,
         )
 
@@ -144,14 +155,12 @@ def _states_in(model: object) -> list[DelayedScaling]:
         if not isinstance(root, torch.nn.Module):
             raise TypeError(f"model must be a module or a sequence of them, got {describe(root)}")
         states |= {id(each): each for each in root.modules() if isinstance(each, DelayedScaling)}
-    for state in states.values():
-        _check_state(state)
     return list(states.values())
 
 
-def _check_state(state: DelayedScaling) -> None:
+def _checked_tensors(state: DelayedScaling) -> tuple[Tensor, Tensor, Tensor]:
     """Anyone may assign to a buffer, and the kernel trusts what it is given."""
-    scale, history = state.scale, state.history
+    scale, history, amax = state._tensors()
     fits = scale.numel() == 1 and history.ndim == 1 and history.numel() and history.is_contiguous()
     fp32 = scale.dtype == history.dtype == torch.float32
     if not (fits and fp32 and scale.device == history.device):
@@ -159,15 +168,13 @@ def _check_state(state: DelayedScaling) -> None:
             "a DelayedScaling needs a float32 scale of one element and a dense 1-d float32 history "
             f"on the same device, but has {describe(scale)} and {describe(history)}"
         )
+    return scale, history, amax
 
 
-def _largest_amaxes(states: list[DelayedScaling], group: "dist.ProcessGroup") -> Tensor:
-    device = states[0].scale.device
-    amaxes = torch.stack([state.amax.reshape(()).to(device) for state in states])
-    # A collective's maximum may drop NaN, but never Inf, and the two mean the same here.
-    amaxes.nan_to_num_(nan=torch.inf, posinf=torch.inf)
-    dist.all_reduce(amaxes, dist.ReduceOp.MAX, group)
-    return amaxes
+def _largest_amaxes(amaxes: Sequence[Tensor], group: "dist.ProcessGroup") -> Tensor:
+    largest = torch.stack([amax.reshape(()).to(amaxes[0].device) for amax in amaxes])
+    reduce_amaxes(largest, group)
+    return largest
 
 
 def _check_whole_number(name: str, value: object, allowed: range) -> None:

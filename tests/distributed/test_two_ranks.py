@@ -1,0 +1,61 @@
+import copy
+
+import pytest
+import torch
+
+import twin8
+from tests.distributed.scenarios import SCENARIOS
+from tests.nn.support import assert_identical, plain_model, step, with_kernels
+from tests.support import python
+from twin8.distributed.fsdp import GatheredWeight
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def ranks(request, tmp_path_factory):
+    """One run for all scenarios, since ranks are slow to start."""
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    arguments = request.param, tmp_path_factory.mktemp("ranks")
+    return python("-m", "tests.distributed.scenarios", *arguments, check=False, **LOOPBACK)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_both_ranks_pass(ranks, scenario):
+    for rank in range(2):
+        assert f"rank {rank} passed {scenario}\n" in ranks.stdout, ranks.stderr[-4000:]
+
+
+def test_a_wrapped_weight_acts_as_a_plain_one_without_fsdp():
+    plain, wrapped, x = plain_model(), plain_model(), torch.randn(8, 32)
+    twin8.convert(plain, "tensorwise")
+    twin8.convert(wrapped, "tensorwise", fp8_all_gather=True)
+    wrapped = copy.deepcopy(wrapped)
+    for model in (plain, wrapped):
+        step(model, x)
+        torch.optim.AdamW(model.parameters(), 0.1).step()
+        model.bfloat16()
+    assert type(wrapped[0].weight) is not torch.nn.Parameter
+    assert {type(each) for each in wrapped.state_dict().values()} == {torch.Tensor}
+    assert_identical(wrapped.state_dict(), plain.state_dict())
+    assert_identical(step(wrapped, x.bfloat16()), step(plain, x.bfloat16()))
+
+
+@with_kernels
+def test_a_gathered_weight_gives_what_its_source_would(backend):
+    plain = twin8.nn.Linear(40, 24, recipe="tensorwise", device=backend.device)
+    gathered, q = copy.deepcopy(plain), twin8.quantize(plain.weight)
+    gathered.weight = torch.nn.Parameter(GatheredWeight(q.data, q.scale, torch.float32))
+    x = backend.randn(9, 40, dtype=torch.float32)
+    expected = step(plain, x)
+    assert_identical(step(gathered, x), expected)
+    assert torch.equal(gathered.weight + 0, q.dequantize())
+    with pytest.raises(RuntimeError, match="read-only"):
+        gathered.weight.data.zero_()
+    if backend.name != "gfx942":
+        compiled = torch.compile(gathered, fullgraph=True, backend="aot_eager")
+        assert_identical(step(gathered, x, call=compiled), expected)

@@ -1,0 +1,127 @@
+"""The layers' recipes written out in float64, with ml_dtypes for the rounding, and small models."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import twin8
+
+RECIPES = ["rowwise", "tensorwise", "delayed"]
+FORMATS = {"e4m3": (ml_dtypes.float8_e4m3fn, 448), "e5m2": (ml_dtypes.float8_e5m2, 57344)}
+
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+each_recipe = pytest.mark.parametrize("recipe", RECIPES)
+with_kernels = pytest.mark.parametrize("backend", ["reference", "gfx942", GPU], indirect=True)
+unemulated = pytest.mark.parametrize("backend", ["reference", GPU], indirect=True)
+
+
+def rounded(matrix, recipe, is_gradient=False):
+    dtype, largest = FORMATS["e5m2" if is_gradient and recipe != "rowwise" else "e4m3"]
+    values = matrix.detach().float().cpu().numpy()
+    peak = np.abs(values).max(axis=1 if recipe == "rowwise" else None, keepdims=True, initial=0)
+    scale = np.maximum(peak, np.float32(2**-100)) / np.float32(largest)
+    codes = (values * (np.float32(1) / scale)).clip(-largest, largest).astype(dtype)
+    return torch.from_numpy(codes.astype(np.float64) * scale)
+
+
+class RoundedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, recipe):
+        ctx.saved = x, weight, recipe
+        return rounded(x, recipe) @ rounded(weight, recipe).T
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight, recipe = ctx.saved
+        of_x = rounded(grad, recipe, True) @ rounded(weight.T, recipe).T
+        return of_x, rounded(grad.T, recipe, True) @ rounded(x.T, recipe).T, None
+
+
+def in_float64(layer, x, grad):
+    """What `step` should give for a twin8 layer whose scales are measured."""
+    named = {"x": x, **dict(layer.named_parameters())}
+    t = {name: each.detach().double().cpu().requires_grad_() for name, each in named.items()}
+    rows = t["x"].reshape(-1, x.shape[-1])
+    if isinstance(layer, twin8.nn.GatedMLP):
+        recipe = layer.up_proj.recipe
+        both = RoundedPair.apply(rows, t["gate_proj.weight"], t["up_proj.weight"], recipe)
+        gate, up = both.chunk(2, 1)
+        act = {"gelu": lambda x: F.gelu(x, approximate="tanh"), "silu": F.silu, "relu": F.relu}
+        y = RoundedProduct.apply(act[layer._activation](gate) * up, t["down_proj.weight"], recipe)
+    else:
+        if "norm_weight" in t:
+            norm = F.rms_norm if layer.norm == "rms" else F.layer_norm
+            rows = norm(rows, x.shape[-1:], t["norm_weight"], eps=layer.eps) + t.get("norm_bias", 0)
+        y = RoundedProduct.apply(rows, t["weight"], layer.recipe) + t.get("bias", 0)
+    y = y.view(grad.shape)
+    return [y.detach(), *torch.autograd.grad(y, list(t.values()), grad.double().cpu())]
+
+
+class RoundedPair(torch.autograd.Function):
+    """[gate | up]: each weight has its own scales, and their gradients are rounded as one."""
+
+    @staticmethod
+    def forward(ctx, x, gate, up, recipe):
+        ctx.saved = x, (gate, up), recipe
+        return rounded(x, recipe) @ torch.cat([rounded(w, recipe) for w in (gate, up)]).T
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weights, recipe = ctx.saved
+        of_x = rounded(grad, recipe, True) @ torch.cat([rounded(w.T, recipe).T for w in weights])
+        return of_x, *(rounded(grad.T, recipe, True) @ rounded(x.T, recipe).T).chunk(2), None
+
+
+def step(model, x, grad=None, call=None):
+    """The output, and the gradients of x and of each parameter that has one."""
+    model.zero_grad()
+    x = x.detach().requires_grad_()
+    y = model(x) if call is None else call(x)
+    y.backward(y.detach().sin() if grad is None else grad)
+    return [y.detach(), x.grad, *(p.grad for p in model.parameters() if p.requires_grad)]
+
+
+def distance(got, expected):
+    got, expected = got.detach().double().cpu(), expected.detach().double().cpu()
+    return ((got - expected).norm() / expected.norm().clamp(min=1e-300)).item()
+
+
+def assert_near(got, expected, most):
+    for i, (a, b) in enumerate(zip(got, expected, strict=True)):
+        assert a.shape == b.shape, i
+        assert distance(a, b) <= most, i
+
+
+def assert_identical(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+class Mlp(nn.Module):
+    def __init__(self, hidden=32, intermediate=48, act=None, bias=False):
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden, intermediate, bias)
+        self.up_proj = nn.Linear(hidden, intermediate, bias)
+        self.down_proj = nn.Linear(intermediate, hidden)
+        self.act_fn = act or nn.SiLU()
+
+    def forward(self, hidden_state):
+        gated = self.act_fn(self.gate_proj(hidden_state)) * self.up_proj(hidden_state)
+        return self.down_proj(gated)
+
+
+def plain_model(seed=0, inputs=32):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(inputs, 32), nn.LayerNorm(32), Mlp(), nn.Linear(32, 15))
+
+
+def every_layer(recipe, device, seed=0):
+    model = plain_model(seed)
+    twin8.convert(model, recipe)
+    return model.append(twin8.nn.NormLinear(15, 16, recipe=recipe)).to(device)
+
+
+def states_of(model):
+    return [each for each in model.modules() if isinstance(each, twin8.DelayedScaling)]

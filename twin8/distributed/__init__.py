@@ -1,0 +1,1 @@
+"""What twin8 adds to torch.distributed."""

@@ -1,0 +1,85 @@
+"""Finds the layers that FP8 makes faster, by timing them as the model uses them."""
+
+from collections.abc import Sequence
+
+import torch
+
+from twin8.common.clock import medians_in_turns, wall_time
+from twin8.distributed.ranks import from_every_rank
+from twin8.nn import replacement
+from twin8.nn.autotune import store
+from twin8.nn.autotune.dry_run import DryRun
+from twin8.nn.autotune.trial import Costs, Trial
+from twin8.nn.autotune.uses import uses_of
+from twin8.nn.replacement import Unit
+from twin8.nn.report import Times
+from twin8.nn.scaling import update_scales
+
+_LEAST_GAIN = 1.03  # less is within the noise
+_FORWARDS_A_STEP = 3  # a backward pass counts as two
+_MODEL_ROUNDS = 5
+
+
+def compare(
+    model: torch.nn.Module, example: object, units: Sequence[Unit], recipe: str
+) -> tuple[dict[str, str], dict[str, Times]]:
+    """The reason to leave each layer that loses, and the times of all that ran."""
+    run = DryRun(model, example)
+    uses, own = uses_of(run, units), {}
+    with run.sandbox():
+        for unit in units:
+            if trials := [Trial.of(unit, use, recipe, model.training) for use in uses[unit.name]]:
+                own[unit.name] = Costs.total(map(store.costs_of, trials))
+    costs = _slowest(from_every_rank(own))
+
+    winners = [unit for unit in units if unit.name in costs and _wins(costs[unit.name])]
+    timed_here = [unit for unit in winners if unit.name in own]
+    pays = not timed_here or _pays(run, timed_here, [own[u.name] for u in timed_here], recipe)
+    pays = all(from_every_rank(pays))
+
+    losers, times = dict[str, str](), dict[str, Times]()
+    for unit in units:
+        if unit.name not in costs:
+            losers |= dict.fromkeys(unit.layers, "the example inputs never call it")
+            continue
+        cost = costs[unit.name]
+        once = None if model.training else cost.cast_once
+        times |= dict.fromkeys(unit.layers, Times(cost.own_step, cost.fp8_step, once))
+        if not _wins(cost):
+            losers |= dict.fromkeys(unit.layers, "not faster in FP8")
+        elif not pays:
+            losers |= dict.fromkeys(unit.layers, "faster alone, but the whole model is not")
+    return losers, times
+
+
+def _wins(costs: Costs) -> bool:
+    return costs.own_step >= _LEAST_GAIN * costs.fp8_step
+
+
+def _slowest(by_rank: list[dict[str, Costs]]) -> dict[str, Costs]:
+    """Ranks wait for one another, so each cost is the largest of any."""
+    names = dict.fromkeys(name for costs in by_rank for name in costs)
+    alike = {name: [costs[name] for costs in by_rank if name in costs] for name in names}
+    return {name: Costs(*map(max, zip(*each, strict=True))) for name, each in alike.items()}
+
+
+def _pays(run: DryRun, winners: Sequence[Unit], costs: Sequence[Costs], recipe: str) -> bool:
+    """Where the host sets a model's pace, FP8's extra launches cost time and its kernels save none.
+
+    That shows as a whole forward pass that gains less than its layers did. The model's own backward
+    pass could run an optimizer's hooks, so it is taken to fall short in the same way.
+    """
+
+    def forward_time(units: Sequence[Unit]) -> float:
+        with run.sandbox():
+            replacement.replace(units, recipe)
+            run.forward()
+            update_scales([unit.module for unit in units])
+            return wall_time(run.forward, run.gpus, calls=2)
+
+    timers = {"before": lambda: forward_time(()), "after": lambda: forward_time(winners)}
+    times = medians_in_turns(timers, _MODEL_ROUNDS)
+    total = Costs.total(costs)
+    shortfall = (total.own_forward - total.fp8_forward) - (times["before"] - times["after"])
+    passes = _FORWARDS_A_STEP if run.model.training else 1
+    return total.own_step - total.fp8_step > passes * max(shortfall, 0)

@@ -1,0 +1,83 @@
+"""How a model calls each of its layers: on how many tokens, in which dtype, and after what."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from twin8.nn.autotune.dry_run import DryRun
+from twin8.nn.replacement import Unit
+
+Tensor = torch.Tensor
+
+# By a word in the name of a function or a class, in lower case and without underscores.
+_PRECEDING_OPS = ("layernorm", "rmsnorm", "gelu", "silu", "relu")
+
+
+class Use(NamedTuple):
+    tokens: int
+    device: torch.device
+    dtype: torch.dtype  # of the input
+    autocast: torch.dtype | None
+    follows: str | None  # one of _PRECEDING_OPS
+    input_gradient: bool
+
+
+def uses_of(run: DryRun, units: Sequence[Unit]) -> dict[str, list[Use]]:
+    """By unit, one for each call."""
+    uses: dict[str, list[Use]] = {unit.name: [] for unit in units}
+    origins = _Origins()
+
+    def record(name: str, _: object, args: Sequence[Tensor], kwargs: dict[str, Tensor]) -> None:
+        x, training = [*args, *kwargs.values()][0], run.model.training
+        casting = torch.is_autocast_enabled(x.device.type)
+        autocast = torch.get_autocast_dtype(x.device.type) if casting else None
+        # Reentrant checkpointing runs its first pass without gradients.
+        gradient = training and (x.requires_grad or not torch.is_grad_enabled())
+        tokens = x.numel() // max(x.shape[-1], 1)
+        uses[name].append(Use(tokens, x.device, x.dtype, autocast, origins.of(x), gradient))
+
+    with run.sandbox(), contextlib.ExitStack() as hooks:
+        for module in run.model.modules():
+            if op := _op_named(type(module).__name__):
+                hooks.enter_context(
+                    module.register_forward_hook(functools.partial(origins.note, op))
+                )
+        for unit in units:
+            hook = functools.partial(record, unit.name)
+            hooks.enter_context(unit.module.register_forward_pre_hook(hook, with_kwargs=True))
+        with origins:
+            run.forward()
+    return uses
+
+
+@functools.cache
+def _op_named(name: str) -> str | None:
+    return next((op for op in _PRECEDING_OPS if op in name.lower().replace("_", "")), None)
+
+
+class _Origins(TorchFunctionMode):
+    """Which tensors came straight from a norm or an activation, be it a module or a function."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ops: dict[int, tuple[weakref.ref[Tensor], str]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if op := _op_named(getattr(func, "__name__", "")):
+            self.note(op, result)
+        return result
+
+    def note(self, op: str, *call: object) -> None:
+        """The call ends with its result."""
+        if isinstance(result := call[-1], Tensor):
+            self._ops[id(result)] = weakref.ref(result), op
+
+    def of(self, x: Tensor) -> str | None:
+        known = self._ops.get(id(x))
+        return known[1] if known and known[0]() is x else None

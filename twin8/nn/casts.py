@@ -1,0 +1,133 @@
+"""The casts and products of one call of a layer, as its recipe has them."""
+
+from typing import NamedTuple
+
+import torch
+
+from twin8.backends.devices import stores_fnuz
+from twin8.common.formats import ENCODINGS, INPUT_KERNEL_NAMES, resolve_format
+from twin8.common.tensor import BY_ROW, Block
+from twin8.distributed.fsdp import GatheredWeight
+from twin8.ops import checks
+from twin8.ops.gemm.op import fp8_linear
+from twin8.ops.layer_cast import layer_cast
+from twin8.ops.transpose import transpose
+
+Tensor = torch.Tensor
+
+# The scaling of every operand, and the format of gradients. One scale needs e5m2's range.
+RECIPES: dict[str, tuple[Block, str]] = {
+    "rowwise": (BY_ROW, "e4m3"),
+    "tensorwise": ((), "e5m2"),
+    "delayed": ((), "e5m2"),
+}
+
+
+def check_recipe(recipe: object) -> None:
+    if not isinstance(recipe, str) or recipe not in RECIPES:
+        raise ValueError(f'recipe must be "rowwise", "tensorwise" or "delayed", got {recipe!r}')
+
+
+class Quantized(NamedTuple):
+    """Absent, it is a pair of Nones, which a backward pass can save like any other."""
+
+    data: Tensor
+    scale: Tensor
+
+
+ABSENT = Quantized(None, None)  # type: ignore[arg-type]
+
+
+class State(NamedTuple):
+    """The tensors of a `DelayedScaling`. Without them, a scale is measured."""
+
+    scale: Tensor | None = None
+    history: Tensor | None = None
+    amax: Tensor | None = None
+
+
+class Prologue(NamedTuple):
+    """What a cast computes first, with the operands that it takes beside x."""
+
+    act_input: Tensor | None = None
+    up: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    kind: str = "plain"
+    act: str | None = None
+    eps: float | None = None
+
+
+MEASURED, _PLAIN, _WITH_SUMS = State(), Prologue(), Prologue(kind="dbias")
+
+
+class Casts(NamedTuple):
+    block: Block
+    grad_fmt: str
+    dtype: torch.dtype  # of every product
+
+    def input(
+        self, x: Tensor, state: State, transposed: bool, prologue: Prologue = _PLAIN
+    ) -> tuple[Quantized, Quantized]:
+        return self._cast(x, "e4m3", state, transposed, prologue)[:2]
+
+    def grad(
+        self, grad: Tensor, state: State, transposed: bool, summed: bool
+    ) -> tuple[Quantized, Quantized, Tensor | None]:
+        """With the column sums if it is `summed`."""
+        prologue = _WITH_SUMS if summed else _PLAIN
+        return self._cast(grad, self.grad_fmt, state, transposed or summed, prologue)
+
+    def gated_grad(
+        self, grad: Tensor, state: State, transposed: bool, prologue: Prologue
+    ) -> tuple[Quantized, Quantized]:
+        return self._cast(grad, self.grad_fmt, state, transposed, prologue)[:2]
+
+    def weight(self, weight: Tensor, transposed: bool = False) -> tuple[Quantized, Quantized]:
+        """Cast and measured on every call, since nothing tells a layer that it has changed.
+
+        If it is not `transposed`, the second has only a scale, for `weight_again`.
+        """
+        if isinstance(weight, GatheredWeight):
+            w, w_t = _dense(weight), ABSENT
+        else:
+            w, w_t, _ = self._cast(weight, "e4m3", MEASURED, transposed, _PLAIN)
+        return w, w_t if transposed else Quantized(ABSENT.data, w.scale)
+
+    def weight_again(self, saved: Tensor, scale: Tensor) -> Quantized:
+        """Its transpose, from the weight or from the codes that the forward pass kept."""
+        if saved.dtype in ENCODINGS:
+            return Quantized(saved, scale)
+        flipped = saved.t()
+        if self.block or isinstance(saved, GatheredWeight):
+            return self.weight(flipped)[0]
+        # Not as a portable format, which would take the scale to be in OCP units.
+        dtype = resolve_format("e4m3", stores_fnuz(saved.device)).dtype
+        stored = dtype, False, self.block
+        return Quantized(*layer_cast(flipped, *_PLAIN, False, None, *stored, scale, None)[:2])
+
+    def product(self, x: Quantized, w: Quantized, bias: Tensor | None = None) -> Tensor:
+        return fp8_linear(*x, *w, bias, self.block, self.block, None, self.dtype, False, None)  # type: ignore[no-any-return]
+
+    def _cast(
+        self, x: Tensor, fmt: str, state: State, transposed: bool, prologue: Prologue
+    ) -> tuple[Quantized, Quantized, Tensor | None]:
+        if state.scale is not None:
+            checks.check_scalar("a delayed scale", state.scale, x.device)
+        dtype, block = resolve_format(fmt, stores_fnuz(x.device)).dtype, self.block
+        q, q_scale, qt, qt_scale, sums = layer_cast(
+            x, *prologue, transposed, state.history, dtype, True, block, state.scale, state.amax
+        )
+        flipped = Quantized(qt, qt_scale if block else q_scale) if transposed else ABSENT
+        return Quantized(q, q_scale), flipped, sums if prologue.kind == "dbias" else None
+
+
+CASTS = {
+    recipe: {dtype: Casts(*settings, dtype) for dtype in INPUT_KERNEL_NAMES}
+    for recipe, settings in RECIPES.items()
+}
+
+
+def _dense(weight: GatheredWeight) -> Quantized:
+    codes = weight.codes
+    return Quantized(codes if codes.is_contiguous() else transpose(codes.t()), weight.scale)

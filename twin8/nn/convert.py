@@ -1,0 +1,80 @@
+"""`convert`."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from twin8.common.tensor import describe
+from twin8.distributed.fsdp import local_part
+from twin8.nn import autotune as autotuning
+from twin8.nn import replacement, selection
+from twin8.nn.casts import check_recipe
+from twin8.nn.report import Report, Times
+
+Module = torch.nn.Module
+
+
+def convert(
+    model: Module,
+    recipe: str = "rowwise",
+    *,
+    skip: selection.Skip = None,
+    min_features: int = 0,
+    autotune: tuple[Any, ...] | Mapping[str, Any] | torch.Tensor | None = None,
+    fuse: bool = True,
+    fp8_all_gather: bool = False,
+) -> Report:
+    """Makes a model's `nn.Linear` and `Conv1D` layers compute in FP8, in place.
+
+    Modules and parameters stay the objects that they were. The output head, tied weights and
+    adapters are left alone. After an error, the model is unchanged.
+
+    Args:
+        recipe: "rowwise", "tensorwise", or "delayed", which needs `twin8.update_scales`.
+        skip: more to leave: globs of module names, or `f(name, module) -> bool`.
+        min_features: leaves a layer unless both of its sides are this large.
+        autotune: example arguments of the model. Only layers that they show to be faster in FP8
+            are replaced. Under torch.distributed, every rank must make the call.
+        fuse: gives Llama-style MLPs the path of `twin8.nn.GatedMLP`.
+        fp8_all_gather: has FSDP2 gather the weights in FP8. It needs the "tensorwise" recipe and
+            makes new parameters, so it must come before `fully_shard` and the optimizer.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {describe(model)}")
+    check_recipe(recipe)
+    fates = selection.fates(model, skip, min_features)
+    eligible = [name for name, reason in fates.items() if reason is None]
+    if not eligible:
+        raise ValueError(f"the model has no layer to convert: {_summary(fates)}")
+    if fp8_all_gather:
+        _check_fp8_all_gather(model, eligible, recipe)
+
+    units, notes = replacement.units_of(model, eligible, fuse)
+    times: dict[str, Times] = {}
+    if autotune is not None:
+        losers, times = autotuning.compare(model, autotune, units, recipe)
+        fates |= losers
+        units = [unit for unit in units if losers.keys().isdisjoint(unit.layers)]
+    replacement.replace(units, recipe, fp8_all_gather)
+    return Report(recipe, fates, [unit.name for unit in units if unit.act], notes, times)
+
+
+def _summary(fates: Mapping[str, str | None]) -> str:
+    reasons = (f"{count} skipped ({why})" for why, count in Counter(fates.values()).most_common(5))
+    return ", ".join(reasons) or "it has no nn.Linear or Conv1D"
+
+
+def _check_fp8_all_gather(model: Module, names: list[str], recipe: str) -> None:
+    if recipe != "tensorwise":
+        raise ValueError(
+            f'fp8_all_gather needs recipe="tensorwise", got {recipe!r}: only with one scale do the '
+            "same bytes serve a weight and its transpose"
+        )
+    for name in names:
+        weight = model.get_submodule(name)._parameters.get("weight")
+        if weight is None:
+            raise ValueError(f"fp8_all_gather needs the weight of {name} to be a parameter")
+        if local_part(weight) is not weight:
+            raise ValueError(f"fp8_all_gather must come before fully_shard, but {name} is sharded")

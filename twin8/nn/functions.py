@@ -1,0 +1,215 @@
+"""The layers as autograd sees them. Rounding counts as exact in a gradient."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from twin8.nn import passes, sharing
+from twin8.nn.casts import Casts, State
+from twin8.nn.norm_gradient import norm_gradients
+from twin8.ops.checks import check_input
+from twin8.ops.replay import Results, replayed
+
+Tensor = torch.Tensor
+
+
+class Call(NamedTuple):
+    """What a layer has settled for one call."""
+
+    casts: Casts
+    keeps_weight: bool  # transposed in FP8 until the backward pass, which else casts it again
+    input_state: State
+    grad_state: State
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Tensor:
+    """The weight is [N, K], in either order in memory."""
+    if _needs_gradient(x, weight, bias):
+        return _Linear.apply(x, weight, bias, call)  # type: ignore[no-any-return,no-untyped-call]
+    return _linear(call, False, False, x, weight, bias)[0]
+
+
+def norm_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, norm: tuple[Any, ...], call: Call
+) -> Tensor:
+    """`norm` is the norm's weight, its bias, its kind and its eps."""
+    if _needs_gradient(x, weight, bias, *norm[:2]):
+        return _NormLinear.apply(x, weight, bias, *norm, call)  # type: ignore[no-any-return,no-untyped-call]
+    return _linear(call, False, False, x, weight, bias, *norm)[0]
+
+
+def gated_mlp(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    bias: Tensor | None,
+    act: str | None,
+    calls: Sequence[Call],
+) -> Tensor:
+    """The weights and calls are those of gate, up and down, and the bias is down's."""
+    if _needs_gradient(x, *weights, bias):
+        return _GatedMlp.apply(x, *weights, bias, act, *calls)  # type: ignore[no-any-return,no-untyped-call]
+    return _gated_mlp(calls, act, (False, False, False), x, weights, bias)[0]
+
+
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def _check_first_order() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "twin8's layers have no second derivative, so their backward pass cannot take "
+            "create_graph=True; leave the layers that need one out with convert(skip=...)"
+        )
+
+
+def _as_result(bias: Tensor | None, casts: Casts) -> Tensor | None:
+    """In the dtype of the product, as under autocast."""
+    if bias is None or bias.dtype == casts.dtype:
+        return bias
+    check_input("the bias", bias)
+    return bias.to(casts.dtype)
+
+
+def _linear(
+    call: Call,
+    keeps_x: bool,
+    keeps_weight: bool,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gain: Tensor | None = None,
+    shift: Tensor | None = None,
+    norm: str = "plain",
+    eps: float | None = None,
+) -> Results:
+    options, bias = (call.casts, keeps_x, keeps_weight, norm, eps), _as_result(bias, call.casts)
+    return replayed(passes.linear, options, x, weight, bias, gain, shift, *call.input_state)
+
+
+def _linear_gradients(ctx: Any, wanted: tuple[bool, ...], grad: Tensor, saved: Any) -> Results:
+    _check_first_order()
+    options = ctx.call.casts, wanted, ctx.by_column
+    return replayed(passes.linear_gradients, options, grad, *saved, *ctx.call.grad_state)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Any:
+        of_x, of_weight, _, _ = ctx.needs_input_grad
+        key = sharing.key_of(x, call.casts, call.input_state) if of_weight else None
+        shared = sharing.find(key, x)
+        keeps_x, keeps_weight = of_weight and shared is None, of_x and call.keeps_weight
+        y, x_t, x_scale, w_t, w_scale = _linear(call, keeps_x, keeps_weight, x, weight, bias)
+        if shared is None:
+            sharing.offer(key, x, x_t, x_scale)
+        else:
+            x_t, x_scale = shared
+        ctx.call, ctx.by_column = call, not weight.is_contiguous()
+        ctx.save_for_backward(
+            x_t, x_scale, *((w_t if keeps_weight else weight, w_scale) if of_x else (None, None))
+        )
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        wanted = ctx.needs_input_grad[:3]
+        grad_x, grad_weight, grad_bias = _linear_gradients(ctx, wanted, grad, ctx.saved_tensors)
+        if ctx.by_column and wanted[1]:  # in the weight's own order, or autograd would copy it
+            grad_weight = grad_weight.t()
+        return grad_x, grad_weight, grad_bias, None
+
+
+class _NormLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        gain: Tensor,
+        shift: Tensor | None,
+        norm: str,
+        eps: float,
+        call: Call,
+    ) -> Any:
+        keeps = ctx.needs_input_grad[1], call.keeps_weight
+        y, x_t, x_scale, w_t, w_scale = _linear(
+            call, *keeps, x, weight, bias, gain, shift, norm, eps
+        )
+        ctx.call, ctx.by_column, ctx.norm, ctx.eps = call, False, norm, eps
+        ctx.save_for_backward(x_t, x_scale, weight if w_t is None else w_t, w_scale, x, gain, shift)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        *saved, x, gain, shift = ctx.saved_tensors
+        of_x, of_weight, of_bias, of_gain, of_shift = ctx.needs_input_grad[:5]
+        wanted = of_x or of_gain or of_shift, of_weight, of_bias
+        grad, grad_weight, grad_bias = _linear_gradients(ctx, wanted, grad, saved)
+        of_norm: tuple[Tensor | None, ...] = None, None, None
+        if wanted[0]:
+            of_norm = norm_gradients(grad, x, gain, shift, ctx.norm, ctx.eps)
+        return of_norm[0], grad_weight, grad_bias, of_norm[1], of_norm[2], None, None, None
+
+
+def _gated_mlp(
+    calls: Sequence[Call],
+    act: str | None,
+    keeps: tuple[bool, bool, bool],
+    x: Tensor,
+    weights: Sequence[Tensor],
+    bias: Tensor | None,
+) -> Results:
+    gate, up, down = calls
+    tensors = x, *weights, _as_result(bias, gate.casts), *gate.input_state, *down.input_state
+    results = replayed(passes.gated_mlp, (gate.casts, act, *keeps), *tensors)
+    _record_twice(gate.input_state.amax, up.input_state.amax)
+    return results
+
+
+def _record_twice(of_gate: Tensor | None, of_up: Tensor | None) -> None:
+    """Gate's states serve both, but up's must be ready for a call that is not fused."""
+    if of_gate is not None and of_up is not None:
+        of_up.clamp_min_(of_gate)
+
+
+class _GatedMlp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        w_gate: Tensor,
+        w_up: Tensor,
+        w_down: Tensor,
+        bias: Tensor | None,
+        act: str | None,
+        gate: Call,
+        up: Call,
+        down: Call,
+    ) -> Any:
+        of_x, of_gate, of_up, of_down = ctx.needs_input_grad[:4]
+        keeps_weights = of_x and gate.keeps_weight and up.keeps_weight and down.keeps_weight
+        keeps, weights = (of_gate or of_up, of_down, keeps_weights), (w_gate, w_up, w_down)
+        y, *saved = _gated_mlp((gate, up, down), act, keeps, x, weights, bias)
+        if not keeps_weights:
+            saved[6], saved[8], saved[10] = weights  # each before its scale
+        ctx.act, ctx.gate, ctx.up, ctx.down = act, gate, up, down
+        ctx.save_for_backward(*saved)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        _check_first_order()
+        options = ctx.gate.casts, ctx.act, ctx.needs_input_grad[:5]
+        tensors = grad, *ctx.saved_tensors, *ctx.gate.grad_state, *ctx.down.grad_state
+        grad_x, through_up, *others = replayed(passes.gated_mlp_gradients, options, *tensors)
+        _record_twice(ctx.gate.grad_state.amax, ctx.up.grad_state.amax)
+        if grad_x is not None:
+            grad_x += through_up
+        return grad_x, *others, None, None, None, None

@@ -1,0 +1,95 @@
+"""`GatedMLP`."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.modules import module as module_hooks
+
+from twin8.nn import functions
+from twin8.nn.linear import Linear
+from twin8.nn.operands import result_dtype
+from twin8.ops import checks
+
+Tensor = torch.Tensor
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+def activate(act: str | None, x: Tensor) -> Tensor:
+    if act == "gelu":
+        return F.gelu(x, approximate="tanh")
+    return x if act is None else F.silu(x) if act == "silu" else F.relu(x)
+
+
+class GatedMLP(torch.nn.Module):
+    """`down_proj(act(gate_proj(x)) * up_proj(x))`, of three `Linear`s without bias.
+
+    It casts `x` once and keeps the gated product only in FP8. While a child has a hook or has been
+    replaced, as by an adapter, it calls the three in turn.
+
+    Args:
+        act: "silu", "gelu" (the tanh form), "relu" or None.
+    """
+
+    __module__ = "twin8.nn"  # saved models name the class, so this must never change
+
+    def __init__(
+        self,
+        hidden: int,
+        intermediate: int,
+        *,
+        act: str | None = "silu",
+        recipe: str = "rowwise",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        checks.check_activation(act)
+        torch.nn.Module.__init__(self)
+        self._activation = act
+        self.gate_proj = Linear(hidden, intermediate, False, device, dtype, recipe=recipe)
+        self.up_proj = Linear(hidden, intermediate, False, device, dtype, recipe=recipe)
+        self.down_proj = Linear(intermediate, hidden, False, device, dtype, recipe=recipe)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._can_fuse():
+            return self._fused(x)
+        gated = activate(self._activation, self.gate_proj(x)) * self.up_proj(x)
+        return self.down_proj(gated)  # type: ignore[no-any-return]
+
+    def extra_repr(self) -> str:
+        return f"act={self._activation!r}"
+
+    def _can_fuse(self) -> bool:
+        gate, up, down = _children(self._modules)
+        for child in (gate, up, down):
+            if type(child) is not Linear or is_intercepted(child) or child._recipe != gate._recipe:
+                return False
+        return gate.bias is None and up.bias is None and not _has_global_hooks()
+
+    def _fused(self, x: Tensor) -> Tensor:
+        children = _children(self._modules)
+        weights = [child.weight for child in children]
+        dtype = result_dtype(x, weights[0])
+        calls = [each._call(x, w, dtype) for each, w in zip(children, weights, strict=True)]
+        return functions.gated_mlp(x, weights, children[2].bias, self._activation, calls)
+
+
+def _children(modules: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """Attributes would take ten times as long."""
+    return modules.get("gate_proj"), modules.get("up_proj"), modules.get("down_proj")
+
+
+def is_intercepted(module: torch.nn.Module) -> bool:
+    """Whether anyone would notice that it is not called."""
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    backward = len(module._backward_hooks) + len(module._backward_pre_hooks)
+    return forward + backward > 0 or "forward" in module.__dict__
+
+
+def _has_global_hooks() -> bool:
+    forward = len(module_hooks._global_forward_hooks) + len(module_hooks._global_forward_pre_hooks)
+    backward = len(module_hooks._global_backward_hooks) + len(
+        module_hooks._global_backward_pre_hooks
+    )
+    return forward + backward > 0

@@ -1,0 +1,108 @@
+"""`Linear` and `NormLinear`."""
+
+from typing import Any
+
+import torch
+
+from twin8.nn import functions
+from twin8.nn.casts import check_recipe
+from twin8.nn.layer import Fp8Layer
+from twin8.nn.operands import result_dtype
+from twin8.ops import checks
+
+Tensor = torch.Tensor
+
+
+class Linear(Fp8Layer, torch.nn.Linear):
+    """`torch.nn.Linear` with ordinary parameters, whose three matrix products are in FP8.
+
+    Args:
+        recipe: "rowwise", "tensorwise", or "delayed", which needs `twin8.update_scales`.
+    """
+
+    __module__ = "twin8.nn"  # saved models name the class, so this must never change
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str = "rowwise",
+    ) -> None:
+        check_recipe(recipe)
+        torch.nn.Linear.__init__(self, in_features, out_features, bias, device, dtype)
+        self._set_up(recipe)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        call = self._call(input, weight, result_dtype(input, weight))
+        return functions.linear(input, weight, self.bias, call)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._forget_scales()
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe!r}"
+
+
+class NormLinear(Fp8Layer):
+    """An RMSNorm or a LayerNorm and then a `Linear`. The normalized input exists only in FP8.
+
+    Its parameters are `weight`, `bias`, `norm_weight` and, for a LayerNorm, `norm_bias`. It is no
+    `torch.nn.Linear`, so that an adapter cannot take it for one.
+
+    Args:
+        norm: "rms" or "layer".
+    """
+
+    __module__ = "twin8.nn"
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str = "rowwise",
+        norm: str = "rms",
+        eps: float = 1e-6,
+    ) -> None:
+        check_recipe(recipe)
+        checks.check_norm(norm, eps)
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.norm, self.eps = norm, float(eps)
+
+        def parameter(*shape: int) -> torch.nn.Parameter:
+            return torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        self.weight = parameter(out_features, in_features)
+        self.bias = parameter(out_features) if bias else None
+        self.norm_weight = parameter(in_features)
+        self.norm_bias = parameter(in_features) if norm == "layer" else None
+        self._set_up(recipe)
+        self.reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        # Through text it stays a constant under torch.compile, which cannot share a symbolic float.
+        eps = float.fromhex(float(self.eps).hex())
+        weight, norm = self.weight, (self.norm_weight, self.norm_bias, self.norm, eps)
+        call = self._call(input, weight, result_dtype(input, weight))
+        return functions.norm_linear(input, weight, self.bias, norm, call)
+
+    def reset_parameters(self) -> None:
+        torch.nn.Linear.reset_parameters(self)  # type: ignore[arg-type]
+        torch.nn.init.ones_(self.norm_weight)
+        if self.norm_bias is not None:
+            torch.nn.init.zeros_(self.norm_bias)
+        self._forget_scales()
+
+    def extra_repr(self) -> str:
+        sizes = torch.nn.Linear.extra_repr(self)  # type: ignore[arg-type]
+        return f"{sizes}, recipe={self.recipe!r}, norm={self.norm!r}, eps={self.eps}"

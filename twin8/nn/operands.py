@@ -1,0 +1,40 @@
+"""Checks of a layer's tensors. Most are made within its passes, so that playback skips them."""
+
+import torch
+
+from twin8.ops import checks
+
+Tensor = torch.Tensor
+
+
+def result_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    checks.check_input("the input", x)
+    if type(weight) is not torch.nn.Parameter and hasattr(weight, "device_mesh"):
+        raise TypeError(
+            "the weight is a DTensor during the call, and twin8's layers have no tensor "
+            "parallelism; leave this one out with convert(skip=...)"
+        )
+    device_type = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type) and not x.is_meta:
+        return torch.get_autocast_dtype(device_type)
+    if x.dtype != weight.dtype:
+        checks.check_input("the weight", weight)
+        raise TypeError(
+            f"the input is {x.dtype} and the weight is {weight.dtype}; convert one, or use "
+            "torch.autocast"
+        )
+    return x.dtype
+
+
+def check_weight(x: Tensor, weight: Tensor) -> None:
+    checks.check_input("the weight", weight)
+    if weight.ndim != 2:
+        raise ValueError(f"the weight must be a matrix, got shape {list(weight.shape)}")
+    if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(f"the input must have shape [..., {weight.shape[1]}], got {list(x.shape)}")
+    checks.check_device("the weight", weight, x.device)
+
+
+def check_vector(name: str, vector: Tensor | None, size: int, x: Tensor) -> None:
+    if vector is not None:
+        checks.check_beside(name, vector, (size,), x)

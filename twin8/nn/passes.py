@@ -1,0 +1,136 @@
+"""The kernels of each forward and backward pass, in a form that can be `replayed`.
+
+Each takes its options and then its tensors. A `state` is the tensors of a `State`.
+"""
+
+from typing import Any
+
+import torch
+
+from twin8.nn.casts import Casts, Prologue, Quantized, State
+from twin8.nn.operands import check_vector, check_weight
+from twin8.ops.checks import check_beside
+
+Tensor = torch.Tensor
+Results = tuple[Any, ...]  # tensors and Nones
+
+
+def linear(
+    casts: Casts,
+    keeps_x: bool,
+    keeps_weight: bool,
+    norm: str,
+    eps: float | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    *state: Any,
+) -> Results:
+    """The output, then the transposes of the input and the weight. `norm` may be "plain"."""
+    check_weight(x, weight)
+    check_vector("the bias", bias, weight.shape[0], x)
+    check_vector("norm_weight", gain, weight.shape[1], x)
+    check_vector("norm_bias", shift, weight.shape[1], x)
+    prologue = Prologue(weight=gain, bias=shift, kind=norm, eps=eps)
+    q, x_t = casts.input(x, State(*state), keeps_x, prologue)
+    w, w_t = casts.weight(weight, keeps_weight)
+    return casts.product(q, w, bias), *x_t, *w_t
+
+
+def linear_gradients(
+    casts: Casts,
+    wanted: tuple[bool, ...],
+    by_column: bool,
+    grad: Tensor,
+    x_codes: Tensor,
+    x_scale: Tensor,
+    weight: Tensor,
+    w_scale: Tensor,
+    *state: Any,
+) -> Results:
+    """Those of the input, the weight and the bias. `by_column` transposes the weight's."""
+    (of_x, of_weight, of_bias), x_t = wanted, Quantized(x_codes, x_scale)
+    q, q_t, grad_bias = casts.grad(grad, State(*state), of_weight, of_bias)
+    grad_x = casts.product(q, casts.weight_again(weight, w_scale)) if of_x else None
+    del q
+    if not of_weight:
+        return grad_x, None, grad_bias
+    return grad_x, casts.product(x_t, q_t) if by_column else casts.product(q_t, x_t), grad_bias
+
+
+def gated_mlp(
+    casts: Casts,
+    act: str | None,
+    keeps_x: bool,
+    keeps_hidden: bool,
+    keeps_weights: bool,
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    bias: Tensor | None,
+    *states: Any,
+) -> Results:
+    """The output, gate and up, then the transposes of x, the gated product and the weights."""
+    check_weight(x, w_gate)
+    check_beside("up_proj's weight", w_up, w_gate.shape, x)
+    check_beside("down_proj's weight", w_down, (w_down.shape[0], w_gate.shape[0]), x)
+    check_vector("the bias", bias, w_down.shape[0], x)
+    q, x_t = casts.input(x, State(*states[:3]), keeps_x)
+    gate, gate_t = _project(casts, q, w_gate, None, keeps_weights)
+    up, up_t = _project(casts, q, w_up, None, keeps_weights)
+    del q
+    glu = Prologue(up=up, kind="glu", act=act)
+    hidden, hidden_t = casts.input(gate, State(*states[3:]), keeps_hidden, glu)
+    y, down_t = _project(casts, hidden, w_down, bias, keeps_weights)
+    return y, gate, up, *x_t, *hidden_t, *gate_t, *up_t, *down_t
+
+
+def _project(
+    casts: Casts, q: Quantized, weight: Tensor, bias: Tensor | None, keeps_weight: bool
+) -> tuple[Tensor, Quantized]:
+    w, w_t = casts.weight(weight, keeps_weight)
+    return casts.product(q, w, bias), w_t
+
+
+def gated_mlp_gradients(
+    casts: Casts, act: str | None, wanted: tuple[bool, ...], grad: Tensor, *rest: Any
+) -> Results:
+    """That of x in two terms, then the weights' and the bias's.
+
+    The rest is what `gated_mlp` gave beside its output, and the states of gate and down. The order
+    needs the least memory: the weights' gradients come last.
+    """
+    gate, up = rest[:2]
+    x_t, hidden_t, w_gate, w_up, w_down = (Quantized(*rest[i : i + 2]) for i in range(2, 12, 2))
+    of_x, of_gate, of_up, of_down, of_bias = wanted
+    through_gate = through_up = grad_gate = grad_up = None
+
+    q, grad_t, grad_bias = casts.grad(grad, State(*rest[15:]), of_down, of_bias)
+    if of_x or of_gate or of_up:
+        grad = casts.product(q, casts.weight_again(*w_down))
+        dglu = Prologue(gate, up, kind="dglu", act=act)
+        q, both_t = casts.gated_grad(grad, State(*rest[12:15]), of_gate or of_up, dglu)
+        del grad
+        if of_x:
+            through_gate = casts.product(_columns(q, 0), casts.weight_again(*w_gate))
+            through_up = casts.product(_columns(q, 1), casts.weight_again(*w_up))
+        del q
+        grad_gate = casts.product(_rows(both_t, 0), x_t) if of_gate else None
+        grad_up = casts.product(_rows(both_t, 1), x_t) if of_up else None
+        del both_t
+    grad_down = casts.product(grad_t, hidden_t) if of_down else None
+    return through_gate, through_up, grad_gate, grad_up, grad_down, grad_bias
+
+
+def _columns(both: Quantized, half: int) -> Quantized:
+    width = both.data.shape[-1] // 2
+    return Quantized(both.data.narrow(-1, half * width, width), both.scale)
+
+
+def _rows(both: Quantized, half: int) -> Quantized:
+    height = both.data.shape[0] // 2
+    rows = slice(half * height, (half + 1) * height)
+    return Quantized(both.data[rows], both.scale[rows] if both.scale.ndim else both.scale)

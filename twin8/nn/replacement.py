@@ -1,0 +1,83 @@
+"""Turns a model's modules into FP8 ones. Only their class changes, so all else about them stays."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from twin8.distributed import fsdp
+from twin8.nn import fusing
+from twin8.nn.gated import PROJECTIONS, GatedMLP, is_intercepted
+from twin8.nn.linear import Linear
+from twin8.nn.selection import has_foreign_forward, is_conv1d
+
+Module = torch.nn.Module
+
+
+class Unit(NamedTuple):
+    """What is replaced or left as one: a layer, or a gated MLP that can be fused."""
+
+    name: str
+    module: Module
+    layers: Mapping[str, Module]
+    act: str | None = None  # of an MLP
+
+
+def units_of(model: Module, names: Sequence[str], fuse: bool) -> tuple[list[Unit], dict[str, str]]:
+    """Of the layers with these names. Also a note for each that is part of a gated MLP."""
+    modules = dict(model.named_modules())
+    alone, units, notes = {name: modules[name] for name in names}, [], dict[str, str]()
+    for name, module in modules.items():
+        if not (fuse and fusing.has_projections(module)):
+            continue
+        inner = [f"{name}.{each}".lstrip(".") for each in PROJECTIONS]
+        act = None
+        if not (obstacle := _obstacle(module, all(each in alone for each in inner))):
+            act = fusing.activation_of(module)
+            obstacle = None if act else "its MLP is not just down(act(gate) * up) with a known act"
+        hooked = any(map(is_intercepted, module.children()))
+        fused = "fused once its MLP's children have no hooks" if hooked else "fused"
+        notes |= dict.fromkeys(inner, f"not fused: {obstacle}" if obstacle else fused)
+        if act:
+            units.append(Unit(name, module, {each: alone.pop(each) for each in inner}, act))
+    return [*units, *(Unit(name, layer, {name: layer}) for name, layer in alone.items())], notes
+
+
+def _obstacle(mlp: Any, all_converted: bool) -> str | None:
+    if not all_converted or any(type(getattr(mlp, n)) is not torch.nn.Linear for n in PROJECTIONS):
+        return "its MLP has a layer that is skipped or wrapped"
+    if mlp.gate_proj.bias is not None or mlp.up_proj.bias is not None:
+        return "gate_proj or up_proj has a bias"
+    if has_foreign_forward(mlp) or isinstance(mlp, GatedMLP):
+        return "its MLP has a forward of its own"
+    return None
+
+
+def replace(units: Iterable[Unit], recipe: str, fp8_all_gather: bool = False) -> None:
+    for unit in units:
+        for layer in unit.layers.values():
+            _replace_layer(layer, recipe, fp8_all_gather)
+        if unit.act:
+            fusing.fuse(unit.module, unit.act)
+            _rebind_forward(unit.module)
+
+
+def _replace_layer(layer: Any, recipe: str, fp8_all_gather: bool) -> None:
+    if is_conv1d(type(layer)):
+        from twin8.nn.conv1d import Conv1D
+
+        layer.__class__ = Conv1D
+    else:
+        layer.__class__ = Linear
+    layer._set_up(recipe)
+    _rebind_forward(layer)
+    if fp8_all_gather:
+        layer.weight = torch.nn.Parameter(fsdp.wrapped(layer.weight), layer.weight.requires_grad)
+
+
+def _rebind_forward(module: Module) -> None:
+    """Accelerate keeps the method bound, and leaves it so when its hook is removed."""
+    if "_old_forward" in vars(module):
+        vars(module)["_old_forward"] = type(module).forward.__get__(module)
+    else:
+        vars(module).pop("forward", None)

@@ -1,0 +1,139 @@
+"""Which of a model's linear layers may be replaced, and why the others may not."""
+
+import fnmatch
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from twin8.common.formats import INPUT_KERNEL_NAMES
+from twin8.common.tensor import describe
+from twin8.distributed.fsdp import local_part
+from twin8.nn.layer import Fp8Layer
+from twin8.ops.registry import PLAIN_TYPES
+
+Module = torch.nn.Module
+Skip = str | Iterable[str] | Callable[[str, Module], bool] | None
+
+_CONV1D = ("transformers.pytorch_utils", "Conv1D")
+
+
+def fates(model: Module, skip: Skip, min_features: int) -> dict[str, str | None]:
+    """For each linear layer by name: None, or the reason to leave it."""
+    if type(min_features) is not int:
+        raise TypeError(f"min_features must be an integer, got {describe(min_features)}")
+    if min_features < 0:
+        raise ValueError(f"min_features must not be negative, got {min_features}")
+    modules = dict(model.named_modules())
+    layers = {name: module for name, module in modules.items() if _is_linear(module)}
+    by_role, by_user = _roles(modules), _user_rule(skip, model)
+    return {
+        name: _unfit(layer)
+        or by_role.get(layer)
+        or by_user(name, layer)
+        or _too_small(layer, min_features)
+        for name, layer in layers.items()
+    }
+
+
+def is_conv1d(kind: type) -> bool:
+    return (kind.__module__, kind.__name__) == _CONV1D
+
+
+def _is_linear(module: Module) -> bool:
+    return isinstance(module, torch.nn.Linear | Fp8Layer) or any(
+        map(is_conv1d, type(module).__mro__)
+    )
+
+
+def has_foreign_forward(module: Module) -> bool:
+    """Accelerate's wrapper is no obstacle: it keeps the method where it can be replaced."""
+    wrapped = vars(module).get("_old_forward", vars(module).get("forward"))
+    return wrapped is not None and getattr(wrapped, "__func__", None) is not type(module).forward
+
+
+def _unfit(layer: Any) -> str | None:
+    kind = type(layer)
+    if isinstance(layer, Fp8Layer):
+        return "already in FP8"
+    if kind is torch.nn.modules.linear.NonDynamicallyQuantizableLinear:
+        return "MultiheadAttention reads its weight and never calls it"
+    if kind is not torch.nn.Linear and not is_conv1d(kind):
+        return f"{kind.__name__} is a subclass, which may compute something else"
+    if has_foreign_forward(layer):
+        return "its forward has been replaced"
+    if type(local_part(layer.weight)) not in PLAIN_TYPES:
+        return f"its weight is a {type(local_part(layer.weight)).__name__}"
+    if layer.weight.dtype not in INPUT_KERNEL_NAMES:
+        return f"its weight is {layer.weight.dtype}"
+    return None
+
+
+def _too_small(layer: Any, min_features: int) -> str | None:
+    side = min(layer.weight.shape)
+    return f"a side of {side} is below min_features={min_features}" if side < min_features else None
+
+
+def _roles(modules: dict[str, Module]) -> dict[Module, str]:
+    """Later reasons win."""
+    roles = dict(_ties(modules))
+    for name, module in modules.items():
+        for adapter in _adapters(name, module):
+            roles |= dict.fromkeys(adapter.modules(), "an adapter")
+    for name, module in modules.items():
+        for head in _heads(name, module):
+            roles |= dict.fromkeys(head.modules(), "the output head")
+    return roles
+
+
+def _ties(modules: dict[str, Module]) -> Iterator[tuple[Module, str]]:
+    owners = defaultdict(list)
+    for name, module in modules.items():
+        for own_name, parameter in module.named_parameters(name, recurse=False):
+            owners[id(parameter)].append((module, own_name))
+    for module in modules.values():
+        weight = module._parameters.get("weight")
+        if others := [name for owner, name in owners[id(weight)] if owner is not module]:
+            yield module, f"its weight is tied to {others[0]}"
+
+
+def _adapters(name: str, module: Module) -> list[Module]:
+    """PEFT's layers list the children that are theirs. Other LoRA code only names them."""
+    if name.rpartition(".")[2].startswith("lora_"):
+        return [module]
+    listed = getattr(type(module), "adapter_layer_names", ())
+    return [child for own_name, child in module.named_children() if own_name in listed]
+
+
+def _heads(name: str, module: Module) -> list[Module]:
+    if name.rpartition(".")[2] == "lm_head":
+        return [module]
+    try:
+        head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None  # type: ignore[operator]
+    except (NotImplementedError, AttributeError):  # how some models say that they have none
+        return []
+    heads = head if isinstance(head, Sequence) else [head]
+    return [each for each in heads if isinstance(each, Module)]
+
+
+def _user_rule(skip: Skip, model: Module) -> Callable[[str, Module], str | None]:
+    if callable(skip) and not isinstance(skip, Module | type):
+        return lambda name, layer: "chosen by skip" if skip(name, layer) else None
+    patterns = [] if skip is None else [skip] if isinstance(skip, str) else skip
+    patterns = list(patterns) if isinstance(patterns, Iterable) else [patterns]  # type: ignore[list-item]
+    modules = list(model.named_modules(remove_duplicate=False))
+    matched: dict[Module, str] = {}
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(
+                'skip must be name patterns such as ["*.down_proj"], or a function of a name and a '
+                f"module; got {describe(pattern)}"
+            )
+        named = [module for name, module in modules if fnmatch.fnmatchcase(name, pattern)]
+        if not named:
+            hint = f'; patterns match whole names, as "*.{pattern}" would' * ("*" not in pattern)
+            warnings.warn(f"skip pattern {pattern!r} matches no module{hint}", stacklevel=4)
+        matched |= {inner: pattern for module in named for inner in module.modules()}
+    return lambda _, layer: f"matches skip={matched[layer]!r}" if layer in matched else None

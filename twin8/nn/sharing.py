@@ -1,0 +1,49 @@
+"""Lets layers that read one tensor, as q, k and v do, save one FP8 copy of it for their backward.
+
+With a copy each, they would keep more than bf16 layers do. Only the saved copy is shared: a write
+that escapes the version counter would spoil the gradients of PyTorch's own layers too.
+"""
+
+import threading
+import weakref
+
+import torch
+
+from twin8.nn.casts import Casts, State
+from twin8.ops.conformance.check import is_capturing
+
+Tensor = torch.Tensor
+
+
+class _Latest(threading.local):
+    """Its references are weak, so a copy is shared only while some backward pass needs it."""
+
+    key: object = None
+    tensors: tuple["weakref.ref[Tensor]", ...] = ()  # the input, and its copy's data and scale
+
+
+_latest = _Latest()
+
+
+def key_of(x: Tensor, casts: Casts, state: State) -> object:
+    """None where nothing is shared: a trace or a graph holds its own cast, a state its scale."""
+    if torch.compiler.is_compiling() or state.scale is not None:
+        return None
+    traced = type(x) is not Tensor or torch._C._len_torch_dispatch_stack() > 0
+    if traced or x.is_inference() or is_capturing(x.device):
+        return None
+    stream = torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else None
+    return id(x), x._version, x.data_ptr(), casts.block, stream
+
+
+def find(key: object, x: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The data and the scale of x's transpose, if the last layer saved them."""
+    if key is None or key != _latest.key:
+        return None
+    source, data, scale = (reference() for reference in _latest.tensors)
+    return None if source is not x or data is None or scale is None else (data, scale)
+
+
+def offer(key: object, x: Tensor, data: Tensor, scale: Tensor) -> None:
+    if key is not None:
+        _latest.key, _latest.tensors = key, (weakref.ref(x), weakref.ref(data), weakref.ref(scale))
