@@ -8,9 +8,15 @@ from safetensors.torch import save, save_file
 
 import twin8
 from twin8.cli.bench import multi
+from twin8.nn.casts import Casts
 from twin8.ops.reference import cast as reference
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
+
+
+@pytest.fixture(autouse=True)
+def few_copies(monkeypatch):
+    monkeypatch.setattr("twin8.cli.timing._MOST_COPIES", 2)
 
 
 @pytest.fixture
@@ -64,6 +70,21 @@ def test_multi_is_timed_beside_a_loop(twin8_command, monkeypatch):
     status, out, _ = twin8_command("bench", "multi")
     assert status == 0
     assert re.search(r"measured scale +\d+ +\d+ +[\d.]+x", out)
+
+
+def test_mlp_times_each_recipe_beside_bf16(twin8_command, tmp_path):
+    assert twin8_command("bench", "mlp", "--json", tmp_path / "r")[0] == 0
+    (row,) = json.loads((tmp_path / "r").read_text())["results"]
+    assert len(row["us"]) == 7
+    assert all(row["us"][name] > 0 for name in ("bf16", "rowwise", "delayed, fused"))
+
+
+def test_mlp_times_no_wrong_gradient(twin8_command, monkeypatch):
+    right = Casts.product
+    monkeypatch.setattr(Casts, "product", lambda *arguments: 1.3 * right(*arguments))
+    status, _, err = twin8_command("bench", "mlp")
+    assert status == 1
+    assert "rowwise is wrong" in err
 
 
 def test_no_arguments_are_needed(twin8_command):

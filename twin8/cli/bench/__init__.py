@@ -9,14 +9,14 @@ import torch
 
 from twin8.backends.devices import device_for
 from twin8.cli import info, products
-from twin8.cli.bench import cast, gemm, multi, recipes
+from twin8.cli.bench import cast, gemm, mlp, models, multi, recipes
 from twin8.cli.bench.inputs import read_matrices
 from twin8.cli.console import UsageError, best_device, check_writable, writing
 from twin8.common.files import write_atomically
 
 _REPORT_VERSION = 1
 _CASTS = ("cast-transpose", "quantize")
-_OPS = (*_CASTS, "scalings", "fused", "multi", "gemm")
+_OPS = (*_CASTS, "scalings", "fused", "multi", "gemm", "mlp", "llama", "autotune")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,8 +42,8 @@ def run(options: argparse.Namespace) -> int:
     if options.shape and options.op != "gemm":
         raise UsageError(f"--shape is for gemm, not for {options.op}")
     if options.input:
-        if options.op in ("multi", "gemm"):
-            raise UsageError(f"{options.op} times random matrices, and takes no --input")
+        if options.op not in (*_CASTS, "scalings", "fused"):
+            raise UsageError(f"{options.op} times random data, and takes no --input")
         matrices, note = read_matrices(options.input)
         workloads, notes = [cast.Workload(*matrix) for matrix in matrices], [note]
     if options.json:
@@ -60,6 +60,12 @@ def run(options: argparse.Namespace) -> int:
         results, table = multi.measure(where)
     elif options.op == "gemm":
         results, table = gemm.measure(options.shape, where, options.full)
+    elif options.op == "mlp":
+        results, table = mlp.measure(where, options.full)
+    elif options.op == "llama":
+        results, table = models.measure_llama(where)
+    elif options.op == "autotune":
+        results, table = models.measure_autotune(where)
     else:
         loaders = [workload.load for workload in workloads] if options.input else None
         results, table = recipes.measure(options.op, loaders, where, options.full)

@@ -120,8 +120,8 @@ class Setting:
         return Operands(matrix, self._scale, self._amax, None, self._weight, self._bias)
 
     def run(self, inputs: Tensor) -> tuple[Any, ...]:
-        x, scale, amax, act_input, weight, bias = self.operands(inputs)
-        (kind, act, eps), transpose = self.variant.fusion, self.variant.transpose
+        x, scale, amax, act_input, weight, bias, *_ = self.operands(inputs)
+        (kind, act, eps, _), transpose = self.variant.fusion, self.variant.transpose
         ops: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {
             "plain": (twin8.cast_transpose if transpose else twin8.quantize, {}),
             "dbias": (twin8.cast_transpose_dbias, {"act": act, "act_input": act_input}),
