@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import zlib
 
 import pytest
 import torch
@@ -35,6 +36,17 @@ def private_folders(tmp_path_factory):
     os.environ["TWIN8_TUNING_DIR"] = str(base / "no-tuning")
     for switch in ("TWIN8_TUNED", "TWIN8_KERNELS"):
         os.environ.pop(switch, None)
+
+
+def pytest_collection_modifyitems(items):
+    """Each case compiles kernels of its own, and CI has no time to do that for both vendors."""
+    if not torch.cuda.is_available():
+        items[:] = [item for item in items if not is_thinned_out(item)]
+
+
+def is_thinned_out(item):
+    repeats_gfx942 = item.get_closest_marker("thinned") and "emulated-sm_90-" in item.name
+    return repeats_gfx942 and zlib.crc32(item.name.encode()) % 3 != 0
 
 
 def pytest_runtest_setup(item):

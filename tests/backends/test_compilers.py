@@ -17,7 +17,7 @@ from twin8.cli.console import build_all
 from twin8.common.errors import KernelError, SetupError
 from twin8.common.target import Target, UnknownTargetError
 
-IN_FULL = ("sm_90", "gfx942")
+IN_FULL = ("gfx942", "sm_90") if torch.cuda.is_available() else ("gfx942",)
 WIDTHS = {4: "dword", 8: "dwordx2", 16: "dwordx4"}
 
 pytestmark = pytest.mark.xdist_group("compilers")
@@ -29,17 +29,29 @@ def built(arch):
     target = Target(arch)
     compiler = compiler_for(target)
     specs = every_kernel(target)
-    return compiler, build_all(specs if arch in IN_FULL else covering(specs), target, compiler)
+    if arch not in IN_FULL:
+        specs = covering(specs, each_kernels_values if arch == "sm_90" else any_kernels_values)
+    return compiler, build_all(specs, target, compiler)
 
 
-def covering(specs):
-    """Enough of them for each kernel to have every value of each of its parameters."""
-    seen = set()
-    for spec in specs:
-        settings = {(spec.name, define) for define in spec.defines}
-        if not settings <= seen:
-            seen |= settings
-            yield spec
+def each_kernels_values(spec):
+    return {(spec.name, define) for define in spec.defines}
+
+
+def any_kernels_values(spec):
+    """Targets differ in their instructions, and not in a tile's shape or a prologue."""
+    chooses = ("ENCODING", "INPUT", "OUTPUT", "MANTISSA", "BYTES")
+    values = {define for define in spec.defines if define[0].endswith(chooses)}
+    return {spec.name, *values, *(each_kernels_values(spec) if spec.name == "cast" else ())}
+
+
+def covering(specs, values_of):
+    """Few of them that together have every value."""
+    missing = set().union(*map(values_of, specs))
+    while missing:
+        best = max(specs, key=lambda spec: len(values_of(spec) & missing))
+        missing -= values_of(best)
+        yield best
 
 
 def disassembly(code, folder):

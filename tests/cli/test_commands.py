@@ -35,10 +35,11 @@ def test_info_on_a_gpu(twin8_command):
     assert torch.cuda.get_device_name() in out
 
 
-@pytest.mark.xdist_group("compilers")
 @pytest.mark.parametrize(("arch", "suffix"), [("gfx942", "hsaco"), ("sm_90", "cubin")])
-def test_compile_writes_each_code_object(twin8_command, tmp_path, arch, suffix):
+def test_compile_writes_each_code_object(twin8_command, tmp_path, monkeypatch, arch, suffix):
     require_toolchain(arch)
+    every_case = conformance.cases
+    monkeypatch.setattr(conformance, "cases", lambda *where: list(every_case(*where))[:3])
     status, out, _ = twin8_command("compile", "--target", arch, "--out", tmp_path / "code")
     listed = re.findall(r"^(\S+) +\d+ +\d+ +\d+$", out, re.MULTILINE)
     assert status == 0

@@ -6,7 +6,7 @@ import re
 from tests.support import ROOT, python
 
 PACKAGE = ROOT / "twin8"
-LAYERS = ["common", "backends", "ops", "nn", "cli"]
+LAYERS = ["common", "backends", "ops", "distributed", "nn", "cli"]
 
 
 def code_lines(path):

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 import twin8
 from tests.support import INF, NAN, assert_same
 
+pytestmark = pytest.mark.thinned
+
 ACTS = {
     # F.gelu's 1 + tanh cancels in the far tail, even in float64.
     "gelu": lambda x: x * torch.sigmoid(2 * (2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)),

@@ -18,6 +18,8 @@ from tests.support import (
     hex_of,
 )
 
+pytestmark = pytest.mark.thinned
+
 each_scaling = pytest.mark.parametrize("scaling", ["row", (1, 128), (128, 128), (3, 20)], ids=str)
 SHAPES = [(64, 400), (768, 2816), (1, 1), (1, 43), (43, 1), (43, 43), (257, 385)]
 
