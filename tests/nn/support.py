@@ -50,7 +50,7 @@ def in_float64(layer, x, grad):
         both = RoundedPair.apply(rows, t["gate_proj.weight"], t["up_proj.weight"], recipe)
         gate, up = both.chunk(2, 1)
         act = {"gelu": lambda x: F.gelu(x, approximate="tanh"), "silu": F.silu, "relu": F.relu}
-        y = RoundedProduct.apply(act[layer._activation](gate) * up, t["down_proj.weight"], recipe)
+        y = RoundedProduct.apply(act[layer._twin8_act](gate) * up, t["down_proj.weight"], recipe)
     else:
         if "norm_weight" in t:
             norm = F.rms_norm if layer.norm == "rms" else F.layer_norm

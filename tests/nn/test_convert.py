@@ -126,6 +126,8 @@ def test_a_pattern_that_matches_nothing_is_pointed_out():
         ({"min_features": 1000}, ValueError, "no layer to convert.*min_features=1000"),
         ({"min_features": 1.5}, TypeError, "min_features must be"),
         ({"fp8_all_gather": True}, ValueError, 'needs recipe="tensorwise"'),
+        ({"fuse": "no"}, TypeError, "fuse must be True or False"),
+        ({"autotune": ()}, ValueError, "it is empty"),
         ({"autotune": True}, TypeError, "autotune must be example inputs"),
         ({"autotune": (torch.ones(3),)}, RuntimeError, "shapes"),
     ],
@@ -154,6 +156,15 @@ class Variant(Mlp):
         return self.down_proj(self.formula(self, self.gate_proj(x), self.up_proj(x)))
 
 
+def gated(_, gate, up):
+    return F.silu(gate) * up
+
+
+def keeping(mlp, gate, up):
+    mlp.last_gate = gate
+    return gated(mlp, gate, up)
+
+
 @pytest.mark.parametrize(
     ("mlp", "fuses"),
     [
@@ -169,15 +180,42 @@ class Variant(Mlp):
         (Variant(lambda _, gate, up: F.silu(gate) * up * torch.tensor(2.0)), False),
         (Variant(lambda m, gate, up: F.silu(gate) * (2 * up if m.training else up)).eval(), False),
         (Variant(lambda _, gate, up: F.silu(gate) * up if len(gate) > 1 else up), False),
+        (Variant(lambda _, gate, up: torch.no_grad()(F.silu)(gate) * up), False),
+        (Variant(torch.autocast("cpu", enabled=False)(gated)), False),
+        (Variant(keeping), False),
     ],
 )
 def test_only_what_computes_a_gated_mlp_is_fused(mlp, fuses, fused_calls):
     x, converted = torch.randn(64, 32), copy.deepcopy(mlp)
     report = twin8.convert(converted)
-    assert_near(step(converted, x, x), step(mlp, x, x), 0.25)
+    assert_near(step(converted, x, x)[:2], step(mlp, x, x)[:2], 0.25)
     assert len(report.fused) == len(fused_calls) == fuses
     assert ("not fused" in str(report)) != fuses
     assert fuses or vars(converted).keys() == vars(mlp).keys()
+
+
+def test_a_fused_mlp_follows_a_later_change_to_its_attributes(fused_calls):
+    mlp = Variant(lambda m, gate, up: gated(m, gate, up if m.factor is None else m.factor * up))
+    mlp.factor, x = None, torch.randn(8, 32)
+    twin8.convert(mlp)
+    before = mlp(x) - mlp.down_proj.bias
+    mlp.factor = 4
+    assert_near([mlp(x) - mlp.down_proj.bias], [4 * before], 1e-5)
+    assert len(fused_calls) == 1
+
+
+def test_a_fused_mlps_class_builds_a_plain_one():
+    mlp = Mlp()
+    twin8.convert(mlp)
+    assert type(type(mlp)(8, 16)) is Mlp
+
+
+def test_a_model_converted_in_inference_mode_trains():
+    model, expected = plain_model(), plain_model()
+    twin8.convert(expected, "delayed")
+    with torch.inference_mode():
+        twin8.convert(model, "delayed")
+    assert_identical(step(model, torch.ones(4, 32)), step(expected, torch.ones(4, 32)))
 
 
 def ignore(*_):

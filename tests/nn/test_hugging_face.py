@@ -94,6 +94,17 @@ def test_lora(backend, converted_first, llama):
     )
 
 
+def test_a_task_head_is_left_alone(llama, transformers):
+    report = twin8.convert(transformers.LlamaForSequenceClassification(llama.config))
+    assert report.skipped == {"score": "the output head"}
+
+
+def test_autotuning_does_not_fill_a_cache(llama, transformers):
+    cache = transformers.DynamicCache()
+    twin8.convert(llama.eval(), autotune={"input_ids": TOKENS, "past_key_values": cache})
+    assert cache.get_seq_length() == 0
+
+
 def test_layers_under_accelerates_hooks_really_change(llama):
     hooks = pytest.importorskip("accelerate.hooks")
     hooked = copy.deepcopy(llama)

@@ -195,6 +195,15 @@ def test_layers_that_read_one_tensor_save_one_copy(backend, recipe):
     assert_identical(gradients([lambda: x] * 3), [4 * each for each in apart])
 
 
+def test_a_layer_does_not_reuse_its_own_copy_of_an_input():
+    layer, x = Linear(32, 16), torch.ones(8, 32)
+    unused = layer(x)
+    x.data.mul_(2)
+    layer(x).sum().backward()
+    assert unused.requires_grad
+    torch.testing.assert_close(layer.weight.grad, torch.full((16, 32), 16.0))
+
+
 @each_recipe
 def test_it_is_an_ordinary_linear(recipe):
     torch.manual_seed(0)

@@ -91,6 +91,30 @@ def test_loading_other_weights_leaves_no_stale_scale(backend):
     assert_identical(step(model, x), step(fresh, x))
 
 
+def test_a_plain_distributed_checkpoint_leaves_no_stale_scale(tmp_path):
+    dcp = pytest.importorskip("torch.distributed.checkpoint")
+    model, fresh, x = (
+        every_layer("delayed", "cpu"),
+        every_layer("delayed", "cpu", 1),
+        torch.ones(32),
+    )
+    train(model, [x / 1000])
+    dcp.save(dict(fresh.named_parameters()), checkpoint_id=tmp_path, no_dist=True)
+    state = {name: t for name, t in model.state_dict().items() if "_scaling." not in name}
+    dcp.load(state, checkpoint_id=tmp_path, no_dist=True)
+    model.load_state_dict(state)
+    assert_identical(step(model, x), step(fresh, x))
+
+
+@unemulated
+def test_delayed_scales_from_an_unfused_step_cover_a_fused_one(backend):
+    mlp, (x,) = GatedMLP(32, 48, recipe="delayed", device=backend.device), batches(backend, 1)
+    mlp.up_proj.weight.data /= 200
+    with mlp.up_proj.register_forward_hook(lambda *_: None):
+        (unfused,), _ = train(mlp, [x])
+    assert_near(step(mlp, x), unfused, 0.1)
+
+
 def test_half_of_a_scaling_state_is_an_error():
     layer = Linear(4, 4, recipe="delayed")
     state = layer.state_dict()

@@ -44,6 +44,9 @@ def convert(
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, got {describe(model)}")
     check_recipe(recipe)
+    for name, flag in (("fuse", fuse), ("fp8_all_gather", fp8_all_gather)):
+        if flag not in (True, False):
+            raise TypeError(f"{name} must be True or False, got {describe(flag)}")
     fates = selection.fates(model, skip, min_features)
     eligible = [name for name, reason in fates.items() if reason is None]
     if not eligible:

@@ -103,11 +103,11 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Any:
         of_x, of_weight, _, _ = ctx.needs_input_grad
         key = sharing.key_of(x, call.casts, call.input_state) if of_weight else None
-        shared = sharing.find(key, x)
+        shared = sharing.find(key, x, weight)
         keeps_x, keeps_weight = of_weight and shared is None, of_x and call.keeps_weight
         y, x_t, x_scale, w_t, w_scale = _linear(call, keeps_x, keeps_weight, x, weight, bias)
         if shared is None:
-            sharing.offer(key, x, x_t, x_scale)
+            sharing.offer(key, x, weight, x_t, x_scale)
         else:
             x_t, x_scale = shared
         ctx.call, ctx.by_column = call, not weight.is_contiguous()
@@ -196,9 +196,10 @@ class _GatedMlp(torch.autograd.Function):
         of_x, of_gate, of_up, of_down = ctx.needs_input_grad[:4]
         keeps_weights = of_x and gate.keeps_weight and up.keeps_weight and down.keeps_weight
         keeps, weights = (of_gate or of_up, of_down, keeps_weights), (w_gate, w_up, w_down)
-        y, *saved = _gated_mlp((gate, up, down), act, keeps, x, weights, bias)
+        y, *results = _gated_mlp((gate, up, down), act, keeps, x, weights, bias)
+        saved = passes.GatedSaved(*results)
         if not keeps_weights:
-            saved[6], saved[8], saved[10] = weights  # each before its scale
+            saved = saved._replace(w_gate=w_gate, w_up=w_up, w_down=w_down)
         ctx.act, ctx.gate, ctx.up, ctx.down = act, gate, up, down
         ctx.save_for_backward(*saved)
         return y
@@ -207,9 +208,12 @@ class _GatedMlp(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         _check_first_order()
         options = ctx.gate.casts, ctx.act, ctx.needs_input_grad[:5]
-        tensors = grad, *ctx.saved_tensors, *ctx.gate.grad_state, *ctx.down.grad_state
+        scale, history, amax = ctx.gate.grad_state
+        if scale is not None:  # after steps that were not fused, each has seen only its own
+            scale = torch.maximum(scale, ctx.up.grad_state.scale)
+        tensors = grad, scale, history, amax, *ctx.down.grad_state, *ctx.saved_tensors
         grad_x, through_up, *others = replayed(passes.gated_mlp_gradients, options, *tensors)
-        _record_twice(ctx.gate.grad_state.amax, ctx.up.grad_state.amax)
+        _record_twice(amax, ctx.up.grad_state.amax)
         if grad_x is not None:
             grad_x += through_up
         return grad_x, *others, None, None, None, None

@@ -46,7 +46,7 @@ class GatedMLP(torch.nn.Module):
     ) -> None:
         checks.check_activation(act)
         torch.nn.Module.__init__(self)
-        self._activation = act
+        self._twin8_act = act
         self.gate_proj = Linear(hidden, intermediate, False, device, dtype, recipe=recipe)
         self.up_proj = Linear(hidden, intermediate, False, device, dtype, recipe=recipe)
         self.down_proj = Linear(intermediate, hidden, False, device, dtype, recipe=recipe)
@@ -54,11 +54,11 @@ class GatedMLP(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self._can_fuse():
             return self._fused(x)
-        gated = activate(self._activation, self.gate_proj(x)) * self.up_proj(x)
+        gated = activate(self._twin8_act, self.gate_proj(x)) * self.up_proj(x)
         return self.down_proj(gated)  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
-        return f"act={self._activation!r}"
+        return f"act={self._twin8_act!r}"
 
     def _can_fuse(self) -> bool:
         gate, up, down = _children(self._modules)
@@ -72,7 +72,7 @@ class GatedMLP(torch.nn.Module):
         weights = [child.weight for child in children]
         dtype = result_dtype(x, weights[0])
         calls = [each._call(x, w, dtype) for each, w in zip(children, weights, strict=True)]
-        return functions.gated_mlp(x, weights, children[2].bias, self._activation, calls)
+        return functions.gated_mlp(x, weights, children[2].bias, self._twin8_act, calls)
 
 
 def _children(modules: dict[str, Any]) -> tuple[Any, Any, Any]:

@@ -63,10 +63,11 @@ class Fp8Layer(torch.nn.Module):
 
     def _call(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Call:
         # A copy is small beside a gradient and an optimizer's state, unless those are shards.
-        is_whole = "_is_fsdp_managed_module" not in self.__dict__ and not isinstance(
-            weight, fsdp.GatheredWeight
+        under_fsdp = "_is_fsdp_managed_module" in self.__dict__
+        may_keep = weight.requires_grad and not (
+            under_fsdp or isinstance(weight, fsdp.GatheredWeight)
         )
-        keeps_weight = is_whole and weight.requires_grad and math.prod(x.shape[:-1]) <= FEW_TOKENS
+        keeps_weight = may_keep and math.prod(x.shape[:-1]) <= FEW_TOKENS
         casts = CASTS[self._recipe][dtype]
         if self._recipe != "delayed":
             return Call(casts, keeps_weight, MEASURED, MEASURED)

@@ -1,5 +1,6 @@
 """`Linear` and `NormLinear`."""
 
+import operator
 from typing import Any
 
 import torch
@@ -90,8 +91,8 @@ class NormLinear(Fp8Layer):
         self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
-        # Through text it stays a constant under torch.compile, which cannot share a symbolic float.
-        eps = float.fromhex(float(self.eps).hex())
+        # This makes it a constant under torch.compile, where two calls cannot share a symbol.
+        eps = operator.truediv(*float(self.eps).as_integer_ratio())
         weight, norm = self.weight, (self.norm_weight, self.norm_bias, self.norm, eps)
         call = self._call(input, weight, result_dtype(input, weight))
         return functions.norm_linear(input, weight, self.bias, norm, call)

@@ -3,7 +3,7 @@
 Each takes its options and then its tensors. A `state` is the tensors of a `State`.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -60,6 +60,23 @@ def linear_gradients(
     return grad_x, casts.product(x_t, q_t) if by_column else casts.product(q_t, x_t), grad_bias
 
 
+class GatedSaved(NamedTuple):
+    """Matrices in FP8 are transposed. A weight that was not kept is the parameter itself."""
+
+    gate: Tensor
+    up: Tensor
+    x: Tensor
+    x_scale: Tensor
+    hidden: Tensor
+    hidden_scale: Tensor
+    w_gate: Tensor
+    w_gate_scale: Tensor
+    w_up: Tensor
+    w_up_scale: Tensor
+    w_down: Tensor
+    w_down_scale: Tensor
+
+
 def gated_mlp(
     casts: Casts,
     act: str | None,
@@ -73,7 +90,7 @@ def gated_mlp(
     bias: Tensor | None,
     *states: Any,
 ) -> Results:
-    """The output, gate and up, then the transposes of x, the gated product and the weights."""
+    """The output, then a `GatedSaved`. The states are those of gate and down."""
     check_weight(x, w_gate)
     check_beside("up_proj's weight", w_up, w_gate.shape, x)
     check_beside("down_proj's weight", w_down, (w_down.shape[0], w_gate.shape[0]), x)
@@ -100,19 +117,20 @@ def gated_mlp_gradients(
 ) -> Results:
     """That of x in two terms, then the weights' and the bias's.
 
-    The rest is what `gated_mlp` gave beside its output, and the states of gate and down. The order
-    needs the least memory: the weights' gradients come last.
+    The rest is the states of gate and down, and a `GatedSaved`. The order needs the least memory:
+    the weights' gradients come last.
     """
-    gate, up = rest[:2]
-    x_t, hidden_t, w_gate, w_up, w_down = (Quantized(*rest[i : i + 2]) for i in range(2, 12, 2))
+    gate_state, down_state, saved = State(*rest[:3]), State(*rest[3:6]), GatedSaved(*rest[6:])
+    x_t, hidden_t = Quantized(saved.x, saved.x_scale), Quantized(saved.hidden, saved.hidden_scale)
+    w_gate, w_up = (saved.w_gate, saved.w_gate_scale), (saved.w_up, saved.w_up_scale)
     of_x, of_gate, of_up, of_down, of_bias = wanted
     through_gate = through_up = grad_gate = grad_up = None
 
-    q, grad_t, grad_bias = casts.grad(grad, State(*rest[15:]), of_down, of_bias)
+    q, grad_t, grad_bias = casts.grad(grad, down_state, of_down, of_bias)
     if of_x or of_gate or of_up:
-        grad = casts.product(q, casts.weight_again(*w_down))
-        dglu = Prologue(gate, up, kind="dglu", act=act)
-        q, both_t = casts.gated_grad(grad, State(*rest[12:15]), of_gate or of_up, dglu)
+        grad = casts.product(q, casts.weight_again(saved.w_down, saved.w_down_scale))
+        dglu = Prologue(saved.gate, saved.up, kind="dglu", act=act)
+        q, both_t = casts.gated_grad(grad, gate_state, of_gate or of_up, dglu)
         del grad
         if of_x:
             through_gate = casts.product(_columns(q, 0), casts.weight_again(*w_gate))

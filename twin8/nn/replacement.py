@@ -20,7 +20,11 @@ class Unit(NamedTuple):
     name: str
     module: Module
     layers: Mapping[str, Module]
-    act: str | None = None  # of an MLP
+    formula: fusing.Formula | None = None  # of an MLP
+
+    @property
+    def act(self) -> str | None:
+        return None if self.formula is None else self.formula.act
 
 
 def units_of(model: Module, names: Sequence[str], fuse: bool) -> tuple[list[Unit], dict[str, str]]:
@@ -31,15 +35,15 @@ def units_of(model: Module, names: Sequence[str], fuse: bool) -> tuple[list[Unit
         if not (fuse and fusing.has_projections(module)):
             continue
         inner = [f"{name}.{each}".lstrip(".") for each in PROJECTIONS]
-        act = None
+        formula = None
         if not (obstacle := _obstacle(module, all(each in alone for each in inner))):
-            act = fusing.activation_of(module)
-            obstacle = None if act else "its MLP is not just down(act(gate) * up) with a known act"
+            formula = fusing.formula_of(module)
+            obstacle = None if formula else "its MLP is not just down(act(gate) * up), act known"
         hooked = any(map(is_intercepted, module.children()))
         fused = "fused once its MLP's children have no hooks" if hooked else "fused"
         notes |= dict.fromkeys(inner, f"not fused: {obstacle}" if obstacle else fused)
-        if act:
-            units.append(Unit(name, module, {each: alone.pop(each) for each in inner}, act))
+        if formula:
+            units.append(Unit(name, module, {each: alone.pop(each) for each in inner}, formula))
     return [*units, *(Unit(name, layer, {name: layer}) for name, layer in alone.items())], notes
 
 
@@ -53,12 +57,13 @@ def _obstacle(mlp: Any, all_converted: bool) -> str | None:
     return None
 
 
+@torch.inference_mode(False)  # or the new tensors could not be trained with
 def replace(units: Iterable[Unit], recipe: str, fp8_all_gather: bool = False) -> None:
     for unit in units:
         for layer in unit.layers.values():
             _replace_layer(layer, recipe, fp8_all_gather)
-        if unit.act:
-            fusing.fuse(unit.module, unit.act)
+        if unit.formula:
+            fusing.fuse(unit.module, unit.formula)
             _rebind_forward(unit.module)
 
 

@@ -18,6 +18,7 @@ Module = torch.nn.Module
 Skip = str | Iterable[str] | Callable[[str, Module], bool] | None
 
 _CONV1D = ("transformers.pytorch_utils", "Conv1D")
+_TASK_HEADS = ("score", "classifier", "qa_outputs")  # as Hugging Face names them
 
 
 def fates(model: Module, skip: Skip, min_features: int) -> dict[str, str | None]:
@@ -114,7 +115,9 @@ def _heads(name: str, module: Module) -> list[Module]:
         head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None  # type: ignore[operator]
     except (NotImplementedError, AttributeError):  # how some models say that they have none
         return []
-    heads = head if isinstance(head, Sequence) else [head]
+    heads = [*head] if isinstance(head, Sequence) else [head]
+    if hasattr(module, "get_output_embeddings"):
+        heads += map(module._modules.get, _TASK_HEADS)
     return [each for each in heads if isinstance(each, Module)]
 
 

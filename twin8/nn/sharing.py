@@ -1,7 +1,7 @@
 """Lets layers that read one tensor, as q, k and v do, save one FP8 copy of it for their backward.
 
-With a copy each, they would keep more than bf16 layers do. Only the saved copy is shared: a write
-that escapes the version counter would spoil the gradients of PyTorch's own layers too.
+With a copy each, they would keep more than bf16 layers do. Only the saved copy is shared, and only
+once with each layer: between two steps, a write to the input may have escaped its version counter.
 """
 
 import threading
@@ -20,6 +20,7 @@ class _Latest(threading.local):
 
     key: object = None
     tensors: tuple["weakref.ref[Tensor]", ...] = ()  # the input, and its copy's data and scale
+    readers: tuple[int, ...] = ()  # the identities of their weights
 
 
 _latest = _Latest()
@@ -36,14 +37,20 @@ def key_of(x: Tensor, casts: Casts, state: State) -> object:
     return id(x), x._version, x.data_ptr(), casts.block, stream
 
 
-def find(key: object, x: Tensor) -> tuple[Tensor, Tensor] | None:
+def find(key: object, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor] | None:
     """The data and the scale of x's transpose, if the last layer saved them."""
-    if key is None or key != _latest.key:
+    if key is None or key != _latest.key or _identity(weight) in _latest.readers:
         return None
+    _latest.readers += (_identity(weight),)
     source, data, scale = (reference() for reference in _latest.tensors)
     return None if source is not x or data is None or scale is None else (data, scale)
 
 
-def offer(key: object, x: Tensor, data: Tensor, scale: Tensor) -> None:
+def offer(key: object, x: Tensor, weight: Tensor, data: Tensor, scale: Tensor) -> None:
     if key is not None:
+        _latest.readers = (_identity(weight),)
         _latest.key, _latest.tensors = key, (weakref.ref(x), weakref.ref(data), weakref.ref(scale))
+
+
+def _identity(weight: Tensor) -> int:
+    return id(weight if weight._base is None else weight._base)  # a Conv1D passes a new view

@@ -44,7 +44,7 @@ class Playback:
             )
             for span in _spans(steps, last_use)
         ]
-        self._results = operator.itemgetter(*(self._homes[place.slot][0] for place in results), 0)
+        self._results = [self._homes[place.slot][0] for place in results]
 
     def __call__(self, given: Sequence[torch.Tensor], addresses: list[int]) -> tuple[Any, ...]:
         empty, tensors, addresses = allocator(given[0]), [*given, None], [*addresses, 0]
@@ -54,7 +54,7 @@ class Playback:
             run(tensors, addresses)
             for index in last_uses:
                 tensors[index] = None
-        return self._results(tensors)[:-1]  # type: ignore[no-any-return]
+        return tuple(map(tensors.__getitem__, self._results))
 
     def _stage(self, steps: list[Step], ending: set[int | None]) -> _Stage:
         buffers, scratch = list[Dense](), dict[int, Dense]()

@@ -42,7 +42,7 @@ class Tape:
     def __init__(self, inputs: Tensors) -> None:
         self.steps, self.spoiled = list[Step](), False
         self._inputs = {t.data_ptr(): slot for slot, t in enumerate(inputs) if t is not None}
-        self._layouts = [t is None or (t.shape, t.stride()) for t in inputs]  # of every slot
+        self._layouts = [None if t is None else (t.shape, t.stride()) for t in inputs]  # by slot
         self._empty = allocator(inputs[0])  # type: ignore[arg-type]
         # Not by address: a copy that PyTorch makes may lie where a temporary did.
         self._made: dict[StorageWeakRef, int] = {}

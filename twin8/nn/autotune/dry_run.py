@@ -1,6 +1,7 @@
-"""Runs a model on example inputs, and leaves no trace of it."""
+"""Runs a model on example inputs, and undoes what that does to its state."""
 
 import contextlib
+import copy
 import itertools
 import random
 from collections.abc import Iterator, Mapping
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from twin8.common.tensor import describe
 from twin8.distributed.fsdp import local_part
@@ -27,7 +28,7 @@ class DryRun:
 
     def forward(self) -> None:
         """As a step of training would, if the model is in that mode, but it saves no tensor."""
-        args, kwargs = tree_map_only(Tensor, _copy, self._arguments)
+        args, kwargs = tree_map(_copy, self._arguments)
         forgetful = torch.autograd.graph.saved_tensors_hooks(lambda _: None, _nothing_was_saved)
         with torch.set_grad_enabled(self.model.training), forgetful:
             self.model(*args, **kwargs)
@@ -48,6 +49,8 @@ class DryRun:
 
 
 def _arguments_in(example: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example, Mapping | tuple | list) and not example:
+        raise ValueError("autotune needs example inputs of the model, but it is empty")
     if isinstance(example, Mapping):
         return (), dict(example)
     if isinstance(example, tuple | list | Tensor):
@@ -72,8 +75,11 @@ def _check_can_run(model: Module) -> None:
         )
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone()
+def _copy(argument: object) -> object:
+    """A forward pass may write to a tensor, or extend a cache of keys and values."""
+    if isinstance(argument, Tensor):
+        return argument.clone()
+    return copy.deepcopy(argument) if hasattr(argument, "get_seq_length") else argument
 
 
 def _nothing_was_saved(_: object) -> Tensor:
