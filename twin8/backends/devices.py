@@ -59,6 +59,8 @@ def device_of(tensor: torch.Tensor) -> Device | None:
 
 def stores_fnuz(device: torch.device) -> bool:
     """Whether portable formats are FNUZ there. torch.compile can trace this."""
+    if torch.version.hip is None and not _emulation.fnuz:  # `device.type` is slow to read
+        return False
     if device.type == "cuda":
         return torch.version.hip is not None and _is_fnuz(_index(device))
     return _emulation.fnuz

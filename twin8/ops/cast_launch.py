@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class PreparedCast:
     def __call__(self, operands: Sequence[Tensor | None]) -> Results:
         tape = recording.tape
         empty = tape.empty if tape else allocator(operands[0])  # type: ignore[arg-type]
-        tensors = [*operands, *[empty(*buffer) for buffer in self._buffers], None]
+        tensors = [*operands, *starmap(empty, self._buffers), None]
         for launch, pick in self._steps:
             tape.launch(launch, pick(tensors)) if tape else launch(*pick(tensors))
         return self._pick_results(tensors)  # type: ignore[no-any-return]
