@@ -142,7 +142,11 @@ TWIN8_DEVICE void write_sums(const Product& p, int split, int row, int col, cons
                              float row_scale, const ColumnTerms* columns) {
   if (row >= p.rows) return;
   const i64 at = (i64(split) * p.rows + row) * p.cols + col;
-  if constexpr (PARTIAL) {
+  if constexpr (N == 1) {
+    const auto out = static_cast<OUTPUT::Bits*>(PARTIAL ? p.partials : p.out) + at;
+    const float result = PARTIAL ? sums[0] : finished(sums[0], row_scale, columns[0]);
+    if (col < p.cols) store(out, OUTPUT::rounded(result));
+  } else if constexpr (PARTIAL) {
     const auto bits = packed<F32, N>([&](int i) { return sums[i]; });
     store_first(reinterpret_cast<u32*>(p.partials) + at, bits, p.cols - col);
   } else {

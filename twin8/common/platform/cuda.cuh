@@ -45,6 +45,13 @@ TWIN8_DEVICE float square_root(float value) { return __fsqrt_rn(value); }
 TWIN8_DEVICE u32 floats_to_halves(float low, float high) { return ptx::cvt_f16x2(high, low); }
 TWIN8_DEVICE u32 floats_to_bfloats(float low, float high) { return ptx::cvt_bf16x2(high, low); }
 
+// Of two pairs, whose differences need no rounding.
+TWIN8_DEVICE u32 subtract_halves(u32 a, u32 b) { return ptx::sub_f16x2(a, b); }
+TWIN8_DEVICE u32 subtract_bfloats(u32 a, u32 b) { return ptx::fma_bf16x2(b, 0xBF80BF80u, a); }
+
+// (value & mask) ^ flips, in one instruction even where both are constants.
+TWIN8_DEVICE u32 and_xor(u32 value, u32 mask, u32 flips) { return ptx::lop3_and_xor(value, mask, flips); }
+
 // Within two units of the last place. Subnormal results may become zero.
 TWIN8_DEVICE float fast_exp2(float value) { return ptx::ex2_approx(value); }
 TWIN8_DEVICE float fast_reciprocal(float value) { return ptx::rcp_approx(value); }

@@ -59,6 +59,19 @@ TWIN8_DEVICE u32 floats_to_bfloats(float low, float high) {
   return bfloat_bits(low) | bfloat_bits(high) << 16;
 }
 
+TWIN8_DEVICE u32 subtract_halves(u32 a, u32 b) {
+  return floats_to_halves(half_to_float(a) - half_to_float(b),
+                          half_to_float(a >> 16) - half_to_float(b >> 16));
+}
+
+TWIN8_DEVICE u32 subtract_bfloats(u32 a, u32 b) {
+  const float low = from_bits(a << 16) - from_bits(b << 16);
+  const float high = from_bits(a & 0xFFFF0000u) - from_bits(b & 0xFFFF0000u);
+  return __builtin_amdgcn_perm(to_bits(high), to_bits(low), 0x07060302);  // their upper halves
+}
+
+TWIN8_DEVICE u32 and_xor(u32 value, u32 mask, u32 flips) { return (value & mask) ^ flips; }
+
 TWIN8_DEVICE float raise_peak(float peak, float value) {
   // v_max_f32 drops NaN. As integers, magnitudes keep their order and NaN is the largest.
   return from_bits(larger(to_bits(peak), to_bits(value) & 0x7FFFFFFFu));

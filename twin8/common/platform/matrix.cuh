@@ -1,5 +1,5 @@
 // A wave's matrix instruction, in one form for both vendors: a square of sums from kSide rows of x
-// and of w. It needs sm_89, gfx942 or later.
+// and of w. In FP8 it needs sm_89, gfx942 or later.
 //
 // A lane holds one piece of each of its kLines rows, of x and of w alike. The instructions would
 // order a row's bytes otherwise, but a sum does not care as long as both operands agree.
@@ -21,6 +21,13 @@ struct Operand {
 
 struct Sums {
   float at[kLines][kLines][kRun];  // line, run, column
+};
+
+// Of a 16-bit operand, a lane holds two pairs of each line: pair own_piece() of each half of the depth.
+constexpr int kPairsDepth = 16;
+
+struct Pairs {
+  u32 at[2][kLines];  // half, line
 };
 
 #if defined(TWIN8_AMD)
@@ -55,6 +62,27 @@ TWIN8_DEVICE void add_fp8(Sums& sums, const Operand& x, const Operand& w) {
   sums = __builtin_bit_cast(Sums, c);
 }
 
+#if defined(TWIN8_HOST)
+using Halves4 = u64;
+#else
+typedef _Float16 Halves4 __attribute__((vector_size(8)));
+#endif
+typedef short Bfloats4 __attribute__((vector_size(8)));
+
+// The sums' lines are those of `lines`, and their runs go along those of `runs`.
+template <bool kIsBfloat>
+TWIN8_DEVICE void add_16_bit(Sums& sums, const Pairs& lines, const Pairs& runs) {
+  Floats4 c = __builtin_bit_cast(Floats4, sums);
+  if constexpr (kIsBfloat) {
+    c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(__builtin_bit_cast(Bfloats4, runs),
+                                                  __builtin_bit_cast(Bfloats4, lines), c, 0, 0, 0);
+  } else {
+    c = __builtin_amdgcn_mfma_f32_16x16x16f16(__builtin_bit_cast(Halves4, runs),
+                                              __builtin_bit_cast(Halves4, lines), c, 0, 0, 0);
+  }
+  sums = __builtin_bit_cast(Sums, c);
+}
+
 #else
 
 TWIN8_DEVICE int own_line(int line) { return thread_index() % kWave / 4 + 8 * line; }
@@ -70,6 +98,16 @@ TWIN8_DEVICE void add_fp8(Sums& sums, const Operand& x, const Operand& w) {
     ptx::mma_m16n8k32<kMantissaOfX, kMantissaOfW>(
         sums.at[0][run], sums.at[1][run],
         {upper[first], lower[first], upper[first + 1], lower[first + 1]}, {b[first], b[first + 1]});
+  }
+}
+
+template <bool kIsBfloat>
+TWIN8_DEVICE void add_16_bit(Sums& sums, const Pairs& lines, const Pairs& runs) {
+  TWIN8_UNROLL
+  for (int run = 0; run < kLines; ++run) {
+    ptx::mma_m16n8k16<kIsBfloat>(sums.at[0][run], sums.at[1][run],
+                                 {lines.at[0][0], lines.at[0][1], lines.at[1][0], lines.at[1][1]},
+                                 {runs.at[0][run], runs.at[1][run]});
   }
 }
 

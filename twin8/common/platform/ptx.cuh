@@ -21,6 +21,25 @@ TWIN8_DEVICE u32 cvt_bf16x2(float high, float low) {
   return pair;
 }
 
+TWIN8_DEVICE u32 sub_f16x2(u32 a, u32 b) {
+  u32 pair;
+  asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+// Before sm_90, this is all the arithmetic that bf16 has.
+TWIN8_DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
+TWIN8_DEVICE u32 lop3_and_xor(u32 a, u32 b, u32 c) {
+  u32 bits;
+  asm("lop3.b32 %0, %1, %2, %3, (0xF0 & 0xCC) ^ 0xAA;" : "=r"(bits) : "r"(a), "r"(b), "r"(c));
+  return bits;
+}
+
 TWIN8_DEVICE float ex2_approx(float exponent) {
   float value;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(exponent));
@@ -64,21 +83,30 @@ TWIN8_DEVICE u32 cvt_f16x2_e5m2x2(u16 pair) {
   return halves;
 }
 
-// Adds a @ b to the sums in a lane's upper and lower row. It needs sm_89 too.
+// Adds a @ b to the sums in a lane's upper and lower row.
+#define TWIN8_MMA(shape, types)                                              \
+  asm("mma.sync.aligned." shape ".row.col.f32." types                        \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+template <bool kIsBfloat>
+TWIN8_DEVICE void mma_m16n8k16(float (&upper)[2], float (&lower)[2], const u32 (&a)[4],
+                               const u32 (&b)[2]) {
+  if constexpr (kIsBfloat) TWIN8_MMA("m16n8k16", "bf16.bf16");
+  if constexpr (!kIsBfloat) TWIN8_MMA("m16n8k16", "f16.f16");
+}
+
+// It needs sm_89 too.
 template <int kMantissaOfA, int kMantissaOfB>
 TWIN8_DEVICE void mma_m16n8k32(float (&upper)[2], float (&lower)[2], const u32 (&a)[4],
                                const u32 (&b)[2]) {
-#define TWIN8_MMA(types)                                                  \
-  asm("mma.sync.aligned.m16n8k32.row.col.f32." types                      \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])    \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (kMantissaOfA == 3 && kMantissaOfB == 3) TWIN8_MMA("e4m3.e4m3");
-  if constexpr (kMantissaOfA == 3 && kMantissaOfB == 2) TWIN8_MMA("e4m3.e5m2");
-  if constexpr (kMantissaOfA == 2 && kMantissaOfB == 3) TWIN8_MMA("e5m2.e4m3");
-  if constexpr (kMantissaOfA == 2 && kMantissaOfB == 2) TWIN8_MMA("e5m2.e5m2");
-#undef TWIN8_MMA
+  if constexpr (kMantissaOfA == 3 && kMantissaOfB == 3) TWIN8_MMA("m16n8k32", "e4m3.e4m3");
+  if constexpr (kMantissaOfA == 3 && kMantissaOfB == 2) TWIN8_MMA("m16n8k32", "e4m3.e5m2");
+  if constexpr (kMantissaOfA == 2 && kMantissaOfB == 3) TWIN8_MMA("m16n8k32", "e5m2.e4m3");
+  if constexpr (kMantissaOfA == 2 && kMantissaOfB == 2) TWIN8_MMA("m16n8k32", "e5m2.e5m2");
 }
+#undef TWIN8_MMA
 
 TWIN8_DEVICE void st_evict_last(float* address, float value) {
   u64 policy;

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "../product.cuh"
+#include "ring.cuh"
 #include "wgmma.cuh"
 
 namespace twin8::sm90 {
@@ -61,24 +62,6 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES && kStepDepth == kBoxBytes);
 
 TWIN8_DEVICE Shared& memory() { return dynamic_shared<Shared>(); }
-
-// A place in the ring of stages.
-struct Cursor {
-  u32 stage = 0, lap = 0;  // only the lap's parity is kept
-
-  TWIN8_DEVICE u32 previous() const { return (stage == 0 ? STAGES : stage) - 1; }
-
-  TWIN8_DEVICE void step() {
-    const bool wraps = stage == STAGES - 1;
-    stage = wraps ? 0 : stage + 1;
-    lap ^= wraps;
-  }
-
-  TWIN8_DEVICE void skip(u32 steps) {
-    lap ^= (stage + steps) / STAGES % 2;
-    stage = (stage + steps) % STAGES;
-  }
-};
 
 TWIN8_DEVICE int rank_down() { return block_index() % kCluster / CLUSTER_COLS; }
 TWIN8_DEVICE int rank_across() { return block_index() % CLUSTER_COLS; }

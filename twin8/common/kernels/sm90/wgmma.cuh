@@ -1,35 +1,55 @@
 // Hopper's asynchronous matrix instruction, which a group of four waves issues together.
-// Parameters: SLAB_COLS; X_MANTISSA and W_MANTISSA.
+// Parameters: SLAB_COLS; X_MANTISSA and W_MANTISSA for FP8, or else INPUT.
 #pragma once
 
 #include "async.cuh"
 
-// The instruction names each of its registers, 16 for every 32 columns.
-#define TWIN8_NAMES_32 "%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18"
+// The instruction names each of its sums, four for every 8 columns. Its other operands follow them.
 #define TWIN8_TEN(t) \
   ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
-#define TWIN8_NAMES_64 TWIN8_NAMES_32 ",%19" TWIN8_TEN(2) ",%30,%31,%32,%33,%34"
+#define TWIN8_NAMES_8 "%0,%1,%2,%3"
+#define TWIN8_NAMES_16 TWIN8_NAMES_8 ",%4,%5,%6,%7"
+#define TWIN8_NAMES_32 TWIN8_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define TWIN8_NAMES_64 TWIN8_NAMES_32 ",%16,%17,%18,%19" TWIN8_TEN(2) ",%30,%31"
 #define TWIN8_NAMES_128 \
-  TWIN8_NAMES_64 ",%35,%36,%37,%38,%39" TWIN8_TEN(4) TWIN8_TEN(5) ",%60,%61,%62,%63,%64,%65,%66"
+  TWIN8_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39" TWIN8_TEN(4) TWIN8_TEN(5) ",%60,%61,%62,%63"
 #define TWIN8_NAMES_192 \
-  TWIN8_NAMES_128 ",%67,%68,%69" TWIN8_TEN(7) TWIN8_TEN(8) ",%90,%91,%92,%93,%94,%95,%96,%97,%98"
-#define TWIN8_NAMES_256 TWIN8_NAMES_192 ",%99" TWIN8_TEN(10) TWIN8_TEN(11) TWIN8_TEN(12) ",%130"
+  TWIN8_NAMES_128 ",%64,%65,%66,%67,%68,%69" TWIN8_TEN(7) TWIN8_TEN(8) ",%90,%91,%92,%93,%94,%95"
+#define TWIN8_NAMES_256 \
+  TWIN8_NAMES_192 ",%96,%97,%98,%99" TWIN8_TEN(10) TWIN8_TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define TWIN8_RUN(r) "+f"(at[r][0][0]), "+f"(at[r][0][1]), "+f"(at[r][1][0]), "+f"(at[r][1][1])
-#define TWIN8_RUNS_32(r) TWIN8_RUN(r), TWIN8_RUN(r + 1), TWIN8_RUN(r + 2), TWIN8_RUN(r + 3)
+#define TWIN8_AFTER_8(use) use(4, 5, 6, 7, 8, 9)
+#define TWIN8_AFTER_16(use) use(8, 9, 10, 11, 12, 13)
+#define TWIN8_AFTER_32(use) use(16, 17, 18, 19, 20, 21)
+#define TWIN8_AFTER_64(use) use(32, 33, 34, 35, 36, 37)
+#define TWIN8_AFTER_128(use) use(64, 65, 66, 67, 68, 69)
+#define TWIN8_AFTER_192(use) use(96, 97, 98, 99, 100, 101)
+#define TWIN8_AFTER_256(use) use(128, 129, 130, 131, 132, 133)
+
+#define TWIN8_RUNS_8(r) "+f"(at[r][0][0]), "+f"(at[r][0][1]), "+f"(at[r][1][0]), "+f"(at[r][1][1])
+#define TWIN8_RUNS_16(r) TWIN8_RUNS_8(r), TWIN8_RUNS_8(r + 1)
+#define TWIN8_RUNS_32(r) TWIN8_RUNS_16(r), TWIN8_RUNS_16(r + 2)
 #define TWIN8_RUNS_64(r) TWIN8_RUNS_32(r), TWIN8_RUNS_32(r + 4)
 #define TWIN8_RUNS_128(r) TWIN8_RUNS_64(r), TWIN8_RUNS_64(r + 8)
 #define TWIN8_RUNS_192(r) TWIN8_RUNS_128(r), TWIN8_RUNS_64(r + 16)
 #define TWIN8_RUNS_256(r) TWIN8_RUNS_128(r), TWIN8_RUNS_128(r + 16)
 
+#define TWIN8_KEEPS(keeps, ...) "{ .reg .pred p; setp.ne.b32 p, %" #keeps ", 0;"
+#define TWIN8_BOTH_SHARED(keeps, b, a, ...) "%" #a ", %" #b ", p, 1, 1; }"
+#define TWIN8_FIRST_HELD(keeps, b, a0, a1, a2, a3) \
+  "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", p, 1, 1, 0; }"
+#define TWIN8_WGMMA_OF(cols, depth_and_types, operands, ...)                         \
+  asm volatile(TWIN8_AFTER_##cols(TWIN8_KEEPS) "wgmma.mma_async.sync.aligned.m64n" #cols \
+               depth_and_types " {" TWIN8_NAMES_##cols "}, " TWIN8_AFTER_##cols(operands) \
+               : TWIN8_RUNS_##cols(0) : __VA_ARGS__)
+#define TWIN8_WGMMA(...) TWIN8_WGMMA_OF(__VA_ARGS__)
+
 #define TWIN8_TYPE_3 ".e4m3"
 #define TWIN8_TYPE_2 ".e5m2"
-#define TWIN8_WGMMA_OF(cols, x_mantissa, w_mantissa)                                            \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;"                                          \
-               "wgmma.mma_async.sync.aligned.m64n" #cols "k32.f32" TWIN8_TYPE_##x_mantissa      \
-               TWIN8_TYPE_##w_mantissa " {" TWIN8_NAMES_##cols "}, %0, %1, p, 1, 1; }"          \
-               : "+l"(x), "+l"(w), "+r"(keeps), TWIN8_RUNS_##cols(0))
-#define TWIN8_WGMMA(...) TWIN8_WGMMA_OF(__VA_ARGS__)
+#define TWIN8_TYPE_F16 ".f16"
+#define TWIN8_TYPE_BF16 ".bf16"
+#define TWIN8_TYPE_OF(name) TWIN8_TYPE_##name
+#define TWIN8_TYPES(a, b) ".f32" TWIN8_TYPE_OF(a) TWIN8_TYPE_OF(b)
 
 namespace twin8::sm90 {
 
@@ -50,25 +70,34 @@ struct Slab {
   TWIN8_DEVICE static int own_line(int line) { return lane() / 4 + 8 * line; }
   TWIN8_DEVICE static int own_run(int run) { return 8 * run + 2 * (lane() % 4); }
 
+#if defined(X_MANTISSA)
   // Starts to add a box's depth of products to the sums or, unless it `keeps` them, to zero.
   TWIN8_DEVICE void start_adding(u64 x, u64 w, bool keeps) {
     TWIN8_UNROLL
     for (int depth = 0; depth < kBoxBytes; depth += 32) {
-      start_32_deep(x + (depth >> 4), w + (depth >> 4), keeps || depth > 0);
+      TWIN8_WGMMA(SLAB_COLS, "k32" TWIN8_TYPES(X_MANTISSA, W_MANTISSA), TWIN8_BOTH_SHARED,
+                  "r"(u32(keeps || depth > 0)), "l"(w + (depth >> 4)), "l"(x + (depth >> 4)));
     }
   }
+#else
+  // The slab's rows are in registers, by half of the depth and by line.
+  TWIN8_DEVICE void start_adding_16_deep(const u32 (&rows)[2][2], u64 cols, bool keeps) {
+    TWIN8_WGMMA(SLAB_COLS, "k16" TWIN8_TYPES(INPUT, INPUT), TWIN8_FIRST_HELD, "r"(u32(keeps)),
+                "l"(cols), "r"(rows[0][0]), "r"(rows[0][1]), "r"(rows[1][0]), "r"(rows[1][1]));
+  }
+#endif
 
   // After the wait for its products. The compiler cannot know that they land that late.
   TWIN8_DEVICE void settle() {
     TWIN8_UNROLL
-    for (int r = 0; r < kRuns; ++r) asm volatile("" : TWIN8_RUN(r)::"memory");
-  }
-
- private:
-  TWIN8_DEVICE void start_32_deep(u64 x, u64 w, u32 keeps) {
-    TWIN8_WGMMA(SLAB_COLS, X_MANTISSA, W_MANTISSA);
+    for (int r = 0; r < kRuns; ++r) asm volatile("" : TWIN8_RUNS_8(r)::"memory");
   }
 };
+
+// A batch's operands in registers must be complete before it opens.
+TWIN8_DEVICE void finish_writing(u32 (&rows)[2][2]) {
+  asm volatile("" : "+r"(rows[0][0]), "+r"(rows[0][1]), "+r"(rows[1][0]), "+r"(rows[1][1]));
+}
 
 // Products are started in batches, between these two calls.
 TWIN8_DEVICE void open_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

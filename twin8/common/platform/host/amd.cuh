@@ -40,27 +40,44 @@ FloatPair cvt_pk_f32(u32 codes, bool upper_half) {
   return FloatPair{kValueOf(pair), kValueOf(pair >> 8)};
 }
 
-// A[i, k] is byte k % 8 of lane i + 16 (k / 8), and B[k, j] likewise.
+// A[i, k] is element k % N of lane i + 16 (k / N), and B[k, j] likewise.
 // D[i, j] is register i % 4 of lane j + 16 (i / 4).
+template <int N>
+struct MatrixOperands {
+  float a[N], b[N];
+
+  FloatQuad added_to(FloatQuad sums) const {
+    const MatrixOperands* of_lane = from_every_lane(*this);
+    for (int reg = 0; reg < 4; ++reg) {
+      const int i = machine->thread % kLanes / 16 * 4 + reg, j = machine->thread % 16;
+      float sum = sums[reg];
+      for (int k = 0; k < 4 * N; ++k) {
+        sum += of_lane[i + 16 * (k / N)].a[k % N] * of_lane[j + 16 * (k / N)].b[k % N];
+      }
+      sums[reg] = sum;
+    }
+    return sums;
+  }
+};
+
 template <float (*kValueOfA)(u8), float (*kValueOfB)(u8)>
 FloatQuad mfma_16x16x32(u64 a, u64 b, FloatQuad sums, int, int, int) {
-  struct Held {
-    float a[8], b[8];
-  } own;
+  MatrixOperands<8> own;
   for (int byte = 0; byte < 8; ++byte) {
     own.a[byte] = looked_up<kValueOfA>(a >> 8 * byte);
     own.b[byte] = looked_up<kValueOfB>(b >> 8 * byte);
   }
-  const Held* of_lane = from_every_lane(own);
-  for (int reg = 0; reg < 4; ++reg) {
-    const int i = machine->thread % kLanes / 16 * 4 + reg, j = machine->thread % 16;
-    float sum = sums[reg];
-    for (int k = 0; k < 32; ++k) {
-      sum += of_lane[i + 16 * (k / 8)].a[k % 8] * of_lane[j + 16 * (k / 8)].b[k % 8];
-    }
-    sums[reg] = sum;
+  return own.added_to(sums);
+}
+
+template <bool kIsBfloat, class Four>
+FloatQuad mfma_16x16x16(Four a, Four b, FloatQuad sums, int, int, int) {
+  MatrixOperands<4> own;
+  for (int i = 0; i < 4; ++i) {
+    own.a[i] = value_in_pair<kIsBfloat>(__builtin_bit_cast(u64, a) >> 16 * i, 0);
+    own.b[i] = value_in_pair<kIsBfloat>(__builtin_bit_cast(u64, b) >> 16 * i, 0);
   }
-  return sums;
+  return own.added_to(sums);
 }
 
 // Given a NaN it returns the least of the numbers, and so loses the NaN.
@@ -104,6 +121,8 @@ inline int ds_bpermute(u32 byte_address, int value) {
 #define __builtin_amdgcn_mfma_f32_16x16x32_fp8_bf8 TWIN8_MFMA(fp8, bf8)
 #define __builtin_amdgcn_mfma_f32_16x16x32_bf8_fp8 TWIN8_MFMA(bf8, fp8)
 #define __builtin_amdgcn_mfma_f32_16x16x32_bf8_bf8 TWIN8_MFMA(bf8, bf8)
+#define __builtin_amdgcn_mfma_f32_16x16x16f16 ::twin8::host::amd::mfma_16x16x16<false>
+#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k ::twin8::host::amd::mfma_16x16x16<true>
 #define __builtin_amdgcn_fmed3f ::twin8::host::amd::med3
 #define __builtin_amdgcn_exp2f(x) ::twin8::host::flushed(__builtin_exp2f(x))
 #define __builtin_amdgcn_rcpf(x) ::twin8::host::flushed(1.0f / (x))

@@ -37,6 +37,14 @@ struct Half {
   }
 };
 
+// One of the two 16-bit floats in a word.
+template <bool kIsBfloat>
+float value_in_pair(u32 pair, int half) {
+  const u16 bits = pair >> 16 * half;
+  if (kIsBfloat) return __builtin_bit_cast(float, u32(bits) << 16);
+  return __builtin_bit_cast(Half, bits);
+}
+
 // The value of each FP8 code, looked up: a matrix instruction needs hundreds.
 template <float (*kValueOf)(u8)>
 float looked_up(u8 code) {

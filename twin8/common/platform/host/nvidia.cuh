@@ -88,27 +88,53 @@ float ocp_value(u8 code) {
   return cvt_f32_f16(kMantissaBits == 3 ? cvt_f16x2_e4m3x2(code) : cvt_f16x2_e5m2x2(code));
 }
 
-// Lane 4g + t has rows g and g + 8 of A and column g of B, at depths 4t to 4t + 3 and 16 further.
-// Of the sums it has those rows, in columns 2t and 2t + 1.
-template <int kMantissaOfA, int kMantissaOfB>
-void mma_m16n8k32(float (&upper)[2], float (&lower)[2], const u32 (&a)[4], const u32 (&b)[2]) {
+// Lane 4g + t has rows g and g + 8 of A and column g of B, at N depths from N t on and at those 4 N
+// further. Of the sums it has those rows, in columns 2t and 2t + 1.
+template <int N, class ValueOfA, class ValueOfB>
+void mma(float (&upper)[2], float (&lower)[2], ValueOfA value_of_a, ValueOfB value_of_b) {
   struct Held {
-    float a[4][4], b[2][4];  // by register and byte
+    float a[4][N], b[2][N];  // by register and element
   } own;
-  for (int i = 0; i < 16; ++i) {
-    own.a[i / 4][i % 4] = host::looked_up<ocp_value<kMantissaOfA>>(a[i / 4] >> 8 * (i % 4));
-    if (i < 8) own.b[i / 4][i % 4] = host::looked_up<ocp_value<kMantissaOfB>>(b[i / 4] >> 8 * (i % 4));
+  for (int i = 0; i < 4 * N; ++i) {
+    own.a[i / N][i % N] = value_of_a(i / N, i % N);
+    if (i < 2 * N) own.b[i / N][i % N] = value_of_b(i / N, i % N);
   }
   const Held* of_lane = host::from_every_lane(own);
   for (int i = 0; i < 4; ++i) {
     const int g = threadIdx.x % 32 / 4, is_lower = i / 2, col = threadIdx.x % 4 * 2 + i % 2;
     float& sum = (is_lower ? lower : upper)[i % 2];
-    for (int k = 0; k < 32; ++k) {
-      const int t = k % 16 / 4, half = k / 16;
-      sum += of_lane[4 * g + t].a[2 * half + is_lower][k % 4] * of_lane[4 * col + t].b[half][k % 4];
+    for (int k = 0; k < 8 * N; ++k) {
+      const int t = k / N % 4, half = k / N / 4;
+      sum += of_lane[4 * g + t].a[2 * half + is_lower][k % N] * of_lane[4 * col + t].b[half][k % N];
     }
   }
 }
+
+template <int kMantissaOfA, int kMantissaOfB>
+void mma_m16n8k32(float (&upper)[2], float (&lower)[2], const u32 (&a)[4], const u32 (&b)[2]) {
+  mma<4>(upper, lower,
+         [&](int reg, int i) { return host::looked_up<ocp_value<kMantissaOfA>>(a[reg] >> 8 * i); },
+         [&](int reg, int i) { return host::looked_up<ocp_value<kMantissaOfB>>(b[reg] >> 8 * i); });
+}
+
+template <bool kIsBfloat>
+void mma_m16n8k16(float (&upper)[2], float (&lower)[2], const u32 (&a)[4], const u32 (&b)[2]) {
+  mma<2>(upper, lower, [&](int reg, int i) { return host::value_in_pair<kIsBfloat>(a[reg], i); },
+         [&](int reg, int i) { return host::value_in_pair<kIsBfloat>(b[reg], i); });
+}
+
+inline u32 sub_f16x2(u32 a, u32 b) {
+  constexpr auto value = host::value_in_pair<false>;
+  return cvt_f16x2(value(a, 1) - value(b, 1), value(a, 0) - value(b, 0));
+}
+
+inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  constexpr auto value = host::value_in_pair<true>;
+  const auto half = [&](int i) { return __builtin_fmaf(value(a, i), value(b, i), value(c, i)); };
+  return cvt_bf16x2(half(1), half(0));
+}
+
+inline u32 lop3_and_xor(u32 a, u32 b, u32 c) { return (a & b) ^ c; }
 
 inline float max_nan(float a, float b) {
   return a != a || b != b ? __uint_as_float(0x7FFFFFFF) : larger(a, b);
