@@ -8,12 +8,16 @@ from twin8.nn.scaling import DelayedScaling, update_scales
 from twin8.ops import dequantize as _dequantize  # noqa: F401  (registers the op)
 from twin8.ops.cast import cast_transpose, get_format, quantize
 from twin8.ops.fused import cast_transpose_dbias, cast_transpose_dglu, glu_quantize, norm_quantize
+from twin8.ops.ints.nibbles import pack_int4, unpack_int4
+from twin8.ops.ints.quantize import quantize_weight
+from twin8.ops.ints.weight import IntWeight
 from twin8.ops.linear import linear, linear_kernel
 from twin8.ops.multi import multi_cast_transpose
 
 __all__ = [
     "DelayedScaling",
     "Fp8Tensor",
+    "IntWeight",
     "cast_transpose",
     "cast_transpose_dbias",
     "cast_transpose_dglu",
@@ -26,7 +30,10 @@ __all__ = [
     "multi_cast_transpose",
     "nn",
     "norm_quantize",
+    "pack_int4",
     "quantize",
+    "quantize_weight",
+    "unpack_int4",
     "update_scales",
 ]
 __version__ = "0.1.0"

@@ -18,6 +18,7 @@ from twin8.common.errors import KernelError, SetupError
 from twin8.common.target import Target, UnknownTargetError
 
 IN_FULL = ("gfx942", "sm_90") if torch.cuda.is_available() else ("gfx942",)
+PORTABLE_PRODUCTS = ("gemm", "int_gemm")
 WIDTHS = {4: "dword", 8: "dwordx2", 16: "dwordx4"}
 
 pytestmark = pytest.mark.xdist_group("compilers")
@@ -40,7 +41,7 @@ def each_kernels_values(spec):
 
 def any_kernels_values(spec):
     """Targets differ in their instructions, and not in a tile's shape or a prologue."""
-    chooses = ("ENCODING", "INPUT", "OUTPUT", "MANTISSA", "BYTES")
+    chooses = ("ENCODING", "INPUT", "OUTPUT", "MANTISSA", "BYTES", "BITS")
     values = {define for define in spec.defines if define[0].endswith(chooses)}
     return {spec.name, *values, *(each_kernels_values(spec) if spec.name == "cast" else ())}
 
@@ -67,14 +68,14 @@ def test_every_kernel_compiles_within_its_resources(arch):
     compiler, codes = built(arch)
     expected = KERNELS - {"gemm"} if arch in ("sm_80", "gfx90a") else KERNELS
     assert {spec.name for spec in codes} == expected | (
-        {"gemm_hopper"} if arch == "sm_90" else set()
+        {"gemm_hopper", "int_gemm_hopper"} if arch == "sm_90" else set()
     )
     assert len({label(spec) for spec in codes}) == len(codes)
     for spec, code in codes.items():
         registers, shared_bytes, spill_bytes = compiler.resources(code)
         assert code.binary.startswith(b"\x7fELF")
         # ptxas may spill a few words to fit one more block on an SM.
-        is_tuned = arch == "sm_90" and spec.name != "gemm"
+        is_tuned = arch == "sm_90" and spec.name not in PORTABLE_PRODUCTS
         assert spill_bytes <= (0 if "gfx" in arch else 64 if is_tuned else 256), label(spec)
         assert "serialized" not in code.log, label(spec)  # ptxas gave up on overlapping wgmma
         assert registers > 0
@@ -87,10 +88,16 @@ def test_gfx942_code_is_what_was_planned(tmp_path):
     for spec, code in codes.items():
         defines, text = dict(spec.defines), disassembly(code, tmp_path)
         metadata = amdgpu.kernel_metadata(code.binary)
-        assert metadata[".vgpr_count"] <= (256 if spec.name == "gemm" else 128), label(spec)
+        assert metadata[".vgpr_count"] <= (256 if spec.name in PORTABLE_PRODUCTS else 128), label(
+            spec
+        )
         if spec.name == "gemm":
             a, b = ({3: "fp8", 2: "bf8"}[defines[f"{name}_MANTISSA"]] for name in "WX")
             assert set(re.findall(r"v_mfma_(\w+)", text)) == {f"f32_16x16x32_{a}_{b}"}
+        if spec.name == "int_gemm":
+            assert set(re.findall(r"v_mfma_(\w+)", text)) == {
+                f"f32_16x16x16_{defines['INPUT'].lower()}"
+            }
         assert "flat_" not in text, label(spec)
         assert metadata[".wavefront_size"] == 64
         assert "scratch_" not in text

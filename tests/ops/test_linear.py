@@ -33,7 +33,11 @@ X, W = twin8.quantize(torch.ones(4, 32)), twin8.quantize(torch.ones(16, 32))
         (ValueError, "bias is on meta", {"bias": torch.ones(16, device="meta")}),
         (ValueError, r"bias must have shape \[16\], .* got \[4\]", {"bias": torch.ones(4)}),
         (TypeError, "bias must be a float32", {"bias": 1.0}),
-        (TypeError, "w must be an Fp8Tensor, got a torch.float32", {"w": torch.ones(16, 32)}),
+        (
+            TypeError,
+            "w must be an Fp8Tensor or an IntWeight, got a torch.float32",
+            {"w": torch.ones(16, 32)},
+        ),
         (TypeError, "x must be .* got a torch.float8_e4m3fn", {"x": X.data}),
         (TypeError, "out_dtype must be .* got torch.float64", {"out_dtype": torch.float64}),
         (ValueError, "act must be .* got 'tanh'", {"act": "tanh"}),

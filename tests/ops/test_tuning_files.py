@@ -92,14 +92,20 @@ def test_an_invalid_file_is_never_ignored(emulator, tuning_folder):
         twin8.cast_transpose(torch.ones(2, 2))
 
 
-def test_version_2_loads_and_is_what_is_written(read):
+def test_version_2_loads(read):
     entries, source = read(WITH_PRODUCTS), "a sample of version 2"
     assert entries == (
         ENTRIES[0]._replace(source=source),
         tuning.GemmEntry("precise", 9, 16, 32, 256, "vendor", source),
         tuning.GemmEntry("precise", 9, 16, 32, 256, "portable-128x128-split2-panel3", source),
     )
-    assert entries_as_text(entries, TARGET) == WITH_PRODUCTS
+
+
+def test_version_3_loads_and_is_what_is_written(read):
+    text = (SAMPLES / "tuning-v3.json").read_text()
+    entries = read(text)
+    assert entries[-1][:6] == ("int4-groups", 1, 16, 32, 256, "portable-32x128-split2")
+    assert entries_as_text(entries, TARGET) == text
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,12 @@ def stores_fnuz(device: torch.device) -> bool:
     return _emulation.fnuz
 
 
+def wave_of(device: torch.device) -> int:
+    """The lanes of the matrix instruction that would serve tensors there. It opens no device."""
+    is_amd = torch.version.hip is not None if device.type == "cuda" else _emulation.fnuz
+    return 64 if is_amd else 32
+
+
 def _index(device: torch.device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
 

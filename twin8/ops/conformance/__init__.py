@@ -7,7 +7,8 @@ from twin8.ops.conformance.cast_cases import BatchCase, CastCase, case_like
 from twin8.ops.conformance.catalogue import cases
 from twin8.ops.conformance.check import Case, kernels_of, mismatch, passes_first_use
 from twin8.ops.conformance.compare import first_difference
-from twin8.ops.conformance.gemm_cases import GemmCase
+from twin8.ops.conformance.gemm_cases import GemmCase, product_like
+from twin8.ops.conformance.int_cases import IntCase
 from twin8.ops.conformance.other_cases import DequantizeCase, TransposeCase, UpdateCase
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "CastCase",
     "DequantizeCase",
     "GemmCase",
+    "IntCase",
     "TransposeCase",
     "UpdateCase",
     "case_like",
@@ -24,4 +26,5 @@ __all__ = [
     "kernels_of",
     "mismatch",
     "passes_first_use",
+    "product_like",
 ]

@@ -19,8 +19,9 @@ from twin8.ops.cast_problem import PLAIN, Fusion, Recipe
 from twin8.ops.conformance.cast_cases import EVEN, RAGGED, BatchCase, CastCase
 from twin8.ops.conformance.check import Case
 from twin8.ops.conformance.gemm_cases import GemmCase
+from twin8.ops.conformance.int_cases import IntCase
 from twin8.ops.conformance.other_cases import DequantizeCase, TransposeCase, UpdateCase
-from twin8.ops.gemm.kernel import CLUSTERS, Kernel, own_family, tiles_of
+from twin8.ops.gemm.kernel import CLUSTERS, INT_CLUSTERS, Kernel, own_family, tiles_of
 from twin8.ops.gemm.problem import Options
 
 _BLOCKS: tuple[Block, ...] = ((), BY_ROW, (1, 128), (128, 128), (3, 20))
@@ -40,6 +41,7 @@ def cases(target: Target, table: tuning.Table) -> Iterator[Case]:
     yield from _by_tiles(e4m3, e5m2)
     yield from _by_rows(e4m3)
     yield from _of_layers(e4m3, e5m2)
+    yield from _with_integers(target)
     yield TransposeCase(RAGGED)
     yield TransposeCase(EVEN)
     yield BatchCase(_BF16, Recipe(e4m3))
@@ -140,3 +142,31 @@ def _products(e4m3: torch.dtype, e5m2: torch.dtype, target: Target) -> Iterator[
         if kernel.needs_fast_accum:
             options = options._replace(x_block=BY_ROW, w_block=BY_ROW, fast_accum=True)
         yield GemmCase(kernel._replace(splits=splits), dtypes, options, bias_dtype)
+
+
+def _with_integers(target: Target) -> Iterator[Case]:
+    """Every tile, each portable one twice. Formats, epilogues, clusters and splits take turns."""
+    forms = [
+        IntCase(4, 0, 0),
+        IntCase(8, 128, 1),
+        IntCase(4, 32, 1),
+        IntCase(8, 0, 1),
+        IntCase(4, 64, 0),
+    ]
+    for form, dtype in zip(forms, (_BF16, _F32, _F16), strict=False):
+        yield form._replace(out_dtype=dtype)
+    kernels = tiles_of("portable", ints=True) * 2
+    if own_family(target) == "hopper":
+        clusters = itertools.cycle(INT_CLUSTERS)
+        kernels += [tile._replace(cluster=next(clusters)) for tile in tiles_of("hopper", ints=True)]
+    settings = itertools.cycle(
+        (
+            (1, _BF16, _BF16, None, None),
+            (2, _BF16, _BF16, "silu", _BF16),
+            (1, _F16, _F32, "gelu", _F32),
+            (3, _F16, _F16, "relu", _F16),
+        )
+    )
+    for kernel, form, (splits, *rest) in zip(kernels, itertools.cycle(forms), settings):
+        group = form.group if kernel.takes_int_groups else 0
+        yield IntCase(form.bits, group, form.has_zeros, kernel._replace(splits=splits), *rest)  # type: ignore[arg-type]

@@ -10,6 +10,7 @@ from twin8.common.target import Target
 from twin8.common.tensor import BY_ROW, Block
 from twin8.ops.conformance.cast_cases import noise
 from twin8.ops.conformance.compare import Outputs
+from twin8.ops.conformance.int_cases import IntCase
 from twin8.ops.gemm import launch
 from twin8.ops.gemm.kernel import Kernel
 from twin8.ops.gemm.problem import GemmProblem, Options, Tensors, problem_of
@@ -23,14 +24,6 @@ class GemmCase(NamedTuple):
     options: Options = Options(BY_ROW, BY_ROW, None, torch.bfloat16, False)
     bias_dtype: torch.dtype | None = None
     shape: tuple[int, int, int] = (133, 272, 400)  # M, N, K
-
-    @classmethod
-    def like(cls, problem: GemmProblem, kernel: Kernel) -> "GemmCase":
-        """A small case that runs the same code, on the targets that check at first use."""
-        x, w, fast = problem.x, problem.w, problem.mode == "fast"
-        options = Options(x.block, w.block, problem.act, problem.out_dtype, fast)
-        kernel = kernel._replace(splits=min(kernel.splits, 2))
-        return cls(kernel, (x.dtype, w.dtype), options, problem.bias_dtype)
 
     @property
     def family(self) -> str:
@@ -50,6 +43,16 @@ class GemmCase(NamedTuple):
             return {"product": reference.linear(tensors, self.options)}
         problem = problem_of(tensors, self.options)
         return {"product": launch.prepare(device, problem, self.kernel, (rows, cols))(tensors)}
+
+
+def product_like(problem: GemmProblem, kernel: Kernel) -> GemmCase | IntCase:
+    """A small case that runs the same code, on the targets that check at first use."""
+    x, w, kernel = problem.x, problem.w, kernel._replace(splits=min(kernel.splits, 2))
+    if problem.ints:
+        epilogue = problem.out_dtype, problem.act, problem.bias_dtype
+        return IntCase(*problem.ints[2:5], kernel, x.dtype, *epilogue)
+    options = Options(x.block, w.block, problem.act, problem.out_dtype, problem.mode == "fast")
+    return GemmCase(kernel, (x.dtype, w.dtype), options, problem.bias_dtype)
 
 
 def _operand(

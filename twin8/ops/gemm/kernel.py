@@ -16,7 +16,17 @@ _TILES = {
     "dequantize": (),
     "reference": (),
 }
+_INT_TILES = {
+    "hopper": (
+        *((rows, cols, False) for rows in (8, 16, 32, 64) for cols in (128, 64, 256)),
+        *((rows, cols, False) for rows, cols in ((128, 64), (128, 128), (192, 128), (256, 128))),
+    ),
+    "portable": ((16, 128, False), (16, 64, False), (32, 128, False), (64, 128, False)),
+    "dequantize": (),
+    "reference": (),
+}
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (1, 4))
+INT_CLUSTERS = ((1, 1), (1, 2))
 MOST_SPLITS = 64
 
 
@@ -34,6 +44,12 @@ class Kernel(NamedTuple):
         """Its sums leave no registers for those of a step."""
         return self.pingpong and self.cols > 128
 
+    @property
+    def takes_int_groups(self) -> bool:
+        """Its registers hold a group's sums beside all."""
+        most = 128 * 128 if self.family == "hopper" else 32 * 128
+        return self.rows * max(self.cols, 128) <= most
+
     def __str__(self) -> str:
         if not self.rows:
             return self.family
@@ -44,20 +60,22 @@ class Kernel(NamedTuple):
         return "-".join([*words, f"split{self.splits}", f"panel{self.panel}"])
 
 
-def tiles_of(family: str) -> list[Kernel]:
-    return [Kernel(family, *tile) for tile in _TILES[family]] or [Kernel(family)]
+def tiles_of(family: str, ints: bool = False) -> list[Kernel]:
+    """For FP8 weights, or for integer ones."""
+    tiles = (_INT_TILES if ints else _TILES)[family]
+    return [Kernel(family, *tile) for tile in tiles] or [Kernel(family)]
 
 
 def own_family(target: Target) -> str:
-    """twin8's best kernels for a target with FP8 matrix units."""
+    """twin8's best kernels for a target whose matrix units take the operands."""
     return "hopper" if target.arch == "sm_90" and not target.emulated else "portable"
 
 
-def absence(family: str, target: Target) -> str | None:
+def absence(family: str, target: Target, ints: bool = False) -> str | None:
     """Why a target does not have these kernels, or None."""
     if family == "reference":
         return "the reference runs only CPU tensors, or under TWIN8_KERNELS=0"
-    if family != "dequantize" and not target.multiplies_fp8:
+    if family != "dequantize" and not (ints or target.multiplies_fp8):
         return f"{target.arch} has no FP8 matrix units"
     if family == "hopper" and target.arch != "sm_90":
         return f"it needs sm_90, and this is {target.arch}"
@@ -81,26 +99,28 @@ class Request(NamedTuple):
         return kernel._replace(**dict(self.fields))
 
 
-def parse(name: str) -> Request:
+def parse(name: str, ints: bool = False) -> Request:
     family, *words = name.split("-")
-    if family not in _TILES:
-        families = ", ".join(f'"{each}"' for each in _TILES)
+    known, allowed = (_INT_TILES, INT_CLUSTERS) if ints else (_TILES, CLUSTERS)
+    if family not in known:
+        families = ", ".join(f'"{each}"' for each in known)
         raise ValueError(f"kernel must start with one of {families}; got {name[:80]!r}")
     fields: dict[str, Any] = {"family": family}
     for word in words:
         given = _fields_of(word, family)
         if not given or given.keys() & fields.keys():
-            example = tiles_of(family)[0]
+            example = tiles_of(family, ints)[0]
             raise ValueError(f'kernel has no use for {word[:80]!r}; a whole name is "{example}"')
         fields |= given
     request = Request(tuple(fields.items()))
-    matching = [request.applied(each) for each in tiles_of(family) if request.admits(each)]
+    every = tiles_of(family, ints)
+    matching = [request.applied(each) for each in every if request.admits(each)]
     if not matching:
-        tiles = ", ".join(f"{k.rows}x{k.cols}{'-pingpong' * k.pingpong}" for k in tiles_of(family))
+        tiles = ", ".join(f"{k.rows}x{k.cols}{'-pingpong' * k.pingpong}" for k in every)
         raise ValueError(f"kernel {name!r} does not exist; {family} has {tiles}")
     _, _, _, _, cluster, splits, panel = matching[0]
-    if cluster not in CLUSTERS or not 1 <= splits <= MOST_SPLITS or panel < 1:
-        clusters = ", ".join("{}x{}".format(*each) for each in CLUSTERS)
+    if cluster not in allowed or not 1 <= splits <= MOST_SPLITS or panel < 1:
+        clusters = ", ".join("{}x{}".format(*each) for each in allowed)
         raise ValueError(
             f"kernel {name!r} does not exist: a cluster is one of {clusters}, a split is 1 to "
             f"{MOST_SPLITS}, and a panel is at least 1"

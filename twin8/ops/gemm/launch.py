@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from twin8.backends.launcher import Device, Launcher
+from twin8.backends.launcher import Device, Launch, Launcher
 from twin8.common.target import Target
 from twin8.common.tensor import scaling_of, unchecked
-from twin8.ops.gemm import steps, vendor
+from twin8.ops.gemm import int_steps, steps, vendor
 from twin8.ops.gemm.kernel import Kernel
 from twin8.ops.gemm.problem import GemmProblem, Operand, Tensors
+from twin8.ops.ints.dequantize_launch import PreparedDequantize
 from twin8.ops.outputs import allocator, dense
 from twin8.ops.tape import as_one_step, recording
 
@@ -19,6 +21,11 @@ Tensor = torch.Tensor
 PreparedGemm = Callable[[Tensors], Tensor]
 
 _MOST_ADDRESSES = 1024  # of one operand: the layers of a model share a problem
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": functools.partial(F.gelu, approximate="tanh"),
+    "silu": functools.partial(F.silu, inplace=True),
+    "relu": torch.relu_,
+}
 
 
 def prepare(
@@ -27,6 +34,10 @@ def prepare(
     """Plans and loads, so that a call only allocates and launches."""
     if kernel.family == "vendor":
         return as_one_step(functools.partial(vendor.multiply, problem))
+    if kernel.family == "dequantize" and problem.ints:
+        layout = problem.ints._replace(wave=device.target.wave)
+        dequantize = PreparedDequantize(device, layout, problem.x.dtype)
+        return as_one_step(functools.partial(_multiply_real, problem, dequantize))
     gemm = _OwnGemm(device, problem, kernel, out_shape)
     return as_one_step(gemm) if kernel.family == "dequantize" else gemm
 
@@ -60,14 +71,18 @@ def _summer(device: Device, problem: GemmProblem, kernel: Kernel) -> Callable[..
         return functools.partial(_sum_dequantized, problem, device.target)
     if kernel.family == "hopper":
         return _HopperLauncher(device, problem, kernel)
-    return Launcher(device, steps.main_launch(problem, kernel, device.target))
+    return Launcher(device, main_launch(problem, kernel, device.target))
+
+
+def main_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
+    return (int_steps if problem.ints else steps).main_launch(problem, kernel, target)  # type: ignore[no-any-return]
 
 
 class _HopperLauncher(Launcher):
-    """Its kernel takes tensor maps of x, w and the result before the pointers."""
+    """Its kernel takes tensor maps before the pointers: of x and, in FP8, of w and the result."""
 
     def __init__(self, device: Device, problem: GemmProblem, kernel: Kernel) -> None:
-        super().__init__(device, steps.main_launch(problem, kernel, device.target))
+        super().__init__(device, main_launch(problem, kernel, device.target))
         (x, w, depth), (down, across) = problem[:3], kernel.cluster
 
         def map_at(*layout: int) -> Callable[[int], bytes]:
@@ -75,6 +90,9 @@ class _HopperLauncher(Launcher):
             return functools.lru_cache(_MOST_ADDRESSES)(encode)
 
         rows_used = min(kernel.rows, x.rows)
+        if problem.ints:
+            self.maps = ((map_at(x.rows, depth, x.pitch // 2, 2, rows_used), 0),)
+            return
         x_box = kernel.rows // across if across > 1 else rows_used
         staged = steps.stages_output(problem, kernel)
         self.maps = (
@@ -105,3 +123,19 @@ def _in_fp32(data: Tensor, scale: Tensor, operand: Operand) -> Tensor:
     if operand.has_blocks:
         data = unchecked(data, scale, scaling_of(operand.block)).dequantize()
     return data.float().reshape(operand.rows, -1)
+
+
+@torch.no_grad()
+def _multiply_real(
+    problem: GemmProblem, dequantize: PreparedDequantize, tensors: Tensors
+) -> Tensor:
+    """By the vendor's 16-bit product, with the real values of integer weights."""
+    x, _, blocks, scale, bias = tensors
+    w = dequantize(blocks, scale)
+    out = x.new_empty((*x.shape[:-1], len(w)))
+    rows, sums = x.view(-1, problem.depth)[:, : w.shape[1]], out.view(-1, len(w))
+    if bias is None:
+        torch.mm(rows, w.T, out=sums)  # autocast leaves alone what has `out`
+    else:
+        torch.addmm(bias.to(x.dtype), rows, w.T, out=sums)
+    return _ACTIVATIONS[problem.act](out) if problem.act else out

@@ -1,7 +1,9 @@
-"""The op behind `linear`, on FP8 tensors that have been checked."""
+"""The ops behind `linear`, on tensors that have been checked."""
 
 import functools
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -14,8 +16,9 @@ from twin8.ops.conformance.check import is_capturing
 from twin8.ops.gemm import launch
 from twin8.ops.gemm.kernel import Kernel, parse
 from twin8.ops.gemm.plan import ranked
-from twin8.ops.gemm.problem import GemmProblem, Options, Tensors, problem_of, readable
+from twin8.ops.gemm.problem import GemmProblem, Options, Tensors, int_options, problem_of, readable
 from twin8.ops.gemm.vendor import VendorError
+from twin8.ops.ints.packing import Layout
 from twin8.ops.memo import Memo
 from twin8.ops.reference import linear as reference
 from twin8.ops.registry import define_op
@@ -30,15 +33,15 @@ _vendor_is_open: set[Device] = set()
 
 
 def kernel_for(tensors: Tensors, options: Options, request: str | None) -> Kernel:
-    device = device_of(tensors.x)
+    device = _device_for(tensors.x)
     if device is None or _is_empty(tensors):
-        _check_reference_may_run(device, request)
+        _check_reference_may_run(device, options, request)
         return Kernel("reference")
     problem = problem_of(readable(tensors, options, device.target), options)
     return _chosen(problem, device.target, request)
 
 
-def _run(
+def _run_fp8(
     x: Tensor,
     x_scale: Tensor,
     w: Tensor,
@@ -51,13 +54,31 @@ def _run(
     fast_accum: bool,
     request: str | None,
 ) -> Tensor:
-    tensors, device = Tensors(x, x_scale, w, w_scale, bias), device_of(x)
     options = Options(tuple(x_block), tuple(w_block), act, out_dtype, fast_accum)
+    return _run(Tensors(x, x_scale, w, w_scale, bias), options, request)
+
+
+def _run_int(
+    x: Tensor,
+    blocks: Tensor,
+    scale: Any,
+    bias: Tensor | None,
+    layout: Sequence[int],
+    act: str | None,
+    out_dtype: torch.dtype,
+    request: str | None,
+) -> Tensor:
+    options = int_options(Layout(*layout), act, out_dtype)
+    return _run(Tensors(x, None, blocks, scale, bias), options, request)  # type: ignore[arg-type]
+
+
+def _run(tensors: Tensors, options: Options, request: str | None) -> Tensor:
+    device = _device_for(tensors.x)
     key = (device, options, request, *[t is None or layout_key(t) for t in tensors])
     if gemm := _prepared.get(key):
         return gemm(tensors)
     if device is None or _is_empty(tensors):
-        _check_reference_may_run(device, request)
+        _check_reference_may_run(device, options, request)
         return reference.linear(tensors, options)
     return _first_call(device, key, tensors, options, request)
 
@@ -70,12 +91,12 @@ def _first_call(
     kernel, lasts = _chosen(problem, target, request), True
     if kernel.family == "vendor" and request is None and _cannot_open_vendor(device, given.x):
         kernel, lasts = _chosen(problem, target, None, without_vendor=True), False
-    if not target.multiplies_fp8 and request is None:
+    if not (target.multiplies_fp8 or options.ints) and request is None:
         _say_once(
             f"{target.card} has no FP8 matrix units, so twin8.linear dequantizes its operands"
         )
     gemm = launch.prepare(device, problem, kernel, (*given.x.shape[:-1], problem.w.rows))
-    case = conformance.GemmCase.like(problem, kernel)
+    case = conformance.product_like(problem, kernel)
     try:
         checked, out = conformance.passes_first_use(device, given.x.device, case), gemm(tensors)
     except VendorError as error:
@@ -96,7 +117,7 @@ def _first_call(
 def _chosen(
     problem: GemmProblem, target: Target, request: str | None, without_vendor: bool = False
 ) -> Kernel:
-    wanted = None if request is None else parse(request)
+    wanted = None if request is None else parse(request, bool(problem.ints))
     without_vendor |= not wanted and (target, problem) in _refused_by_vendor
     kernels = ranked(problem, target, tuning.table_for(target), wanted)
     return next(kernel for kernel in kernels if not (without_vendor and kernel.family == "vendor"))
@@ -112,8 +133,14 @@ def _is_empty(tensors: Tensors) -> bool:
     return not (tensors.x.numel() and tensors.w.numel())
 
 
-def _check_reference_may_run(device: Device | None, request: str | None) -> None:
-    if request is not None and parse(request).family != "reference" and device is None:
+def _device_for(x: Tensor) -> Device | None:
+    """No kernel takes fp32, which the checks allow only on the CPU."""
+    return None if x.dtype == torch.float32 else device_of(x)
+
+
+def _check_reference_may_run(device: Device | None, options: Options, request: str | None) -> None:
+    family = "reference" if request is None else parse(request, bool(options.ints)).family
+    if family != "reference" and device is None:
         raise ValueError(
             f"kernel {request!r} needs tensors on a GPU, with its kernels on; these run the "
             "reference. Leave `kernel` out, or use twin8.emulate()."
@@ -128,8 +155,16 @@ def _say_once(message: str) -> None:
 fp8_linear = define_op(
     "linear(Tensor x, Tensor x_scale, Tensor w, Tensor w_scale, Tensor? bias, int[] x_block, "
     "int[] w_block, str? act, ScalarType out_dtype, bool fast_accum, str? kernel) -> Tensor",
-    _run,
+    _run_fp8,
     lambda x, x_scale, w, w_scale, bias, x_block, w_block, act, out_dtype, *_: x.new_empty(
         (*x.shape[:-1], w.shape[0]), dtype=out_dtype
+    ),
+)
+int_linear = define_op(
+    "int_linear(Tensor x, Tensor blocks, Tensor? scale, Tensor? bias, int[] layout, str? act, "
+    "ScalarType out_dtype, str? kernel) -> Tensor",
+    _run_int,
+    lambda x, blocks, scale, bias, layout, act, out_dtype, _: x.new_empty(
+        (*x.shape[:-1], layout[0]), dtype=out_dtype
     ),
 )

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from twin8.common.target import Target
-from twin8.ops.gemm import estimate, steps, vendor
+from twin8.ops.gemm import estimate, int_estimate, steps, vendor
 from twin8.ops.gemm.kernel import Kernel, Request, absence, own_family, parse
 from twin8.ops.gemm.problem import GemmProblem
 from twin8.ops.tuning import Table
+
+_MOST_PORTABLE_ROWS = 256  # with more, dequantizing costs little beside the vendor's 16-bit product
 
 
 def ranked(
@@ -25,10 +27,12 @@ def ranked(
 
 
 def fault(kernel: Kernel, problem: GemmProblem, target: Target) -> str | None:
-    if reason := absence(kernel.family, target):
+    if reason := absence(kernel.family, target, bool(problem.ints)):
         return reason
     if target.emulated and kernel.family in ("hopper", "vendor"):
         return "the emulator runs only the shared kernels"
+    if problem.ints:
+        return _int_fault(kernel, problem)
     if kernel.family == "vendor":
         return vendor.fault(problem)
     if kernel.needs_fast_accum and problem.mode != "fast":
@@ -36,15 +40,25 @@ def fault(kernel: Kernel, problem: GemmProblem, target: Target) -> str | None:
     return None
 
 
+def _int_fault(kernel: Kernel, problem: GemmProblem) -> str | None:
+    if kernel.family == "dequantize" and problem.out_dtype != problem.x.dtype:
+        return "its result can only have the dtype of x"
+    if problem.w.has_blocks and not kernel.takes_int_groups:
+        return "with groups, its sums would not fit in the registers"
+    return None
+
+
 def _offered(
     problem: GemmProblem, target: Target, table: Table, request: Request | None
 ) -> Iterator[Kernel]:
     shape = problem.x.rows, problem.w.rows, problem.depth
+    ints = problem.ints is not None
     for name in table.kernels(problem.mode, *shape):
-        for kernel in _completed(parse(name), problem, target):
+        for kernel in _completed(parse(name, ints), problem, target):
             if not request or request.admits(kernel):
                 yield request.applied(kernel) if request else kernel
-    for wanted in [request] if request else map(parse, _families(target)):
+    families = _int_families(problem, target) if ints else _families(target)
+    for wanted in [request] if request else [parse(family, ints) for family in families]:
         yield from _completed(wanted, problem, target)
 
 
@@ -55,8 +69,15 @@ def _families(target: Target) -> tuple[str, ...]:
     return ("hopper",) if own_family(target) == "hopper" else ("vendor", "portable")
 
 
+def _int_families(problem: GemmProblem, target: Target) -> tuple[str, ...]:
+    own = own_family(target)
+    is_tall = own == "portable" and problem.x.rows > _MOST_PORTABLE_ROWS
+    return ("dequantize", own) if is_tall else (own,)
+
+
 def _completed(request: Request, problem: GemmProblem, target: Target) -> list[Kernel]:
     """With what the request leaves open filled in, the most promising first."""
-    variants = estimate.variants(request.family, problem, target)
+    model = int_estimate if problem.ints else estimate
+    variants = model.variants(request.family, problem, target)
     kernels = dict.fromkeys(request.applied(each) for each in variants if request.admits(each))
-    return sorted(kernels, key=lambda kernel: estimate.cycles(kernel, problem, target))
+    return sorted(kernels, key=lambda kernel: model.cycles(kernel, problem, target))

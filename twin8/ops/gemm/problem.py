@@ -7,16 +7,20 @@ import torch
 from twin8.common.formats import ENCODINGS
 from twin8.common.target import Target, computes_in_fnuz
 from twin8.common.tensor import BY_ROW, Block, ceil_div, matrix_shape, scaling_of, unchecked
+from twin8.ops.ints.packing import Layout, repacked
 from twin8.ops.views import WIDEST_LOAD, layout_of
 
 Tensor = torch.Tensor
 
 STEP_DEPTH = 128  # kStepDepth in product.cuh
 MODES = ("fast", "precise", "block")
+INT_MODES = ("int8", "int4", "int8-groups", "int4-groups")
 _LARGEST_SIDE = 2**30  # kernels count rows, columns and depth in 32 bits
 
 
 class Tensors(NamedTuple):
+    """Beside integer weights, x is 16-bit and has no scale, nor has w if it has groups."""
+
     x: Tensor
     x_scale: Tensor
     w: Tensor
@@ -30,11 +34,18 @@ class Options(NamedTuple):
     act: str | None
     out_dtype: torch.dtype
     fast_accum: bool
+    ints: Layout | None = None  # of w, if it is integers
+
+
+def int_options(layout: Layout, act: str | None, out_dtype: torch.dtype) -> Options:
+    """An operand whose scales are used up before the epilogue counts as having blocks."""
+    used_up = (1, STEP_DEPTH)
+    return Options(used_up, used_up if layout.group else BY_ROW, act, out_dtype, False, layout)
 
 
 class Operand(NamedTuple):
     rows: int
-    pitch: int
+    pitch: int  # in bytes
     dtype: torch.dtype
     block: Block
     scale_strides: tuple[int, int]  # by row of the scales, and by step
@@ -50,10 +61,11 @@ class GemmProblem(NamedTuple):
     depth: int
     act: str | None
     out_dtype: torch.dtype
-    mode: str  # one of MODES
+    mode: str  # one of MODES or INT_MODES
     bias_dtype: torch.dtype | None
     bias_stride: int
     dense: bool  # every tensor is contiguous and aligned, but the rows of x may lie apart
+    ints: Layout | None = None
 
     @property
     def steps(self) -> int:
@@ -70,18 +82,25 @@ def padded_depth(depth: int) -> int:
 
 def problem_of(tensors: Tensors, options: Options) -> GemmProblem:
     """For tensors that are `readable`."""
-    x, x_scale, w, w_scale, bias = tensors
-    operands = _operand(x, x_scale, options.x_block), _operand(w, w_scale, options.w_block)
-    blocks = any(operand.has_blocks for operand in operands)
+    (x, x_scale, w, w_scale, bias), ints = tensors, options.ints
+    if ints is None:
+        operands = _operand(x, x_scale, options.x_block), _operand(w, w_scale, options.w_block)
+        blocks = any(operand.has_blocks for operand in operands)
+        mode = "block" if blocks else "fast" if options.fast_accum else "precise"
+    else:
+        of_w = Operand(ints.channels, w[0].numel(), w.dtype, options.w_block, (1, 0))
+        operands = _operand(x, None, options.x_block), of_w
+        mode = f"int{ints.bits}{'-groups' * bool(ints.group)}"
     return GemmProblem(
         *operands,
         x.shape[-1],
         options.act,
         options.out_dtype,
-        "block" if blocks else "fast" if options.fast_accum else "precise",
+        mode,
         None if bias is None else bias.dtype,
         0 if bias is None else bias.stride(0),
         all(_is_dense(t) for t in tensors[1 if operands[0].rows > 1 else 0 :] if t is not None),
+        ints,
     )
 
 
@@ -92,11 +111,16 @@ def _is_dense(tensor: Tensor) -> bool:
 def readable(tensors: Tensors, options: Options, target: Target) -> Tensors:
     """The same product in the target's encoding, with aligned rows. It copies only what it must."""
     x, x_scale, w, w_scale, bias = tensors
-    if max(*matrix_shape(x.shape), len(w)) > _LARGEST_SIDE:
+    w_shape = list(w.shape if options.ints is None else options.ints[:2])
+    if max(*matrix_shape(x.shape), w_shape[0]) > _LARGEST_SIDE:
         raise ValueError(
-            f"M, N and K may each be at most 2**30, got x {list(x.shape)} and w {list(w.shape)}; "
+            f"M, N and K may each be at most 2**30, got x {list(x.shape)} and w {w_shape}; "
             "split the product"
         )
+    if options.ints is not None:
+        if options.ints.wave != target.wave:  # it was made outside this emulation
+            w = repacked(w, options.ints, target.wave)
+        return Tensors(_with_aligned_rows(x), x_scale, w, w_scale, bias)
     return Tensors(
         *_readable(x, x_scale, options.x_block, target),
         *_readable(w, w_scale, options.w_block, target),
@@ -108,28 +132,32 @@ def _readable(data: Tensor, scale: Tensor, block: Block, target: Target) -> tupl
     if ENCODINGS[data.dtype].fnuz != computes_in_fnuz(target.arch):
         recoded = unchecked(data, scale, scaling_of(block)).recode(ENCODINGS[data.dtype].twin)
         data, scale = recoded.data, recoded.scale
-    if _pitch(data) is None:
-        depth = data.shape[-1]
-        padded = data.new_zeros(*data.shape[:-1], padded_depth(depth), dtype=torch.uint8)
-        padded[..., :depth] = data.view(torch.uint8)
-        data = padded.view(data.dtype)
-    return data, scale.contiguous() if scale.ndim > 2 else scale
+    return _with_aligned_rows(data), scale.contiguous() if scale.ndim > 2 else scale
+
+
+def _with_aligned_rows(data: Tensor) -> Tensor:
+    if _pitch(data) is not None:
+        return data
+    depth, bits = data.shape[-1], data.view(torch.uint8) if data.itemsize == 1 else data.detach()
+    padded = bits.new_zeros(*data.shape[:-1], padded_depth(depth))
+    padded[..., :depth] = bits
+    return padded.view(data.dtype)
 
 
 def _pitch(data: Tensor) -> int | None:
-    """The distance between rows, if they are evenly spaced, apart, and made of aligned pieces."""
-    view = layout_of(data).as_matrix()
-    if len(view.row_dims) > 1 or view.cols % WIDEST_LOAD or not view.is_aligned(WIDEST_LOAD):
+    """The bytes from row to row, if they are evenly spaced, apart, and made of aligned pieces."""
+    view, size = layout_of(data).as_matrix(), data.itemsize
+    if len(view.row_dims) > 1 or view.cols * size % WIDEST_LOAD or not view.is_aligned(WIDEST_LOAD):
         return None
     pitch = view.row_dims[0].stride if view.rows > 1 else view.cols
-    return pitch if pitch >= view.cols else None
+    return pitch * size if pitch >= view.cols else None
 
 
-def _operand(data: Tensor, scale: Tensor, block: Block) -> Operand:
+def _operand(data: Tensor, scale: Tensor | None, block: Block) -> Operand:
     strides, pitch = (0, 0), _pitch(data)
     assert pitch is not None
-    if has_blocks(block):
+    if scale is not None and has_blocks(block):
         strides = scale.stride(0), scale.stride(1)
-    elif block == BY_ROW:
+    elif scale is not None and block == BY_ROW:
         strides = scale.stride(0) if scale.ndim == 2 else 1, 0
     return Operand(data.numel() // data.shape[-1], pitch, data.dtype, block, strides)

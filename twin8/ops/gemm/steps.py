@@ -14,7 +14,7 @@ from twin8.ops.cast_problem import ACTIVATIONS
 from twin8.ops.gemm.kernel import Kernel
 from twin8.ops.gemm.problem import STEP_DEPTH, GemmProblem, Operand
 
-_PRODUCT = Param("7Q9q6i3I4x", 8)  # `Product` in product.cuh
+PRODUCT = Param("7Q9q6i3I4x", 8)  # `Product` in product.cuh
 _BIAS_DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)
 _E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
@@ -58,18 +58,19 @@ def main_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
 
 def _portable_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
     defines = (
-        *_tile_defines(problem, kernel),
+        *tile_defines(problem, kernel),
+        *_formats(problem),
         ("WAVES", _PORTABLE_WAVES),
     )
-    spec = KernelSpec("gemm", "gemm.cu", defines, 0, (_PRODUCT,), _PORTABLE_WAVES * target.wave)
-    return Launch(spec, cut(problem, kernel).pieces, _values(problem, kernel))
+    spec = KernelSpec("gemm", "gemm.cu", defines, 0, (PRODUCT,), _PORTABLE_WAVES * target.wave)
+    return Launch(spec, cut(problem, kernel).pieces, values(problem, kernel))
 
 
 def finish_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
     defines = (*_epilogue(problem, partial=False), ("WAVES", _FINISH_THREADS // target.wave))
-    spec = KernelSpec("gemm_finish", "gemm_finish.cu", defines, 0, (_PRODUCT,), _FINISH_THREADS)
+    spec = KernelSpec("gemm_finish", "gemm_finish.cu", defines, 0, (PRODUCT,), _FINISH_THREADS)
     runs = problem.x.rows * ceil_div(problem.w.rows, _FINISH_RUN)
-    return Launch(spec, ceil_div(runs, _FINISH_THREADS), _values(problem, kernel))
+    return Launch(spec, ceil_div(runs, _FINISH_THREADS), values(problem, kernel))
 
 
 def _hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
@@ -77,7 +78,8 @@ def _hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Laun
     staged, has_bias = stages_output(problem, kernel), problem.bias_dtype is not None
     stages, shared_bytes = _hopper_memory(kernel, groups, staged, has_bias)
     defines = (
-        *_tile_defines(problem, kernel),
+        *tile_defines(problem, kernel),
+        *_formats(problem),
         ("GROUPS", groups),
         ("PINGPONG", int(kernel.pingpong)),
         ("PRECISE", int(problem.mode != "fast")),
@@ -91,12 +93,12 @@ def _hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Laun
         ("SHARED_BYTES", shared_bytes),
         ("BLOCKS_A_UNIT", 1),
     )
-    params, threads = (*[TENSOR_MAP] * 3, _PRODUCT), (1 + groups) * _GROUP_THREADS
+    params, threads = (*[TENSOR_MAP] * 3, PRODUCT), (1 + groups) * _GROUP_THREADS
     spec = KernelSpec(
         "gemm_hopper", "sm90/gemm_hopper.cu", defines, 0, params, threads, shared_bytes, cluster
     )
     clusters = min(cut(problem, kernel).pieces, target.units // cluster)
-    return Launch(spec, clusters * cluster, _values(problem, kernel))
+    return Launch(spec, clusters * cluster, values(problem, kernel))
 
 
 def slabs(problem: GemmProblem, kernel: Kernel) -> int:
@@ -125,13 +127,18 @@ def _hopper_memory(kernel: Kernel, groups: int, staged: bool, has_bias: bool) ->
     return stages, rest + stages * stage
 
 
-def _tile_defines(problem: GemmProblem, kernel: Kernel) -> Defines:
+def tile_defines(problem: GemmProblem, kernel: Kernel) -> Defines:
     return (
         *_epilogue(problem, partial=cut(problem, kernel).splits > 1),
-        ("X_MANTISSA", 3 if problem.x.dtype in _E4M3 else 2),
-        ("W_MANTISSA", 3 if problem.w.dtype in _E4M3 else 2),
         ("TILE_ROWS", kernel.rows),
         ("TILE_COLS", kernel.cols),
+    )
+
+
+def _formats(problem: GemmProblem) -> Defines:
+    return (
+        ("X_MANTISSA", 3 if problem.x.dtype in _E4M3 else 2),
+        ("W_MANTISSA", 3 if problem.w.dtype in _E4M3 else 2),
     )
 
 
@@ -145,7 +152,7 @@ def _epilogue(problem: GemmProblem, partial: bool) -> Defines:
     )
 
 
-def _values(problem: GemmProblem, kernel: Kernel) -> tuple[int, ...]:
+def values(problem: GemmProblem, kernel: Kernel) -> tuple[int, ...]:
     x, w, (down, across, splits, steps_a_split) = problem.x, problem.w, cut(problem, kernel)
     panel = min(ceil_div(kernel.panel, kernel.cluster[1]), across)
     return (

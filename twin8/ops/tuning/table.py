@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from twin8.common.errors import SetupError
 from twin8.common.target import Target
 from twin8.ops.gemm.kernel import absence, parse
-from twin8.ops.gemm.problem import MODES, padded_depth
+from twin8.ops.gemm.problem import INT_MODES, MODES, padded_depth
 from twin8.ops.tiles import TileConfig
 
-FORMAT_VERSION = 2  # version 1 is the same without products
+FORMAT_VERSION = 3  # version 2 is the same without integer modes, and 1 without products
 _MOST_FILE_BYTES = 2**20
 _NUMBERS = ("input_bytes", "min_elements_per_unit", *TileConfig._fields)
 _SIZES = ("min_m", "max_m", "n", "k")
@@ -121,7 +121,7 @@ def _check_keys(fields: Any, required: tuple[str, ...], optional: tuple[str, ...
 
 
 def _entries(document: Any, target: Target) -> tuple[AnyEntry, ...]:
-    if isinstance(document, dict) and document.get("version", 1) not in (1, FORMAT_VERSION):
+    if isinstance(document, dict) and document.get("version", 1) not in (1, 2, FORMAT_VERSION):
         raise ValueError(
             f"it has version {document['version']!r}, and this twin8 reads 1 to {FORMAT_VERSION}"
         )
@@ -149,14 +149,15 @@ def _entry(fields: Any, target: Target) -> AnyEntry:
 def _gemm_entry(fields: _Fields, target: Target) -> GemmEntry:
     _check_keys(fields, ("op", "mode", *_SIZES, "kernel"), ("source",))
     mode, kernel = fields["mode"], fields["kernel"]
-    if mode not in MODES:
-        raise ValueError(f"mode must be one of {json.dumps(MODES)}, got {json.dumps(mode)}")
+    if mode not in (modes := (*MODES, *INT_MODES)):
+        raise ValueError(f"mode must be one of {json.dumps(modes)}, got {json.dumps(mode)}")
     min_m, max_m, n, k = (_whole_number(fields, key) for key in _SIZES)
     if min_m > max_m:
         raise ValueError(f"min_m is {min_m}, which is more than max_m")
     if not isinstance(kernel, str):
         raise ValueError(f'kernel must be a name such as "vendor", got {json.dumps(kernel)}')
-    if reason := absence(parse(kernel).family, target):
+    ints = mode in INT_MODES
+    if reason := absence(parse(kernel, ints).family, target, ints):
         raise ValueError(f'kernel "{kernel}" cannot run: {reason}')
     return GemmEntry(mode, min_m, max_m, n, k, kernel, _source(fields))
 

@@ -1,0 +1,74 @@
+"""The launches of a product with integer weights."""
+
+from twin8.backends.arguments import TENSOR_MAP
+from twin8.backends.interface import Defines, KernelSpec
+from twin8.backends.launcher import Launch
+from twin8.common.target import Target
+from twin8.ops.gemm import steps
+from twin8.ops.gemm.kernel import Kernel
+from twin8.ops.gemm.problem import STEP_DEPTH, GemmProblem
+from twin8.ops.ints.dequantize_launch import STRIP_WAVES, reading
+from twin8.ops.ints.packing import BLOCK_CHANNELS
+
+_UNIT_SHARED_BYTES, _RESERVED_BYTES, _BARRIER_BYTES = 228 * 1024, 1024, 1024
+_MOST_STAGES = 16
+PREFETCH = 4
+
+
+def main_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
+    launch = _hopper_launch if kernel.family == "hopper" else _portable_launch
+    return launch(problem, kernel, target)
+
+
+def sums_a_thread(problem: GemmProblem, kernel: Kernel) -> int:
+    """On Hopper. A group's sums lie beside those of all."""
+    return kernel.rows // 2 * (2 if problem.w.has_blocks else 1)
+
+
+def blocks_a_unit(problem: GemmProblem, kernel: Kernel) -> int:
+    """On Hopper, as many as the registers allow: each converts while another multiplies."""
+    if sums_a_thread(problem, kernel) > 32:
+        return 2 if kernel.cols == BLOCK_CHANNELS else 1
+    return 4 * BLOCK_CHANNELS // kernel.cols
+
+
+def _portable_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
+    defines, threads = (
+        (*_defines(problem, kernel), ("WAVES", STRIP_WAVES)),
+        STRIP_WAVES * target.wave,
+    )
+    spec = KernelSpec("int_gemm", "int_gemm.cu", defines, 0, (steps.PRODUCT,), threads)
+    return Launch(spec, steps.cut(problem, kernel).pieces, steps.values(problem, kernel))
+
+
+def _hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
+    assert problem.ints is not None
+    groups, cluster = kernel.cols // BLOCK_CHANNELS, kernel.cluster[1]
+    sharing = blocks_a_unit(problem, kernel)
+    stage = 2 * kernel.rows * STEP_DEPTH + groups * sum(problem.ints.sections)
+    room = _UNIT_SHARED_BYTES // sharing - _RESERVED_BYTES - _BARRIER_BYTES
+    stages = min(room // stage, _MOST_STAGES)
+    shared_bytes = (stages * stage // 1024 + 1) * 1024 + _BARRIER_BYTES * (
+        stages * stage % 1024 > 768
+    )
+    serving_waves = 4 if groups * sums_a_thread(problem, kernel) > 128 else 1
+    defines = (
+        *_defines(problem, kernel),
+        ("SLAB_COLS", kernel.rows),
+        ("CLUSTER", cluster),
+        ("STAGES", stages),
+        ("PREFETCH", PREFETCH),
+        ("SERVING_WAVES", serving_waves),
+        ("SHARED_BYTES", shared_bytes),
+        ("BLOCKS_A_UNIT", sharing),
+    )
+    path, params = "sm90/int_gemm_hopper.cu", (TENSOR_MAP, steps.PRODUCT)
+    threads = (groups * STRIP_WAVES + serving_waves) * target.wave
+    spec = KernelSpec("int_gemm_hopper", path, defines, 0, params, threads, shared_bytes, cluster)
+    clusters = min(steps.cut(problem, kernel).pieces, sharing * target.units // cluster)
+    return Launch(spec, clusters * cluster, steps.values(problem, kernel))
+
+
+def _defines(problem: GemmProblem, kernel: Kernel) -> Defines:
+    assert problem.ints is not None
+    return (*reading(problem.ints, problem.x.dtype), *steps.tile_defines(problem, kernel))

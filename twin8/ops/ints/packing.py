@@ -1,0 +1,160 @@
+"""The private layout of integer weights: an array of `Block` in int_weights.cuh."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from twin8.common.tensor import ceil_div
+
+Tensor = torch.Tensor
+
+BLOCK_CHANNELS, BLOCK_DEPTH = 64, 128
+_STRIPS, _SLICES, _PIECE_WORDS = 4, 8, 4
+_ELEMENTS_AT_ONCE = 2**24  # bounds the temporaries
+
+
+class Layout(NamedTuple):
+    channels: int
+    depth: int
+    bits: int
+    group: int  # the codes that share a scale, or 0 for a whole channel
+    has_zeros: int
+    wave: int  # of the GPU whose matrix instruction sets the order
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.depth, BLOCK_DEPTH)
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.depth, self.group) if self.group else 1
+
+    @property
+    def groups_a_step(self) -> int:
+        return BLOCK_DEPTH // self.group if self.group else 1
+
+    @property
+    def sections(self) -> list[int]:
+        """The bytes of a block's codes, scales and zero points."""
+        terms = BLOCK_CHANNELS * self.groups_a_step
+        codes = BLOCK_CHANNELS * BLOCK_DEPTH * self.bits // 8
+        return [codes, 4 * terms if self.group else 0, terms * self.has_zeros]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of the bytes."""
+        return ceil_div(self.channels, BLOCK_CHANNELS), self.steps, sum(self.sections)
+
+    @property
+    def bias(self) -> int:
+        """What is added to a code to store it."""
+        return 1 << self.bits - 1
+
+
+def channel_runs(channels: int, depth: int) -> Iterator[slice]:
+    """Whole blocks' worth, few enough at a time."""
+    run = BLOCK_CHANNELS * max(_ELEMENTS_AT_ONCE // (BLOCK_CHANNELS * max(depth, 1)), 1)
+    return (slice(first, first + run) for first in range(0, channels, run))
+
+
+def pack(codes: Tensor, scale: Tensor, zero: Tensor | None, layout: Layout, out: Tensor) -> None:
+    """Of one matrix, whose scales and zero points are [N, groups]."""
+    for channels, (of_codes, of_scales, of_zeros) in _runs(out, layout):
+        of_codes.copy_(_codes_as_stored(_biased(codes[channels], layout), layout))
+        if layout.group:
+            of_scales.view(torch.float32).copy_(_terms_as_stored(scale[channels], layout))
+        if zero is not None:
+            of_zeros.copy_(_terms_as_stored(_biased(zero[channels], layout), layout))
+
+
+def codes_in(blocks: Tensor, layout: Layout) -> Tensor:
+    codes = blocks.new_empty((layout.channels, layout.depth), dtype=torch.int8)
+    for channels, (stored, _, _) in _runs(blocks, layout):
+        split = torch.stack((stored & 15, stored >> 4), -1) if layout.bits == 4 else stored
+        sizes, order = _order(layout, len(stored))
+        matrix = split.reshape([sizes[dim] for dim in order]).permute(_inverse(order))
+        matrix = matrix.reshape(len(stored) * BLOCK_CHANNELS, layout.steps * BLOCK_DEPTH)
+        codes[channels] = _unbiased(matrix[: len(codes[channels]), : layout.depth], layout)
+    return codes
+
+
+def scales_in(blocks: Tensor, layout: Layout) -> Tensor:
+    """[N, groups], for a layout with groups."""
+    return _terms_in(blocks.split(layout.sections, -1)[1].contiguous().view(torch.float32), layout)
+
+
+def zeros_in(blocks: Tensor, layout: Layout) -> Tensor:
+    return _unbiased(_terms_in(blocks.split(layout.sections, -1)[2], layout), layout)
+
+
+def repacked(blocks: Tensor, layout: Layout, wave: int) -> Tensor:
+    """One matrix in the order of another GPU. Only its codes move."""
+    result, other = blocks.clone(), layout._replace(wave=wave)
+    codes = codes_in(blocks, layout)
+    for channels, (of_codes, _, _) in _runs(result, other):
+        of_codes.copy_(_codes_as_stored(_biased(codes[channels], other), other))
+    return result
+
+
+def _runs(blocks: Tensor, layout: Layout) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:
+    for channels in channel_runs(layout.channels, layout.depth) if blocks.numel() else ():
+        run = blocks[channels.start // BLOCK_CHANNELS : channels.stop // BLOCK_CHANNELS]
+        yield channels, run.split(layout.sections, -1)
+
+
+def _order(layout: Layout, slabs: int) -> tuple[list[int], list[int]]:
+    """The sizes into which a matrix's dimensions split, and the order in which they are stored.
+
+    A lane's pairs follow one another by slice, half and line. The last few of these fill a word,
+    the first elements of all in its low half.
+    """
+    lines = 64 // layout.wave
+    by_channel = {"slab": slabs, "strip": _STRIPS, "row": 16 // lines, "line": lines}
+    slice_bits = {f"slice{bit}": 2 for bit in range(_SLICES.bit_length() - 1)}
+    by_depth = {"step": layout.steps, **slice_bits, "half": 2, "pair": 4, "element": 2}
+    sizes = by_channel | by_depth
+
+    pairs = [*slice_bits, "half", *["line"] * (lines - 1)]  # each of size 2
+    in_word = (16 // layout.bits).bit_length() - 1
+    in_piece = in_word + _PIECE_WORDS.bit_length() - 1
+    lane = ["row", "pair"] if layout.wave == 32 else ["line", "pair", "row"]
+    words = [*pairs[-in_piece:-in_word], "element", *pairs[-in_word:]]
+    names = ["slab", "step", "strip", *pairs[:-in_piece], *lane, *words]
+    return list(sizes.values()), list(map(list(sizes).index, names))
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _codes_as_stored(biased: Tensor, layout: Layout) -> Tensor:
+    slabs = ceil_div(len(biased), BLOCK_CHANNELS)
+    padding = 0, -layout.depth % BLOCK_DEPTH, 0, -len(biased) % BLOCK_CHANNELS
+    sizes, order = _order(layout, slabs)
+    stored = F.pad(biased, padding).reshape(sizes).permute(order).reshape(slabs, layout.steps, -1)
+    return stored[..., ::2] | stored[..., 1::2] << 4 if layout.bits == 4 else stored
+
+
+def _terms_as_stored(terms: Tensor, layout: Layout) -> Tensor:
+    """A channel's one zero point is repeated in each step."""
+    every = layout.steps * layout.groups_a_step
+    terms = terms if layout.group else terms.expand(-1, every)
+    terms = F.pad(terms, (0, every - terms.shape[1], 0, -len(terms) % BLOCK_CHANNELS))
+    by_slab = terms.unflatten(0, (-1, BLOCK_CHANNELS)).mT
+    return by_slab.reshape(len(by_slab), layout.steps, -1)  # type: ignore[no-any-return]
+
+
+def _terms_in(stored: Tensor, layout: Layout) -> Tensor:
+    slabs, every = len(stored), layout.steps * layout.groups_a_step
+    terms = stored.reshape(slabs, every, BLOCK_CHANNELS).mT.reshape(slabs * BLOCK_CHANNELS, every)
+    return terms[: layout.channels, : layout.groups].contiguous()
+
+
+def _biased(codes: Tensor, layout: Layout) -> Tensor:
+    return codes.view(torch.uint8) + layout.bias
+
+
+def _unbiased(stored: Tensor, layout: Layout) -> Tensor:
+    return (stored - layout.bias).view(torch.int8)
