@@ -156,6 +156,14 @@ def test_gemm_times_a_given_shape_in_each_mode(twin8_command, tmp_path):
     assert all(row["us"][name] > 0 for row in rows for name in ("twin8", "bf16"))
 
 
+def test_int_gemm_times_each_kind_of_weight_beside_bf16(twin8_command, tmp_path):
+    assert (
+        twin8_command("bench", "int-gemm", "--shape", "3x70x200", "--json", tmp_path / "r")[0] == 0
+    )
+    (row,) = json.loads((tmp_path / "r").read_text())["results"]
+    assert set(row["us"]) == {"bf16", "int8", "int4", "int8-groups", "int4-groups"}
+
+
 def test_gemm_times_no_wrong_result(twin8_command, monkeypatch):
     monkeypatch.setattr(twin8, "linear", lambda x, w, **_: x.dequantize() @ w.dequantize().T * 1.1)
     status, _, err = twin8_command("bench", "gemm")

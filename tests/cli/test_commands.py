@@ -9,7 +9,7 @@ import torch
 import twin8
 from tests.support import SAMPLES, require_toolchain
 from twin8.backends.emulator.runtime import TARGETS
-from twin8.cli import products, tune_casts, tune_gemm
+from twin8.cli import int_products, products, tune_casts, tune_gemm
 from twin8.common.target import Target
 from twin8.ops import conformance, tuning
 from twin8.ops.gemm.kernel import Kernel, tiles_of
@@ -95,11 +95,15 @@ def test_tune_writes_a_table_that_is_used(twin8_command, tuning_folder, monkeypa
         monkeypatch.setattr(tuner, "candidates", lambda *p, every=tuner.candidates: every(*p)[:2])
     monkeypatch.setattr(tune_casts, "_SIZE_CLASSES", {0: ((2048, 2048),)})
     monkeypatch.setattr(products, "USUAL", [(products.Shape(256, 2048, 2048), "fast")])
+    monkeypatch.setattr(
+        int_products, "work_for", lambda _: [(products.Shape(128, 512, 2048), "int4")]
+    )
     assert twin8_command("tune")[0] == 0
     (path,) = tuning_folder.iterdir()
     table = Table.of(read_entries(path, Target(path.name.partition("-")[0])), "")
     assert {entry.input_bytes for entry in table.entries} == {2, 4}
     assert list(table.kernels("fast", 200, 2048, 2048))
+    assert list(table.kernels("int4", 100, 512, 2048))
     assert f"{path}, then" in twin8_command("info")[1]
 
 
@@ -109,6 +113,16 @@ def test_tune_prefers_the_vendor_within_noise_and_then_names_our_best():
     assert tune_gemm.choose({vendor: 104, quick: 100, slow: 110}) == [quick]
     assert tune_gemm.choose({slow: 110, quick: 100}) == [quick]
     assert tune_gemm.choose({slow: 101, quick: 100}) == [slow]
+
+
+def test_tuning_integer_products(twin8_command, emulator, tuning_folder, no_gpu, monkeypatch):
+    slow, quick = (Kernel("portable", 16, cols, panel=5) for cols in (64, 128))
+    monkeypatch.setattr(tune_gemm, "int_candidates", lambda *_: [slow, quick])
+    monkeypatch.setattr(tune_gemm, "time_products", lambda *_, **__: {slow: 2.0, quick: 1.0})
+    with twin8.emulate("gfx942"):
+        assert twin8_command("tune", "int-gemm", "--shape", "8x32x36")[0] == 0
+        w = twin8.quantize_weight(torch.ones(32, 36), 4, group_size=32)
+        assert twin8.linear_kernel(torch.ones(5, 36).half(), w) == str(quick)
 
 
 def test_tuning_a_shape_keeps_the_files_other_entries(

@@ -64,7 +64,7 @@ def add_shape_argument(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="MxNxK",
-        help="for gemm: take this shape, not Llama's; it may be repeated",
+        help="for gemm and int-gemm: take this shape, not the usual ones; it may be repeated",
     )
 
 
@@ -73,6 +73,13 @@ def time_products(
 ) -> dict[Key, float]:
     """In brief turns. A card at its power limit keeps changing its clock, for all alike."""
     return time_in_turns(contenders, rounds, bytes_a_turn=2**29)
+
+
+def check_result(result: Tensor, expected: Tensor, source: str, most: float = _MOST_ERROR) -> None:
+    error = torch.linalg.vector_norm(result - expected, dtype=torch.float32)
+    if not error <= most * torch.linalg.vector_norm(expected, dtype=torch.float32):
+        raise KernelError(f"wrong result from {source}")
+    result.fill_(torch.nan)  # the next contender gets this memory
 
 
 def _shape(text: str) -> Shape:
@@ -110,10 +117,7 @@ class Product:
     def contender(self, multiply: Callable[[Fp8Tensor, Fp8Tensor], Tensor], name: str) -> Contender:
         """Checked against the reference."""
         result = multiply(*self.operands(self.inputs[0]))
-        error = torch.linalg.vector_norm(result - self._expected, dtype=torch.float32)
-        if not error <= _MOST_ERROR * torch.linalg.vector_norm(self._expected, dtype=torch.float32):
-            raise KernelError(f"wrong result from {name} at {self.shape}, {self.mode}")
-        result.fill_(torch.nan)  # the next contender gets this memory
+        check_result(result, self._expected, f"{name} at {self.shape}, {self.mode}")
         return lambda codes: multiply(*self.operands(codes))
 
     def ours(self, kernel: str | None) -> Contender:

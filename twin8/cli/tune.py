@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from twin8.backends.devices import device_for
-from twin8.cli import products, tune_casts, tune_gemm
+from twin8.cli import int_products, products, tune_casts, tune_gemm
 from twin8.cli.console import UsageError, best_device, check_writable, format_table, writing
 from twin8.common.errors import SetupError
 from twin8.common.files import write_atomically
@@ -13,7 +13,7 @@ from twin8.common.target import Target
 from twin8.ops import tuning
 from twin8.ops.tuning.table import AnyEntry, entries_as_text, fields_of, read_entries
 
-_OPS = ("cast-transpose", "gemm")
+_OPS = ("cast-transpose", "gemm", "int-gemm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     if options.shape and options.op == _OPS[0]:
-        raise UsageError(f"--shape is for gemm, not for {options.op}")
-    ops = (options.op,) if options.op else _OPS[bool(options.shape) :]
+        raise UsageError(f"--shape is for gemm and int-gemm, not for {options.op}")
+    ops = (options.op,) if options.op else ("gemm",) if options.shape else _OPS
     where = best_device()
     device = device_for(where)
     if device is None:
@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
         )
         raise UsageError(f"tuning needs kernels on a GPU, and {reason}")
     target = device.target
-    if "cast-transpose" not in ops and not target.multiplies_fp8:
+    if ops == ("gemm",) and not target.multiplies_fp8:
         raise UsageError(f"{target.card} has no FP8 matrix units, so gemm has nothing to tune")
     path = options.out or tuning.user_file(target)
     check_writable(path)
@@ -54,6 +54,9 @@ def run(options: argparse.Namespace) -> int:
         entries += _shown(tune_casts.measure(device, where, source))
     if "gemm" in ops and target.multiplies_fp8:
         work = products.work_for(options.shape)
+        entries += _shown(tune_gemm.measure(work, device, where, source))
+    if "int-gemm" in ops:
+        work = int_products.work_for(options.shape)
         entries += _shown(tune_gemm.measure(work, device, where, source))
     measured = set(map(_subject, entries))
     entries += [entry for entry in earlier if _subject(entry) not in measured]

@@ -7,18 +7,19 @@ import torch
 
 from twin8.backends.launcher import Device
 from twin8.cli.console import build_all, progress
+from twin8.cli.int_products import IntProduct
 from twin8.cli.products import Product, Shape, time_products
 from twin8.cli.timing import Contender
 from twin8.common.target import Target
 from twin8.ops import tuning
-from twin8.ops.gemm import launch, steps
+from twin8.ops.gemm import launch
 from twin8.ops.gemm.kernel import CLUSTERS, Kernel, own_family, parse
 from twin8.ops.gemm.plan import fault, ranked
-from twin8.ops.gemm.problem import GemmProblem, Tensors, problem_of, readable
+from twin8.ops.gemm.problem import INT_MODES, GemmProblem, Tensors, problem_of, readable
 from twin8.ops.gemm.vendor import VendorError
 
 _VENDOR = Kernel("vendor")
-_MOST_TILES, _FINALISTS = 4, 3
+_MOST_TILES, _MOST_INT_KERNELS, _FINALISTS = 4, 10, 3
 _NOISE = 0.02  # a kernel must beat the vendor's, or the estimate's choice, by more
 
 
@@ -28,7 +29,11 @@ def measure(
     """Each entry covers the token counts from its own down to just over half of that."""
     entries = []
     for shape, mode in progress(list(work), "timing products"):
-        for kernel in choose(_times(Product(shape, mode, where), device)):
+        if mode in INT_MODES:
+            times = _int_times(IntProduct(shape, mode, where), device)
+        else:
+            times = _times(Product(shape, mode, where), device)
+        for kernel in choose(times):
             entries.append(tuning.GemmEntry(mode, shape.m // 2 + 1, *shape, str(kernel), source))
     return entries
 
@@ -46,6 +51,12 @@ def candidates(problem: GemmProblem, target: Target) -> list[Kernel]:
     return [kernel for kernel in dict.fromkeys(kernels) if not fault(kernel, problem, target)]
 
 
+def int_candidates(problem: GemmProblem, target: Target) -> list[Kernel]:
+    """The most promising, and the vendor's 16-bit product where there are rows enough for it."""
+    kernels = itertools.islice(ranked(problem, target, tuning.GENERAL_ONLY), _MOST_INT_KERNELS)
+    return [*dict.fromkeys([*kernels, *[Kernel("dequantize")] * (problem.x.rows > 64)])]
+
+
 def choose(times: Mapping[Kernel, float]) -> list[Kernel]:
     """The winner. If it is the vendor's, then also our best, for what that library refuses.
 
@@ -61,8 +72,7 @@ def _times(product: Product, device: Device) -> dict[Kernel, float]:
     target, options = device.target, product.options
     problem = problem_of(readable(product.tensors, options, target), options)
     kernels = candidates(problem, target)
-    specs = (steps.main_launch(problem, each, target).spec for each in kernels if each.rows)
-    build_all(specs, target, device.compiler)
+    _build(kernels, problem, device)
 
     def contender(kernel: Kernel) -> Contender:
         gemm = launch.prepare(device, problem, kernel, product.shape[:2])
@@ -79,6 +89,22 @@ def _times(product: Product, device: Device) -> dict[Kernel, float]:
             contenders[kernel] = contender(kernel), product.inputs
         except VendorError as error:
             print(f"{product.shape}, {product.mode}: {error}")
+    return _race(contenders)
+
+
+def _int_times(product: IntProduct, device: Device) -> dict[Kernel, float]:
+    problem = product.problem(device.target)
+    kernels = int_candidates(problem, device.target)
+    _build(kernels, problem, device)
+    return _race({kernel: (product.ours(str(kernel)), product.inputs) for kernel in kernels})
+
+
+def _build(kernels: Iterable[Kernel], problem: GemmProblem, device: Device) -> None:
+    launches = (launch.main_launch(problem, each, device.target) for each in kernels if each.rows)
+    build_all((each.spec for each in launches), device.target, device.compiler)
+
+
+def _race(contenders: Mapping[Kernel, tuple[Contender, list[torch.Tensor]]]) -> dict[Kernel, float]:
     heats = time_products(contenders, rounds=3)
     finalists = [*list(contenders)[:2], *sorted(heats, key=heats.__getitem__)[:_FINALISTS]]
     return time_products({k: contenders[k] for k in finalists}, rounds=15)

@@ -9,14 +9,14 @@ import torch
 
 from twin8.backends.devices import device_for
 from twin8.cli import info, products
-from twin8.cli.bench import cast, gemm, mlp, models, multi, recipes
+from twin8.cli.bench import cast, gemm, int_gemm, mlp, models, multi, recipes
 from twin8.cli.bench.inputs import read_matrices
 from twin8.cli.console import UsageError, best_device, check_writable, writing
 from twin8.common.files import write_atomically
 
 _REPORT_VERSION = 1
 _CASTS = ("cast-transpose", "quantize")
-_OPS = (*_CASTS, "scalings", "fused", "multi", "gemm", "mlp", "llama", "autotune")
+_OPS = (*_CASTS, "scalings", "fused", "multi", "gemm", "int-gemm", "mlp", "llama", "autotune")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     where = best_device()
     workloads, notes = cast.random_workloads(where, options.full), []
-    if options.shape and options.op != "gemm":
-        raise UsageError(f"--shape is for gemm, not for {options.op}")
+    if options.shape and options.op not in ("gemm", "int-gemm"):
+        raise UsageError(f"--shape is for gemm and int-gemm, not for {options.op}")
     if options.input:
         if options.op not in (*_CASTS, "scalings", "fused"):
             raise UsageError(f"{options.op} times random data, and takes no --input")
@@ -60,6 +60,8 @@ def run(options: argparse.Namespace) -> int:
         results, table = multi.measure(where)
     elif options.op == "gemm":
         results, table = gemm.measure(options.shape, where, options.full)
+    elif options.op == "int-gemm":
+        results, table = int_gemm.measure(options.shape, where, options.full)
     elif options.op == "mlp":
         results, table = mlp.measure(where, options.full)
     elif options.op == "llama":

@@ -1,0 +1,116 @@
+"""The benchmark of `linear` with integer weights."""
+
+import functools
+import importlib
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from twin8.cli import int_products
+from twin8.cli.bench.rows import Contenders, Row
+from twin8.cli.console import format_table, progress
+from twin8.cli.int_products import IntProduct
+from twin8.cli.products import Shape, check_result, time_products
+from twin8.cli.timing import cold_copies
+from twin8.common.errors import first_line
+from twin8.ops.gemm.problem import INT_MODES
+
+Tensor = torch.Tensor
+
+_CPU_SHAPE = Shape(4, 256, 512)
+_BANDS = ((1, 16), (128, 256))
+_MOST_ROUNDING_ERROR = {8: 0.03, 4: 0.3}  # a peer rounds the weight by its own rule
+
+
+def measure(shapes: Sequence[Shape], where: torch.device, full: bool) -> tuple[dict[str, Any], str]:
+    """The results as data, and as text."""
+    if not shapes and where.type != "cuda":
+        shapes = [_CPU_SHAPE]
+    work = int_products.work_for(shapes, (*int_products.ROWS, 4096))
+    notes: list[str] = []
+    rows = [
+        _time([IntProduct(shape, mode, where) for mode in INT_MODES], full, notes)
+        for shape in progress(list(dict(work)), "timing")
+    ]
+    return {"results": rows}, "\n".join([_describe(rows), *dict.fromkeys(notes)])
+
+
+def _time(products: Sequence[IntProduct], full: bool, notes: list[str]) -> Row:
+    x, on_gpu = products[0].x, products[0].x.is_cuda
+    contenders: Contenders = {"bf16": (lambda w: x @ w.T, cold_copies(products[0].real))}
+    for product in products:
+        contenders[product.mode] = product.ours(None), product.inputs
+        if not on_gpu or "groups" in product.mode:
+            continue
+        if full:
+            contenders[f"{product.mode}, portable"] = product.ours("portable"), product.inputs
+        try:
+            contenders |= _humming(product)
+        except Exception as error:  # other people's libraries fail in many ways
+            notes.append(f"Humming was left out: {first_line(error)}")
+    times = time_products(contenders, rounds=15 if on_gpu else 3)
+    return {
+        "shape": list(products[0].shape),
+        "kernels": {product.mode: product.kernel_name(None) for product in products},
+        "us": {name: round(time, 3) for name, time in times.items()},
+    }
+
+
+def _humming(product: IntProduct) -> Contenders:
+    (_, n, k), name = product.shape, f"Humming {product.mode}"
+    layer = _humming_layer(n, k, product.bits, product.x.device)
+
+    def multiply(weight: Tensor) -> Any:
+        layer.weight.data = weight
+        return layer(product.x)
+
+    inputs, most = cold_copies(layer.weight.data), _MOST_ROUNDING_ERROR[product.bits]
+    check_result(
+        multiply(inputs[0]), product.x @ product.real.T, f"{name} at {product.shape}", most
+    )
+    return {name: (multiply, inputs)}
+
+
+@functools.lru_cache(2)
+def _humming_layer(n: int, k: int, bits: int, where: torch.device) -> Any:
+    make = importlib.import_module("humming.layer").HummingLayer
+    layer = make(n, k, {"dtype": f"int{bits}"}, torch_dtype=torch.bfloat16).to(where)
+    layer.load_from_unquantized(int_products.real_weight(n, k, where))
+    layer.transform()
+    return layer
+
+
+def _describe(rows: Sequence[Row]) -> str:
+    cells = [
+        (
+            *(Shape(*row["shape"]), name, row["kernels"].get(name, "portable"), f"{time:.1f}"),
+            f"{row['us']['bf16'] / time:.2f}",
+            f"{ratio:.2f}" if (ratio := _against_humming(row, name)) else "-",
+            f"{100 * (time / row['us'][name[:4]] - 1):+.1f}%" if "groups" in name else "-",
+        )
+        for row in rows
+        for name, time in row["us"].items()
+        if name.startswith("int")
+    ]
+    header = ("MxNxK", "weights", "kernel", "us", "vs bf16", "vs Humming", "cost of groups")
+    legend = (
+        "Results were checked first. 'vs' is a speed ratio. Groups are of 128, with zero points; "
+        "other weights have one scale a channel."
+    )
+    return "\n".join([format_table(header, cells, left=3), legend, *_means(rows)])
+
+
+def _against_humming(row: Row, name: str) -> float | None:
+    peer: float | None = row["us"].get(f"Humming {name}")
+    return peer and peer / row["us"][name]
+
+
+def _means(rows: Sequence[Row]) -> Iterator[str]:
+    for name, band in itertools.product(("int4", "int8"), _BANDS):
+        ratios = [_against_humming(row, name) for row in rows if row["shape"][0] in band]
+        if len(ratios) == len(band) * len(int_products.WEIGHTS) and all(ratios):
+            mean = statistics.geometric_mean(filter(None, ratios))
+            yield f"Geometric mean of 'vs Humming' at M in {band}, {name}: {mean:.3f}"

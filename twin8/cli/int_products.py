@@ -1,0 +1,73 @@
+"""Random products with integer weights, for the benchmark and the tuner."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch.utils import _pytree
+
+import twin8
+from twin8.cli.products import Shape, check_result
+from twin8.cli.timing import Contender, cold_copies
+from twin8.common.target import Target
+from twin8.ops.gemm.problem import (
+    INT_MODES,
+    GemmProblem,
+    Tensors,
+    int_options,
+    problem_of,
+    readable,
+)
+from twin8.ops.ints.weight import IntWeight
+
+Tensor = torch.Tensor
+
+WEIGHTS = ((4096, 4096), (4096, 16384), (1536, 12288), (28672, 8192))
+ROWS = (1, 16, 128, 256)
+
+
+def work_for(shapes: Sequence[Shape], rows: Sequence[int] = ROWS) -> list[tuple[Shape, str]]:
+    """Each shape in every mode or, without any, those of large models' layers."""
+    shapes = shapes or [Shape(m, *weight) for weight in WEIGHTS for m in rows]
+    return [(shape, mode) for shape in shapes for mode in INT_MODES]
+
+
+@functools.lru_cache(1)
+def real_weight(n: int, k: int, where: torch.device) -> Tensor:
+    return torch.randn(n, k, dtype=torch.bfloat16, device=where).mul_(0.02)
+
+
+class IntProduct:
+    """Of normal bf16 tensors. Only the weight rotates: an input comes straight from another op."""
+
+    def __init__(self, shape: Shape, mode: str, where: torch.device) -> None:
+        self.shape, self.mode, self.bits = shape, mode, int(mode[len("int")])
+        self.x = torch.randn(shape.m, shape.k, dtype=torch.bfloat16, device=where)
+        self.real, grouped = real_weight(shape.n, shape.k, where), mode.endswith("groups")
+        options = {"group_size": 128, "zero_point": True} if grouped else {}
+        weight = twin8.quantize_weight(self.real, self.bits, **options)  # type: ignore[arg-type]
+        (blocks, *self._scales), self._structure = _pytree.tree_flatten(weight)
+        self.inputs = cold_copies(blocks)
+        self._expected = self.x.float() @ weight.dequantize().T
+
+    def weight(self, blocks: Tensor) -> IntWeight:
+        return _pytree.tree_unflatten([blocks, *self._scales], self._structure)  # type: ignore[no-any-return]
+
+    def problem(self, target: Target) -> GemmProblem:
+        w = self.weight(self.inputs[0])
+        options = int_options(w._layout, None, self.x.dtype)
+        tensors = Tensors(self.x, None, w._blocks, w._channel_scale, None)  # type: ignore[arg-type]
+        return problem_of(readable(tensors, options, target), options)
+
+    def ours(self, kernel: str | None) -> Contender:
+        """Checked against the dequantized weight."""
+
+        def multiply(blocks: Tensor) -> Tensor:
+            return twin8.linear(self.x, self.weight(blocks), kernel=kernel)
+
+        where = f"{self.kernel_name(kernel)} at {self.shape}, {self.mode}"
+        check_result(multiply(self.inputs[0]), self._expected, where)
+        return multiply
+
+    def kernel_name(self, kernel: str | None) -> str:
+        return twin8.linear_kernel(self.x, self.weight(self.inputs[0]), kernel=kernel)
