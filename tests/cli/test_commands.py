@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import twin8
-from tests.support import SAMPLES, require_toolchain
+from tests.support import SAMPLES, forget_devices, require_toolchain
 from twin8.backends.emulator.runtime import TARGETS
 from twin8.cli import int_products, products, tune_casts, tune_gemm
 from twin8.common.target import Target
@@ -121,6 +121,8 @@ def test_tuning_integer_products(twin8_command, emulator, tuning_folder, no_gpu,
     monkeypatch.setattr(tune_gemm, "time_products", lambda *_, **__: {slow: 2.0, quick: 1.0})
     with twin8.emulate("gfx942"):
         assert twin8_command("tune", "int-gemm", "--shape", "8x32x36")[0] == 0
+    forget_devices()
+    with twin8.emulate("gfx942"):
         w = twin8.quantize_weight(torch.ones(32, 36), 4, group_size=32)
         assert twin8.linear_kernel(torch.ones(5, 36).half(), w) == str(quick)
 

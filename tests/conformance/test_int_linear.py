@@ -140,6 +140,13 @@ def test_nothing_is_narrowed_early(backend, split):
     ).all()
 
 
+def test_many_rows_of_fp16_do_not_overflow_before_the_epilogue(backend):
+    codes = torch.full((8, 128), 127, dtype=torch.int8, device=backend.device)
+    w = twin8.IntWeight.from_codes(codes, backend.tensor([1] * 8), 8)
+    x = torch.full((257, 128), 8.0).to(backend.device, F16)
+    assert (twin8.linear(x, w, backend.tensor([-130000] * 8)) == 48).all()
+
+
 def test_what_is_not_finite_stays_in_its_row(backend):
     (w, real), x = random_weight(backend, 40, 72), backend.randn(4, 72)
     x[1, 71], x[3, 0] = NAN, INF
@@ -150,7 +157,9 @@ def test_what_is_not_finite_stays_in_its_row(backend):
 
 @pytest.mark.parametrize("act", [None, "silu"])
 def test_gradients_reach_x_and_the_bias(backend, act):
-    w, real = random_weight(backend, 40, 72, 4, 32, True)
+    with torch.inference_mode():
+        w, real = random_weight(backend, 40, 72, 4, 32, True)
+    real = real.clone()
     given = [each.requires_grad_() for each in (backend.randn(2, 3, 72), backend.randn(40))]
     exact, grad = (
         [each.detach().double().requires_grad_() for each in given],

@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 import twin8
 from tests.support import INF, NAN, SAMPLES
@@ -150,6 +150,23 @@ def test_it_holds_one_copy_and_none_of_its_arguments():
     assert sum(each.nbytes for each in tree_leaves(w)) == 128 * 256 // 2 + 128 * 4
 
 
+@pytest.mark.heavy
+def test_a_loop_over_a_stack_compiles():
+    def experts(x):
+        return sum(twin8.linear(x, w).view(-1, w.shape[0]) for w in stack) * len(stack)
+
+    stack, x = quantize_weight(torch.randn(2, 8, 16)), torch.randn(3, 16)
+    assert torch.equal(torch.compile(experts, fullgraph=True, backend="aot_eager")(x), experts(x))
+
+
+@pytest.mark.parametrize("quantize", [quantize_weight, twin8.quantize])
+def test_a_second_derivative_through_a_curved_activation_is_refused(quantize):
+    x = torch.ones(4, requires_grad=True)
+    y = twin8.linear(x, quantize(torch.ones(2, 4)), act="silu")
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
 def test_on_the_meta_device():
     w = quantize_weight(torch.empty(70, 40, device="meta"), 4, group_size=32)
     assert twin8.linear(torch.empty(3, 40, device="meta"), w).shape == (3, 70)
@@ -192,6 +209,10 @@ CODES, ONES, W = int8([[1, 2], [3, 4]]), torch.ones(2), quantize_weight(torch.on
         ),
         (lambda: IntWeight.from_codes(CODES, ONES, 4, zero=CODES), ValueError, "zero must have"),
         (lambda: IntWeight(CODES, ONES, 8), TypeError, "from_codes"),
+        (lambda: quantize_weight(ONES[None], zero_point=ONES), TypeError, "True or False"),
+        (lambda: quantize_weight(torch.ones(2, 2, 2))[0, 1], TypeError, "one integer"),
+        (lambda: tree_map(torch.Tensor.half, W), TypeError, "must stay float32"),
+        (lambda: twin8.linear(torch.ones(4), W, kernel="portable"), ValueError, "x in float16"),
         (lambda: W[0], TypeError, "only a stack"),
         (lambda: W.to(torch.float16), TypeError, "dequantize"),
         (lambda: twin8.pack_int4(int8([1, 2, 3])), ValueError, "even size"),

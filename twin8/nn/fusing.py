@@ -139,7 +139,7 @@ class _FusedMLP(GatedMLP):
         _, settings, other_children = self._twin8_formula
         for name, traced in settings.items():
             now = getattr(self, name)
-            if not (now is traced or (isinstance(now, int | float | str) and now == traced)):
+            if not (now is traced or (isinstance(now, (int, float, str)) and now == traced)):
                 return False
         for name, kind in other_children.items():
             child: Any = getattr(self, name)

@@ -49,10 +49,11 @@ def linear(
     if isinstance(w, IntWeight):
         return _linear_of_ints(_checked_ints(x, w, bias, act, out_dtype, kernel))
     tensors, options = _checked(x, w, bias, act, out_dtype, fast_accum, kernel)
+    *settings, _ = options  # all but those of integers
     real = x if isinstance(x, Tensor) and x.requires_grad else None
     if torch.is_grad_enabled() and (real is not None or (bias is not None and bias.requires_grad)):
-        return _WithGradients.apply(real, *tensors, *options[:5], kernel)  # type: ignore[no-any-return,no-untyped-call]
-    return fp8_linear(*tensors, *options[:5], kernel)  # type: ignore[no-any-return]
+        return _WithGradients.apply(real, *tensors, *settings, kernel)  # type: ignore[no-any-return,no-untyped-call]
+    return fp8_linear(*tensors, *settings, kernel)  # type: ignore[no-any-return]
 
 
 def linear_kernel(
@@ -192,6 +193,7 @@ class _WithGradients(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         _, _, w, w_scale, bias = tensors = ctx.saved_tensors
         x_block, w_block, act, _, fast_accum, _ = ctx.options
+        _check_first_order(act)
         if act:
             before = fp8_linear(*tensors, x_block, w_block, None, torch.float32, fast_accum, None)
             grad = grad * derivative(act, before)
@@ -215,6 +217,7 @@ class _IntsWithGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         _, blocks, scale, bias = tensors = ctx.saved_tensors
+        _check_first_order(ctx.act)
         if ctx.act:
             before = int_linear(*tensors, ctx.layout, None, torch.float32, None)
             grad = grad * derivative(ctx.act, before)
@@ -222,6 +225,14 @@ class _IntsWithGradients(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             grad_x = grad.to(ctx.dtype) @ dequantize_ints(blocks, scale, ctx.layout, ctx.dtype)
         return grad_x, None, None, _bias_gradient(grad, bias), *[None] * 4
+
+
+def _check_first_order(act: str | None) -> None:
+    if act in ("gelu", "silu") and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"twin8.linear has no second derivative with act={act!r}, so its backward pass cannot "
+            "take create_graph=True; apply the activation afterwards"
+        )
 
 
 def _bias_gradient(grad: Tensor, bias: Tensor | None) -> Tensor | None:

@@ -1,4 +1,4 @@
-// What every FP8 matrix product shares: the problem, its scales and its epilogue.
+// What every matrix product shares: the problem, its scales and its epilogue.
 //
 // The result is act(x @ w.T + bias). Rows are those of x, columns are the rows of w, and both
 // operands are walked in steps along their depth.

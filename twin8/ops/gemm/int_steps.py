@@ -4,15 +4,16 @@ from twin8.backends.arguments import TENSOR_MAP
 from twin8.backends.interface import Defines, KernelSpec
 from twin8.backends.launcher import Launch
 from twin8.common.target import Target
+from twin8.common.tensor import ceil_div
 from twin8.ops.gemm import steps
 from twin8.ops.gemm.kernel import Kernel
 from twin8.ops.gemm.problem import STEP_DEPTH, GemmProblem
 from twin8.ops.ints.dequantize_launch import STRIP_WAVES, reading
 from twin8.ops.ints.packing import BLOCK_CHANNELS
 
-_UNIT_SHARED_BYTES, _RESERVED_BYTES, _BARRIER_BYTES = 228 * 1024, 1024, 1024
+_UNIT_SHARED_BYTES, _RESERVED_BYTES = 228 * 1024, 1024  # the second is for each block
 _MOST_STAGES = 16
-PREFETCH = 4
+_BARRIER_BYTES = 2 * 8 * _MOST_STAGES
 
 
 def main_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
@@ -48,16 +49,13 @@ def _hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Laun
     stage = 2 * kernel.rows * STEP_DEPTH + groups * sum(problem.ints.sections)
     room = _UNIT_SHARED_BYTES // sharing - _RESERVED_BYTES - _BARRIER_BYTES
     stages = min(room // stage, _MOST_STAGES)
-    shared_bytes = (stages * stage // 1024 + 1) * 1024 + _BARRIER_BYTES * (
-        stages * stage % 1024 > 768
-    )
+    shared_bytes = ceil_div(stages * stage + _BARRIER_BYTES, 1024) * 1024
     serving_waves = 4 if groups * sums_a_thread(problem, kernel) > 128 else 1
     defines = (
         *_defines(problem, kernel),
         ("SLAB_COLS", kernel.rows),
         ("CLUSTER", cluster),
         ("STAGES", stages),
-        ("PREFETCH", PREFETCH),
         ("SERVING_WAVES", serving_waves),
         ("SHARED_BYTES", shared_bytes),
         ("BLOCKS_A_UNIT", sharing),

@@ -35,7 +35,7 @@ _vendor_is_open: set[Device] = set()
 def kernel_for(tensors: Tensors, options: Options, request: str | None) -> Kernel:
     device = _device_for(tensors.x)
     if device is None or _is_empty(tensors):
-        _check_reference_may_run(device, options, request)
+        _check_reference_may_run(device, tensors.x, options, request)
         return Kernel("reference")
     problem = problem_of(readable(tensors, options, device.target), options)
     return _chosen(problem, device.target, request)
@@ -78,7 +78,7 @@ def _run(tensors: Tensors, options: Options, request: str | None) -> Tensor:
     if gemm := _prepared.get(key):
         return gemm(tensors)
     if device is None or _is_empty(tensors):
-        _check_reference_may_run(device, options, request)
+        _check_reference_may_run(device, tensors.x, options, request)
         return reference.linear(tensors, options)
     return _first_call(device, key, tensors, options, request)
 
@@ -138,8 +138,12 @@ def _device_for(x: Tensor) -> Device | None:
     return None if x.dtype == torch.float32 else device_of(x)
 
 
-def _check_reference_may_run(device: Device | None, options: Options, request: str | None) -> None:
+def _check_reference_may_run(
+    device: Device | None, x: Tensor, options: Options, request: str | None
+) -> None:
     family = "reference" if request is None else parse(request, bool(options.ints)).family
+    if family != "reference" and x.dtype == torch.float32:
+        raise ValueError(f"kernel {request!r} needs x in float16 or bfloat16; convert it")
     if family != "reference" and device is None:
         raise ValueError(
             f"kernel {request!r} needs tensors on a GPU, with its kernels on; these run the "

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from twin8.common.target import Target
 from twin8.ops.gemm import estimate, int_estimate, steps, vendor
 from twin8.ops.gemm.kernel import Kernel, Request, absence, own_family, parse
@@ -17,6 +19,8 @@ def ranked(
     """The kernels that can run it, best first. If the request leaves none, that is an error."""
     reason, found = None, False
     for kernel in _offered(problem, target, table, request):
+        if not request and _may_overflow(kernel, problem):
+            continue
         if why_not := fault(kernel, problem, target):
             reason = reason or f'kernel "{kernel}" cannot run this product: {why_not}'
         else:
@@ -46,6 +50,11 @@ def _int_fault(kernel: Kernel, problem: GemmProblem) -> str | None:
     if problem.w.has_blocks and not kernel.takes_int_groups:
         return "with groups, its sums would not fit in the registers"
     return None
+
+
+def _may_overflow(kernel: Kernel, problem: GemmProblem) -> bool:
+    """Real weights and plain sums need fp32's range, which bf16 has and fp16 has not."""
+    return kernel.family == "dequantize" and problem.x.dtype == torch.float16
 
 
 def _offered(

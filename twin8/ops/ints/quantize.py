@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from twin8.common.formats import LEAST_AMAX
-from twin8.common.tensor import ceil_div
+from twin8.common.tensor import ceil_div, describe
 from twin8.ops import checks
 from twin8.ops.ints.packing import channel_runs
 from twin8.ops.ints.weight import IntWeight, check_format, check_matrices
@@ -27,8 +27,8 @@ def quantize_weight(
     checks.check_input("weight", weight)
     check_matrices("weight", weight)
     check_format(bits, group_size)
-    if zero_point not in (True, False):
-        raise TypeError(f"zero_point must be True or False, got {zero_point!r}")
+    if not isinstance(zero_point, int):
+        raise TypeError(f"zero_point must be True or False, got {describe(zero_point)}")
     rows, depth = weight.flatten(0, -2), weight.shape[-1]
     groups = ceil_div(depth, group_size) if group_size else 1
     codes = rows.new_empty(rows.shape, dtype=torch.int8)

@@ -1,7 +1,7 @@
 """`IntWeight`."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ class IntWeight:
         raise TypeError("make an IntWeight by twin8.quantize_weight() or IntWeight.from_codes()")
 
     @classmethod
+    @torch.inference_mode(False)  # or no backward pass could save it
     def from_codes(
         cls,
         codes: Tensor,
@@ -75,7 +76,7 @@ class IntWeight:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self._blocks.shape[:-3], *self._layout[:2]))
+        return self._blocks.shape[:-3] + (self._layout.channels, self._layout.depth)  # noqa: RUF005
 
     @property
     def bits(self) -> int:
@@ -121,6 +122,7 @@ class IntWeight:
             real[e] = self[e].dequantize(dtype)
         return real
 
+    @torch.inference_mode(False)
     def to(self, device: torch.device | str | int) -> "IntWeight":
         """The same codes and scales on another device, in that device's order."""
         if isinstance(device, torch.dtype):
@@ -137,10 +139,18 @@ class IntWeight:
     def __len__(self) -> int:
         return self.shape[0]
 
+    def __iter__(self) -> Iterator["IntWeight"]:
+        return iter([self[e] for e in range(len(self))])
+
+    def __copy__(self) -> "IntWeight":
+        return self
+
     def __getitem__(self, index: int | slice) -> "IntWeight":
         """A matrix of a stack, or a slice of the stack. It shares the stack's memory."""
         if self._blocks.ndim == 3:
             raise TypeError("only a stack [E, N, K] can be indexed; index .codes() instead")
+        if isinstance(index, (tuple, list)) or (isinstance(index, slice) and (index.step or 1) < 1):
+            raise TypeError(f"a stack takes one integer or a forward slice as index, got {index!r}")
         if not isinstance(index, slice):
             index = operator.index(index)
         scale = self._channel_scale
@@ -235,11 +245,18 @@ def _parts(weight: IntWeight) -> list[tuple[Any, Tensor]]:
     return [(_pytree.GetAttrKey(name), part) for name, part in parts if part is not None]
 
 
+def _from_leaves(leaves: Iterable[Any], sizes: Any) -> IntWeight:
+    blocks, scale, *_ = *leaves, None
+    if isinstance(scale, Tensor) and scale.dtype != torch.float32:
+        raise TypeError(f"an IntWeight's scale must stay float32, but was made {scale.dtype}")
+    return _of_parts(blocks, scale, Layout(*sizes))
+
+
 torch.serialization.add_safe_globals([IntWeight])
 _pytree.register_pytree_node(
     IntWeight,
     lambda weight: ([part for _, part in _parts(weight)], list(weight._layout)),
-    lambda parts, layout: _of_parts(*[*parts, None][:2], Layout(*layout)),  # type: ignore[call-arg,arg-type]
+    _from_leaves,
     serialized_type_name="twin8.IntWeight",
     flatten_with_keys_fn=lambda weight: (_parts(weight), list(weight._layout)),
 )

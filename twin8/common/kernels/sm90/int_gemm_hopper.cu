@@ -2,8 +2,9 @@
 // Each group of four waves turns a block of codes into floats in its registers, and multiplies
 // those by x. While it converts, another group has the matrix unit.
 //
-// Parameters: TILE_ROWS and TILE_COLS; STAGES; CLUSTER, 2 if neighbouring blocks share x;
-// SHARED_BYTES; SERVING_WAVES, 4 if the groups need those waves' registers.
+// Parameters: TILE_ROWS and TILE_COLS; SLAB_COLS, the same as TILE_ROWS; STAGES;
+// CLUSTER, 2 if neighbouring blocks share x; SHARED_BYTES; SERVING_WAVES, 1, or 4
+// if the groups need those waves' registers.
 #include "../int_product.cuh"
 #include "ring.cuh"
 #include "wgmma.cuh"
@@ -11,13 +12,14 @@
 namespace twin8 {
 namespace sm90 {
 
-constexpr int kGroups = TILE_COLS / ints::kChannels, kWaves = kGroups * kGroupWaves;
+constexpr int kWaveGroups = TILE_COLS / ints::kChannels, kWaves = kWaveGroups * kGroupWaves;
 constexpr int kBoxDepth = kBoxBytes / 2, kBoxes = kStepDepth / kBoxDepth;
+constexpr int kPrefetchedSteps = 4;  // more would compete with the kernel ahead
 static_assert(SLAB_COLS == TILE_ROWS && (CLUSTER == 1 || CLUSTER == kBoxes));
 
 struct Shared {
   alignas(1024) u8 x[STAGES][kBoxes][TILE_ROWS][kBoxBytes];
-  ints::Block w[STAGES][kGroups];
+  ints::Block w[STAGES][kWaveGroups];
   Barrier full[STAGES], free[STAGES];
 
   TWIN8_DEVICE void set_up_barriers() {
@@ -50,9 +52,9 @@ TWIN8_DEVICE void for_each_tile(const Product& p, Use use) {
 // The kernel ahead may still be running, but a hint to the cache is safe. By one thread.
 TWIN8_DEVICE void prefetch_weights(const Product& p) {
   const Work work = tile_at(p, block_index() / CLUSTER);
-  for (int group = 0; group < kGroups; ++group) {
+  for (int group = 0; group < kWaveGroups; ++group) {
     prefetch_bytes(ints::blocks_of(p, work.col + group * ints::kChannels) + work.first_step,
-                   smaller(work.steps, PREFETCH) * sizeof(ints::Block));
+                   smaller(work.steps, kPrefetchedSteps) * sizeof(ints::Block));
   }
 }
 
@@ -61,16 +63,20 @@ TWIN8_DEVICE void fetch_operands(const Product& p, const TensorMap& x) {
   const u32 bytes = kBoxes * smaller(p.rows, TILE_ROWS) * kBoxBytes + sizeof(memory().w[0]);
   Cursor cursor;
   for_each_tile(p, [&](const Work& work) {
-    const ints::Block* blocks[kGroups];
+    const ints::Block* blocks[kWaveGroups];
     TWIN8_UNROLL
-    for (int g = 0; g < kGroups; ++g) blocks[g] = ints::blocks_of(p, work.col + g * ints::kChannels);
+    for (int g = 0; g < kWaveGroups; ++g) {
+      blocks[g] = ints::blocks_of(p, work.col + g * ints::kChannels);
+    }
     for (int step = work.first_step; step < work.first_step + work.steps; ++step, cursor.step()) {
       Barrier& full = memory().full[cursor.stage];
       memory().free[cursor.stage].wait(cursor.lap ^ 1);
       if (!is_elected()) continue;
       full.arrive_and_expect(bytes);
       TWIN8_UNROLL
-      for (int g = 0; g < kGroups; ++g) load_object(memory().w[cursor.stage][g], blocks[g][step], full);
+      for (int g = 0; g < kWaveGroups; ++g) {
+        load_object(memory().w[cursor.stage][g], blocks[g][step], full);
+      }
       const auto& boxes = memory().x[cursor.stage];
       const auto depth = [&](int box) { return step * kStepDepth + box * kBoxDepth; };
       if constexpr (CLUSTER > 1) {
@@ -150,13 +156,14 @@ TWIN8_KERNEL((sm90::kWaves + SERVING_WAVES) * kWave)
 int_gemm_hopper(const __grid_constant__ sm90::TensorMap x, const __grid_constant__ Product p) {
   using namespace sm90;
   // Between them they have what the block was launched with: 168 a thread, or 96.
-  constexpr int kServingRegisters = kGroups == 2 ? 40 : 32, kGroupRegisters = kGroups == 2 ? 232 : 112;
+  constexpr int kServingRegisters = kWaveGroups == 2 ? 40 : 32;
+  constexpr int kGroupRegisters = kWaveGroups == 2 ? 232 : 112;
   const int wave = wave_index();
   if (thread_index() == 0) {
     x.prefetch();
     memory().set_up_barriers();
   }
-  if (PREFETCH && thread_index() == kWave) prefetch_weights(p);
+  if (thread_index() == kWave) prefetch_weights(p);
   if constexpr (CLUSTER > 1) publish_barriers_to_cluster();
   block_barrier();
   await_earlier_kernels();
