@@ -104,6 +104,7 @@ def test_tune_writes_a_table_that_is_used(twin8_command, tuning_folder, monkeypa
     assert {entry.input_bytes for entry in table.entries} == {2, 4}
     assert list(table.kernels("fast", 200, 2048, 2048))
     assert list(table.kernels("int4", 100, 512, 2048))
+    forget_devices()  # the tuner's own products have read the tables
     assert f"{path}, then" in twin8_command("info")[1]
 
 

@@ -220,8 +220,7 @@ class TestAtFullSize:
         (w, real), x = random_weight(backend, 9000, 1160, *form), backend.randn(600, 1160)
         for i, tile in enumerate(tiles_of(family, ints=True)):
             if tile.takes_int_groups or not form[1]:
-                cluster = "-cluster1x2" * (family == "hopper" and i % 2 == form[2])
-                kernel = f"{family}-{tile.rows}x{tile.cols}{cluster}-split{1 + i % 3 // 2}"
+                kernel = f"{family}-{tile.rows}x{tile.cols}-split{1 + (i + form[2]) % 2}"
                 y = twin8.linear(x, w, out_dtype=F32, kernel=kernel)
                 assert_exact_sum(y, x.double() @ real.T)
 

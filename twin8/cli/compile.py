@@ -30,7 +30,6 @@ _LABELS = {
     "TILE_COLS": "cols{}",
     "CLUSTER_ROWS": "down{}",
     "CLUSTER_COLS": "across{}",
-    "CLUSTER": "cluster{}",
     "LANES": "lanes{}",
     "CHUNKS": "chunks{}",
     "BLOCKS_A_UNIT": "blocks{}",

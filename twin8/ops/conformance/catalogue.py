@@ -21,7 +21,7 @@ from twin8.ops.conformance.check import Case
 from twin8.ops.conformance.gemm_cases import GemmCase
 from twin8.ops.conformance.int_cases import IntCase
 from twin8.ops.conformance.other_cases import DequantizeCase, TransposeCase, UpdateCase
-from twin8.ops.gemm.kernel import CLUSTERS, INT_CLUSTERS, Kernel, own_family, tiles_of
+from twin8.ops.gemm.kernel import CLUSTERS, Kernel, own_family, tiles_of
 from twin8.ops.gemm.problem import Options
 
 _BLOCKS: tuple[Block, ...] = ((), BY_ROW, (1, 128), (128, 128), (3, 20))
@@ -145,7 +145,7 @@ def _products(e4m3: torch.dtype, e5m2: torch.dtype, target: Target) -> Iterator[
 
 
 def _with_integers(target: Target) -> Iterator[Case]:
-    """Every tile, each portable one twice. Formats, epilogues, clusters and splits take turns."""
+    """Every tile, each portable one twice. Formats, epilogues and splits take turns."""
     forms = [
         IntCase(4, 0, 0),
         IntCase(8, 128, 1),
@@ -157,8 +157,7 @@ def _with_integers(target: Target) -> Iterator[Case]:
         yield form._replace(out_dtype=dtype)
     kernels = tiles_of("portable", ints=True) * 2
     if own_family(target) == "hopper":
-        clusters = itertools.cycle(INT_CLUSTERS)
-        kernels += [tile._replace(cluster=next(clusters)) for tile in tiles_of("hopper", ints=True)]
+        kernels += tiles_of("hopper", ints=True)
     settings = itertools.cycle(
         (
             (1, _BF16, _BF16, None, None),

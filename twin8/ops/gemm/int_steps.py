@@ -21,16 +21,10 @@ def main_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
     return launch(problem, kernel, target)
 
 
-def sums_a_thread(problem: GemmProblem, kernel: Kernel) -> int:
-    """On Hopper. A group's sums lie beside those of all."""
-    return kernel.rows // 2 * (2 if problem.w.has_blocks else 1)
-
-
-def blocks_a_unit(problem: GemmProblem, kernel: Kernel) -> int:
-    """On Hopper, as many as the registers allow: each converts while another multiplies."""
-    if sums_a_thread(problem, kernel) > 32:
-        return 2 if kernel.cols == BLOCK_CHANNELS else 1
-    return 4 * BLOCK_CHANNELS // kernel.cols
+def blocks_a_unit(kernel: Kernel) -> int:
+    """On Hopper. Each converts while another multiplies, but tall tiles need room for stages."""
+    groups = 4 if kernel.rows < 64 else 2
+    return max(groups * BLOCK_CHANNELS // kernel.cols, 1)
 
 
 def _portable_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
@@ -44,17 +38,16 @@ def _portable_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> La
 
 def _hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
     assert problem.ints is not None
-    groups, cluster = kernel.cols // BLOCK_CHANNELS, kernel.cluster[1]
-    sharing = blocks_a_unit(problem, kernel)
+    groups, sharing = kernel.cols // BLOCK_CHANNELS, blocks_a_unit(kernel)
     stage = 2 * kernel.rows * STEP_DEPTH + groups * sum(problem.ints.sections)
     room = _UNIT_SHARED_BYTES // sharing - _RESERVED_BYTES - _BARRIER_BYTES
     stages = min(room // stage, _MOST_STAGES)
     shared_bytes = ceil_div(stages * stage + _BARRIER_BYTES, 1024) * 1024
-    serving_waves = 4 if groups * sums_a_thread(problem, kernel) > 128 else 1
+    sums_a_thread = kernel.rows if problem.w.has_blocks else kernel.rows // 2
+    serving_waves = 4 if groups * sums_a_thread > 128 else 1
     defines = (
         *_defines(problem, kernel),
         ("SLAB_COLS", kernel.rows),
-        ("CLUSTER", cluster),
         ("STAGES", stages),
         ("SERVING_WAVES", serving_waves),
         ("SHARED_BYTES", shared_bytes),
@@ -62,9 +55,9 @@ def _hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Laun
     )
     path, params = "sm90/int_gemm_hopper.cu", (TENSOR_MAP, steps.PRODUCT)
     threads = (groups * STRIP_WAVES + serving_waves) * target.wave
-    spec = KernelSpec("int_gemm_hopper", path, defines, 0, params, threads, shared_bytes, cluster)
-    clusters = min(steps.cut(problem, kernel).pieces, sharing * target.units // cluster)
-    return Launch(spec, clusters * cluster, steps.values(problem, kernel))
+    spec = KernelSpec("int_gemm_hopper", path, defines, 0, params, threads, shared_bytes)
+    blocks = min(steps.cut(problem, kernel).pieces, sharing * target.units)
+    return Launch(spec, blocks, steps.values(problem, kernel))
 
 
 def _defines(problem: GemmProblem, kernel: Kernel) -> Defines:

@@ -26,7 +26,6 @@ _INT_TILES = {
     "reference": (),
 }
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (1, 4))
-INT_CLUSTERS = ((1, 1), (1, 2))
 MOST_SPLITS = 64
 
 
@@ -101,7 +100,7 @@ class Request(NamedTuple):
 
 def parse(name: str, ints: bool = False) -> Request:
     family, *words = name.split("-")
-    known, allowed = (_INT_TILES, INT_CLUSTERS) if ints else (_TILES, CLUSTERS)
+    known, allowed = (_INT_TILES, CLUSTERS[:1]) if ints else (_TILES, CLUSTERS)
     if family not in known:
         families = ", ".join(f'"{each}"' for each in known)
         raise ValueError(f"kernel must start with one of {families}; got {name[:80]!r}")

@@ -10,7 +10,8 @@ from twin8.ops.gemm.kernel import Kernel, Request, absence, own_family, parse
 from twin8.ops.gemm.problem import GemmProblem
 from twin8.ops.tuning import Table
 
-_MOST_PORTABLE_ROWS = 256  # with more, dequantizing costs little beside the vendor's 16-bit product
+# With more, it is quicker to dequantize integer weights for the vendor's 16-bit product.
+_MOST_PORTABLE_ROWS, _MOST_GROUPED_ROWS = 256, 2048
 
 
 def ranked(
@@ -80,8 +81,9 @@ def _families(target: Target) -> tuple[str, ...]:
 
 def _int_families(problem: GemmProblem, target: Target) -> tuple[str, ...]:
     own = own_family(target)
-    is_tall = own == "portable" and problem.x.rows > _MOST_PORTABLE_ROWS
-    return ("dequantize", own) if is_tall else (own,)
+    most_rows = _MOST_PORTABLE_ROWS if own == "portable" else _MOST_GROUPED_ROWS
+    has_rival = own == "portable" or problem.w.has_blocks
+    return ("dequantize", own) if has_rival and problem.x.rows > most_rows else (own,)
 
 
 def _completed(request: Request, problem: GemmProblem, target: Target) -> list[Kernel]:

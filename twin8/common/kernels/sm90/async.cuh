@@ -72,12 +72,6 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote) : "memory");
   }
 
-  // Once for the whole wave, in each block of a cluster of this size.
-  template <int kBlocks>
-  TWIN8_DEVICE void arrive_in_all() {
-    if (lane() < kBlocks) kBlocks == 1 ? arrive() : arrive_in(lane());
-  }
-
   TWIN8_DEVICE void arrive_and_expect(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
@@ -111,7 +105,7 @@ struct alignas(64) TensorMap {
 
   TWIN8_DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 
-  TWIN8_DEVICE void load(const void* box, int row, int col, Barrier& landed) const {
+  TWIN8_DEVICE void load(void* box, int row, int col, Barrier& landed) const {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3}], [%4];"
@@ -119,7 +113,7 @@ struct alignas(64) TensorMap {
   }
 
   // To the same place, and the same barrier, in each block whose rank is a bit of `ranks`.
-  TWIN8_DEVICE void load_to_all(u16 ranks, const void* box, int row, int col, Barrier& landed) const {
+  TWIN8_DEVICE void load_to_all(u16 ranks, void* box, int row, int col, Barrier& landed) const {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"

@@ -135,7 +135,10 @@ class GroupSums {
   }
 
   // Every block of the cluster writes to this block's stages.
-  TWIN8_DEVICE static void release(u32 stage) { memory().stage_free[stage].arrive_in_all<kCluster>(); }
+  TWIN8_DEVICE static void release(u32 stage) {
+    Barrier& free = memory().stage_free[stage];
+    if (lane() < kCluster) kCluster == 1 ? free.arrive() : free.arrive_in(lane());
+  }
 
   const Product& p_;
   const Work& work_;

@@ -2,9 +2,8 @@
 // Each group of four waves turns a block of codes into floats in its registers, and multiplies
 // those by x. While it converts, another group has the matrix unit.
 //
-// Parameters: TILE_ROWS and TILE_COLS; SLAB_COLS, the same as TILE_ROWS; STAGES;
-// CLUSTER, 2 if neighbouring blocks share x; SHARED_BYTES; SERVING_WAVES, 1, or 4
-// if the groups need those waves' registers.
+// Parameters: TILE_ROWS and TILE_COLS; SLAB_COLS, the same as TILE_ROWS; STAGES; SHARED_BYTES;
+// SERVING_WAVES, 1, or 4 if the groups need those waves' registers.
 #include "../int_product.cuh"
 #include "ring.cuh"
 #include "wgmma.cuh"
@@ -15,7 +14,7 @@ namespace sm90 {
 constexpr int kWaveGroups = TILE_COLS / ints::kChannels, kWaves = kWaveGroups * kGroupWaves;
 constexpr int kBoxDepth = kBoxBytes / 2, kBoxes = kStepDepth / kBoxDepth;
 constexpr int kPrefetchedSteps = 4;  // more would compete with the kernel ahead
-static_assert(SLAB_COLS == TILE_ROWS && (CLUSTER == 1 || CLUSTER == kBoxes));
+static_assert(SLAB_COLS == TILE_ROWS);
 
 struct Shared {
   alignas(1024) u8 x[STAGES][kBoxes][TILE_ROWS][kBoxBytes];
@@ -25,7 +24,7 @@ struct Shared {
   TWIN8_DEVICE void set_up_barriers() {
     for (int stage = 0; stage < STAGES; ++stage) {
       full[stage].set_up(1);
-      free[stage].set_up(kWaves * CLUSTER);
+      free[stage].set_up(kWaves * kWave);
     }
     publish_to_copy_engine();
   }
@@ -33,25 +32,15 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 TWIN8_DEVICE Shared& memory() { return dynamic_shared<Shared>(); }
-TWIN8_DEVICE int rank() { return block_index() % CLUSTER; }
-
-// A cluster's second tile may lie past the edge.
-TWIN8_DEVICE Work tile_at(const Product& p, u32 index) {
-  Work work = p.work(index, TILE_ROWS, CLUSTER * TILE_COLS);
-  work.col += rank() * TILE_COLS;
-  return work;
-}
 
 template <class Use>
 TWIN8_DEVICE void for_each_tile(const Product& p, Use use) {
-  for (u32 i = block_index() / CLUSTER; i < p.work_count(); i += gridDim.x / CLUSTER) {
-    use(tile_at(p, i));
-  }
+  for (u32 i = block_index(); i < p.work_count(); i += gridDim.x) use(p.work(i, TILE_ROWS, TILE_COLS));
 }
 
 // The kernel ahead may still be running, but a hint to the cache is safe. By one thread.
 TWIN8_DEVICE void prefetch_weights(const Product& p) {
-  const Work work = tile_at(p, block_index() / CLUSTER);
+  const Work work = p.work(block_index(), TILE_ROWS, TILE_COLS);
   for (int group = 0; group < kWaveGroups; ++group) {
     prefetch_bytes(ints::blocks_of(p, work.col + group * ints::kChannels) + work.first_step,
                    smaller(work.steps, kPrefetchedSteps) * sizeof(ints::Block));
@@ -77,20 +66,12 @@ TWIN8_DEVICE void fetch_operands(const Product& p, const TensorMap& x) {
       for (int g = 0; g < kWaveGroups; ++g) {
         load_object(memory().w[cursor.stage][g], blocks[g][step], full);
       }
-      const auto& boxes = memory().x[cursor.stage];
-      const auto depth = [&](int box) { return step * kStepDepth + box * kBoxDepth; };
-      if constexpr (CLUSTER > 1) {
-        x.load_to_all((1 << CLUSTER) - 1, boxes[rank()], work.row, depth(rank()), full);
-      } else {
-        TWIN8_UNROLL
-        for (int box = 0; box < kBoxes; ++box) x.load(boxes[box], work.row, depth(box), full);
+      TWIN8_UNROLL
+      for (int box = 0; box < kBoxes; ++box) {
+        x.load(memory().x[cursor.stage][box], work.row, step * kStepDepth + box * kBoxDepth, full);
       }
     }
   });
-  // The block must outlive the last arrivals from its cluster.
-  for (int stage = 0; CLUSTER > 1 && stage < STAGES; ++stage, cursor.step()) {
-    memory().free[cursor.stage].wait(cursor.lap ^ 1);
-  }
 }
 
 // Adds the products of one group of codes to the sums or, unless it `keeps` them, to zero.
@@ -122,7 +103,7 @@ TWIN8_DEVICE void add_step(Slab& sums, u32 stage, int wave) {
   TWIN8_UNROLL
   for (int group = 0; group < ints::kGroups; ++group) {
     add_group(GROUP ? of_group : sums, w, stage, group, !GROUP);
-    if (group == ints::kGroups - 1) memory().free[stage].arrive_in_all<CLUSTER>();
+    if (group == ints::kGroups - 1) memory().free[stage].arrive();  // each lane has read the stage
     TWIN8_UNROLL
     for (int i = 0; GROUP && i < 4 * Slab::kRuns; ++i) {
       const int run = i / 4, line = i / 2 % 2;
@@ -164,7 +145,6 @@ int_gemm_hopper(const __grid_constant__ sm90::TensorMap x, const __grid_constant
     memory().set_up_barriers();
   }
   if (thread_index() == kWave) prefetch_weights(p);
-  if constexpr (CLUSTER > 1) publish_barriers_to_cluster();
   block_barrier();
   await_earlier_kernels();
   start_next_kernel();
