@@ -6,7 +6,10 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 PYTHON=${TWIN8_PYTHON:-$ROOT/.venv/bin/python}
 export TWIN8_TOOLCHAINS=${TWIN8_TOOLCHAINS:-$ROOT/.toolchains}
 
-pip_install() { "$PYTHON" -m pip install --quiet "$@"; }
+# Python compiles the few modules that it imports in far less time than pip would compile them all,
+# as long as it may keep them.
+[ -n "${TWIN8_PYTHON:-}" ] || unset PYTHONDONTWRITEBYTECODE
+pip_install() { "$PYTHON" -m pip install --quiet --no-compile "$@"; }
 torch_says() { "$PYTHON" -W ignore -c "import torch; print($1 or '')"; }
 has_torch() { "$1" -c 'import importlib.util as u; raise SystemExit(not u.find_spec("torch"))'; }
 

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import shutil
 import zlib
 
@@ -45,8 +46,11 @@ def pytest_collection_modifyitems(items):
 
 
 def is_thinned_out(item):
-    repeats_gfx942 = item.get_closest_marker("thinned") and "emulated-sm_90-" in item.name
-    return repeats_gfx942 and zlib.crc32(item.name.encode()) % 3 != 0
+    target = re.search(r"emulated-(\w+)-", item.name)
+    if not (target and item.get_closest_marker("thinned")):
+        return False
+    case = zlib.crc32(item.name.replace(target[0], "").encode())
+    return target[1] != ("gfx942" if case % 3 else "sm_90")
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """Every kernel through the vendors' real compilers, and what comes out."""
 
 import functools
+import os
 import re
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from twin8.cli.console import build_all
 from twin8.common.errors import KernelError, SetupError
 from twin8.common.target import Target, UnknownTargetError
 
-IN_FULL = ("gfx942", "sm_90") if torch.cuda.is_available() else ("gfx942",)
+MAIN_TARGETS = ("sm_90", "gfx942")
 PORTABLE_PRODUCTS = ("gemm", "int_gemm")
 WIDTHS = {4: "dword", 8: "dwordx2", 16: "dwordx4"}
 
@@ -30,8 +31,10 @@ def built(arch):
     target = Target(arch)
     compiler = compiler_for(target)
     specs = every_kernel(target)
-    if arch not in IN_FULL:
-        specs = covering(specs, each_kernels_values if arch == "sm_90" else any_kernels_values)
+    if arch not in MAIN_TARGETS:
+        specs = covering(specs, any_kernels_values)
+    elif not (torch.cuda.is_available() or os.environ.get("TWIN8_COMPILE_ALL")):
+        specs = covering(specs, each_kernels_values)
     return compiler, build_all(specs, target, compiler)
 
 

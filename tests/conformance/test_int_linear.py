@@ -13,8 +13,6 @@ from tests.support import INF, NAN
 from twin8.backends.devices import device_for
 from twin8.ops.gemm.kernel import own_family, tiles_of
 
-pytestmark = pytest.mark.thinned
-
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 TOLERANCES = {F16: {"rtol": 1e-3, "atol": 2e-3}, BF16: {"rtol": 1e-2, "atol": 1e-2}}
 ACTS = {None: lambda x: x, "relu": F.relu, "silu": F.silu}

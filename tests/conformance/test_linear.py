@@ -13,6 +13,8 @@ from twin8.backends.devices import device_for
 from twin8.common.formats import ENCODINGS
 from twin8.ops.gemm.kernel import tiles_of
 
+pytestmark = pytest.mark.thinned
+
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 SCALINGS = [
     ("tensor", "tensor"),

@@ -7,6 +7,8 @@ import twin8
 from tests.support import assert_same, codes
 from twin8.ops import multi
 
+pytestmark = pytest.mark.thinned
+
 SHAPES = [(64, 400), (256, 128), (256, 128), (1, 1), (43, 1), (0, 8), (3, 5, 43), (43,), ()]
 
 

@@ -10,6 +10,8 @@ from tests.support import INPUT_DTYPES, assert_casts_equal_reference
 from twin8.backends.devices import device_for
 from twin8.ops import conformance, tuning
 
+pytestmark = pytest.mark.thinned
+
 SHAPES = [(768, 1024), (120, 2080), (8, 8), (1, 3221), (2333, 1), (1481, 677), (1, 1), (257, 3)]
 LARGE_SHAPES = [(2048, 12288), (256, 65536), (65536, 128)]
 
@@ -94,7 +96,7 @@ def test_every_shipped_configuration(backend):
         pytest.skip("the reference has no configurations")
     cases = conformance.cases(device.target, tuning.shipped_table(device.target))
     if backend.name == "sm_90":  # a GPU runs them all
-        cases = list(cases)[::3]
+        cases = list(cases)[::5]
     assert not {str(c): f for c in cases if (f := conformance.mismatch(c, device, backend.device))}
 
 

@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import twin8
 from tests.support import assert_same, codes, hex_of
 
+pytestmark = pytest.mark.thinned
+
 OPS = [
     *("quantize", "cast_transpose", "multi_cast_transpose", "dequantize", "update_scales"),
     *("cast_transpose_dbias", "cast_transpose_dglu", "glu_quantize", "norm_quantize"),
