@@ -3,23 +3,17 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.nn.modules import module as module_hooks
 
 from twin8.nn import functions
 from twin8.nn.linear import Linear
 from twin8.nn.operands import result_dtype
 from twin8.ops import checks
+from twin8.ops.activation import activate
 
 Tensor = torch.Tensor
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-
-
-def activate(act: str | None, x: Tensor) -> Tensor:
-    if act == "gelu":
-        return F.gelu(x, approximate="tanh")
-    return x if act is None else F.silu(x) if act == "silu" else F.relu(x)
 
 
 class GatedMLP(torch.nn.Module):

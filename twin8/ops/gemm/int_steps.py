@@ -28,10 +28,8 @@ def blocks_a_unit(kernel: Kernel) -> int:
 
 
 def _portable_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
-    defines, threads = (
-        (*_defines(problem, kernel), ("WAVES", STRIP_WAVES)),
-        STRIP_WAVES * target.wave,
-    )
+    defines = (*_defines(problem, kernel), ("WAVES", STRIP_WAVES))
+    threads = STRIP_WAVES * target.wave
     spec = KernelSpec("int_gemm", "int_gemm.cu", defines, 0, (steps.PRODUCT,), threads)
     return Launch(spec, steps.cut(problem, kernel).pieces, steps.values(problem, kernel))
 

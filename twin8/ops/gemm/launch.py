@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from twin8.backends.launcher import Device, Launch, Launcher
 from twin8.common.target import Target
 from twin8.common.tensor import scaling_of, unchecked
+from twin8.ops.activation import activate
 from twin8.ops.gemm import int_steps, steps, vendor
 from twin8.ops.gemm.kernel import Kernel
 from twin8.ops.gemm.problem import GemmProblem, Operand, Tensors
@@ -21,11 +21,6 @@ Tensor = torch.Tensor
 PreparedGemm = Callable[[Tensors], Tensor]
 
 _MOST_ADDRESSES = 1024  # of one operand: the layers of a model share a problem
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": functools.partial(F.gelu, approximate="tanh"),
-    "silu": functools.partial(F.silu, inplace=True),
-    "relu": torch.relu_,
-}
 
 
 def prepare(
@@ -138,4 +133,4 @@ def _multiply_real(
         torch.mm(rows, w.T, out=sums)  # autocast leaves alone what has `out`
     else:
         torch.addmm(bias.to(x.dtype), rows, w.T, out=sums)
-    return _ACTIVATIONS[problem.act](out) if problem.act else out
+    return activate(problem.act, out)

@@ -80,10 +80,12 @@ def _families(target: Target) -> tuple[str, ...]:
 
 
 def _int_families(problem: GemmProblem, target: Target) -> tuple[str, ...]:
-    own = own_family(target)
-    most_rows = _MOST_PORTABLE_ROWS if own == "portable" else _MOST_GROUPED_ROWS
-    has_rival = own == "portable" or problem.w.has_blocks
-    return ("dequantize", own) if has_rival and problem.x.rows > most_rows else (own,)
+    own, rows = own_family(target), problem.x.rows
+    if own == "portable":
+        is_tall = rows > _MOST_PORTABLE_ROWS
+    else:
+        is_tall = problem.w.has_blocks and rows > _MOST_GROUPED_ROWS
+    return ("dequantize", own) if is_tall else (own,)
 
 
 def _completed(request: Request, problem: GemmProblem, target: Target) -> list[Kernel]:
