@@ -60,12 +60,15 @@ def _time(products: Sequence[IntProduct], full: bool, notes: list[str]) -> Row:
 
 
 def _humming(product: IntProduct) -> Contenders:
-    (_, n, k), name = product.shape, f"Humming {product.mode}"
+    (m, n, k), name = product.shape, f"Humming {product.mode}"
     layer = _humming_layer(n, k, product.bits, product.x.device)
+    # Its own choice for this M. Left alone, it would first compile those for every other.
+    choices = importlib.import_module("humming.tune").get_heuristics_config(layer.humming_config)
+    chosen = [choice for choice in choices if choice[0] < m <= choice[1]]
 
     def multiply(weight: Tensor) -> Any:
         layer.weight.data = weight
-        return layer(product.x)
+        return layer(product.x, tuning_config=chosen)
 
     inputs, most = cold_copies(layer.weight.data), _MOST_ROUNDING_ERROR[product.bits]
     check_result(

@@ -16,6 +16,7 @@ from twin8.ops.ints.packing import BLOCK_CHANNELS
 _PANEL_COLS = 2048
 _MOST_SPLITS = 16
 _PORTABLE_BLOCKS_A_UNIT = 4
+_CRAMPED = 1.4  # its slowdown
 
 
 class _Costs(NamedTuple):
@@ -31,7 +32,7 @@ class _Costs(NamedTuple):
 
 
 _COSTS = {
-    "hopper": _Costs(140, 3.7, 1.2, 210, 9300, 2100, 3900, 2100, 0.12),
+    "hopper": _Costs(176, 3.0, 0, 119, 7000, 2860, 1870, 1090, 0.28),
     "portable": _Costs(95, 9.8, 1.0, 990, 3900, 2200, 1400, 1500, 0.5),
 }
 
@@ -60,6 +61,7 @@ def cycles(kernel: Kernel, problem: GemmProblem, target: Target) -> float:
     block = costs.converting * (bits + 4) / 8 + row * kernel.rows
     of_busiest_unit = ceil_div(cut.pieces, target.units) * kernel.cols / BLOCK_CHANNELS
     computing = cut.steps_a_split * max(of_busiest_unit * block, rounds * (costs.wait + block))
+    computing *= _CRAMPED if _is_cramped(kernel, problem) else 1
     step_bytes = STEP_DEPTH * (2 * min(m, kernel.rows) + kernel.cols * bits / 8)
     loading = cut.pieces * cut.steps_a_split * step_bytes / costs.l2_bytes_a_cycle
     moving = (n * depth * bits / 8 + 2 * m * (depth + n)) / costs.memory_bytes_a_cycle
@@ -68,6 +70,14 @@ def cycles(kernel: Kernel, problem: GemmProblem, target: Target) -> float:
     epilogues = rounds * costs.epilogue * kernel.rows * kernel.cols
     finishing = costs.split + 4 * cut.splits * m * n / costs.partial_bytes_a_cycle
     return overlapped + epilogues + (finishing if cut.splits > 1 else 0)
+
+
+def _is_cramped(kernel: Kernel, problem: GemmProblem) -> bool:
+    """It spills registers, or has room for only two stages."""
+    if kernel.family != "hopper":
+        return False
+    spills = problem.w.has_blocks and (kernel.rows, kernel.cols) in ((128, 64), (64, 256))
+    return spills or int_steps.memory(problem, kernel)[0] <= 2
 
 
 def _blocks_a_unit(kernel: Kernel) -> int:

@@ -27,6 +27,16 @@ def blocks_a_unit(kernel: Kernel) -> int:
     return max(groups * BLOCK_CHANNELS // kernel.cols, 1)
 
 
+def memory(problem: GemmProblem, kernel: Kernel) -> tuple[int, int]:
+    """On Hopper: the most stages that fit, and then the size of `Shared`."""
+    assert problem.ints is not None
+    of_weights = kernel.cols // BLOCK_CHANNELS * sum(problem.ints.sections)
+    stage = 2 * kernel.rows * STEP_DEPTH + of_weights
+    room = _UNIT_SHARED_BYTES // blocks_a_unit(kernel) - _RESERVED_BYTES - _BARRIER_BYTES
+    stages = min(room // stage, _MOST_STAGES)
+    return stages, ceil_div(stages * stage + _BARRIER_BYTES, 1024) * 1024
+
+
 def _portable_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
     defines = (*_defines(problem, kernel), ("WAVES", STRIP_WAVES))
     threads = STRIP_WAVES * target.wave
@@ -35,12 +45,8 @@ def _portable_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> La
 
 
 def _hopper_launch(problem: GemmProblem, kernel: Kernel, target: Target) -> Launch:
-    assert problem.ints is not None
     groups, sharing = kernel.cols // BLOCK_CHANNELS, blocks_a_unit(kernel)
-    stage = 2 * kernel.rows * STEP_DEPTH + groups * sum(problem.ints.sections)
-    room = _UNIT_SHARED_BYTES // sharing - _RESERVED_BYTES - _BARRIER_BYTES
-    stages = min(room // stage, _MOST_STAGES)
-    shared_bytes = ceil_div(stages * stage + _BARRIER_BYTES, 1024) * 1024
+    stages, shared_bytes = memory(problem, kernel)
     sums_a_thread = kernel.rows if problem.w.has_blocks else kernel.rows // 2
     serving_waves = 4 if groups * sums_a_thread > 128 else 1
     defines = (

@@ -36,6 +36,16 @@ TWIN8_DEVICE void take_registers_up_to() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// A barrier for some of a block's waves, by its number from 1 to 15. Only those that await it stop.
+template <int kWaves>
+TWIN8_DEVICE void await_meeting(int number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(kWaves * kWave));
+}
+template <int kWaves>
+TWIN8_DEVICE void arrive_at_meeting(int number) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(kWaves * kWave));
+}
+
 // Every block of the cluster may then use the barriers that the others have set up.
 TWIN8_DEVICE void publish_barriers_to_cluster() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

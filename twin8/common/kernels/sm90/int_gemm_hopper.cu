@@ -1,9 +1,9 @@
 // The product with integer weights on Hopper. One wave has the copy engine fill a ring of stages.
 // Each group of four waves turns a block of codes into floats in its registers, and multiplies
-// those by x. While it converts, another group has the matrix unit.
+// those by x.
 //
 // Parameters: TILE_ROWS and TILE_COLS; SLAB_COLS, the same as TILE_ROWS; STAGES; SHARED_BYTES;
-// SERVING_WAVES, 1, or 4 if the groups need those waves' registers.
+// BLOCKS_A_UNIT; SERVING_WAVES, 1, or 4 if the groups need those waves' registers.
 #include "../int_product.cuh"
 #include "ring.cuh"
 #include "wgmma.cuh"
@@ -74,60 +74,141 @@ TWIN8_DEVICE void fetch_operands(const Product& p, const TensorMap& x) {
   });
 }
 
-// Adds the products of one group of codes to the sums or, unless it `keeps` them, to zero.
-TWIN8_DEVICE void add_group(Slab& sums, const ints::Strip& w, u32 stage, int group, bool keeps) {
-  constexpr int kBoxSlices = kBoxDepth / matrix::kPairsDepth;
-  const int first = group * ints::kGroupSlices;
-  matrix::Pairs numbers[ints::kGroupSlices];
-  TWIN8_UNROLL
-  for (int i = 0; i < ints::kGroupSlices; ++i) {
-    numbers[i] = w.whole_numbers(first + i);
-    finish_writing(numbers[i].at);
-  }
-  open_batch();
-  TWIN8_UNROLL
-  for (int i = 0; i < ints::kGroupSlices; ++i) {
-    const int slice = first + i;
-    const u64 x = operand_at(memory().x[stage]) + slice / kBoxSlices * sizeof(memory().x[0][0]) / 16;
-    sums.start_adding_16_deep(numbers[i].at, x + slice % kBoxSlices * 2, keeps || i > 0);
-  }
-  close_batch();
-  await_batches<0>();
-  sums.settle();
-}
+// Converted codes: the slices that the matrix unit is given at once. They never span two groups.
+class Batch {
+ public:
+  static constexpr int kSlices = ints::kGroupSlices < 4 ? ints::kGroupSlices : 4;
+  static constexpr int kInStep = ints::kSlices / kSlices, kInGroup = ints::kGroupSlices / kSlices;
 
-TWIN8_DEVICE void add_step(Slab& sums, u32 stage, int wave) {
-  ints::Strip w;
-  w.read(memory().w[stage][wave / kGroupWaves], wave % kGroupWaves);
-  Slab of_group;
-  TWIN8_UNROLL
-  for (int group = 0; group < ints::kGroups; ++group) {
-    add_group(GROUP ? of_group : sums, w, stage, group, !GROUP);
-    if (group == ints::kGroups - 1) memory().free[stage].arrive();  // each lane has read the stage
+  TWIN8_DEVICE void convert(const ints::Strip& w, int place) {
     TWIN8_UNROLL
-    for (int i = 0; GROUP && i < 4 * Slab::kRuns; ++i) {
-      const int run = i / 4, line = i / 2 % 2;
-      float& sum = sums.at[run][line][i % 2];
-      sum = multiply_add(of_group.at[run][line][i % 2], w.scale(group, line), sum);
+    for (int i = 0; i < kSlices; ++i) {
+      numbers_[i] = w.whole_numbers(place * kSlices + i);
+      finish_writing(numbers_[i].at);
     }
   }
-}
 
-TWIN8_DEVICE void multiply(const Product& p, int wave) {
-  Cursor cursor;
-  for_each_tile(p, [&](const Work& work) {
-    const int left = work.col + wave / kGroupWaves * ints::kChannels;
-    const ints::Columns columns(p, left + ints::own_channel(wave % kGroupWaves));
-    Slab sums = {};
-    for (int step = 0; step < work.steps; ++step, cursor.step()) {
-      memory().full[cursor.stage].wait(cursor.lap);
-      add_step(sums, cursor.stage, wave);
+  // Starts to add its products to the sums or, unless it `keeps` them, to zero.
+  TWIN8_DEVICE void start_adding(Slab& sums, u32 stage, int place, bool keeps) const {
+    constexpr int kBoxSlices = kBoxDepth / matrix::kPairsDepth;
+    open_batch();
+    TWIN8_UNROLL
+    for (int i = 0; i < kSlices; ++i) {
+      const int slice = place * kSlices + i;
+      const u64 x = operand_at(memory().x[stage]) + slice / kBoxSlices * sizeof(memory().x[0][0]) / 16;
+      sums.start_adding_16_deep(numbers_[i].at, x + slice % kBoxSlices * 2, keeps || i > 0);
     }
+    close_batch();
+  }
+
+ private:
+  matrix::Pairs numbers_[kSlices];
+};
+
+// Two groups of waves that have a unit to themselves take a step each in turn. Left alone, they
+// would scale their sums at the same time, with the matrix unit idle.
+class Turns {
+ public:
+  TWIN8_DEVICE explicit Turns(int wave) : own_(wave / kGroupWaves) {
+    if (own_ == 1) pass();
+  }
+  TWIN8_DEVICE ~Turns() {
+    if (own_ == 0) await();  // the other's last pass
+  }
+
+  TWIN8_DEVICE void await() const {
+    if constexpr (kTaken) await_meeting<kWaves>(1 + own_);
+  }
+  TWIN8_DEVICE void pass() const {
+    if constexpr (kTaken) arrive_at_meeting<kWaves>(2 - own_);
+  }
+
+ private:
+  static constexpr bool kTaken = GROUP && kWaveGroups == 2 && BLOCKS_A_UNIT == 1;
+  int own_;
+};
+
+// One wave's sums for one tile. It converts a batch while the one before is multiplied.
+class WaveSums {
+ public:
+  TWIN8_DEVICE WaveSums(Cursor& cursor, int wave) : cursor_(cursor), wave_(wave) {}
+
+  TWIN8_DEVICE void multiply(int steps, const Turns& turns) {
+    read_codes();
+    batches_[0].convert(w_, 0);
+    for (int step = 0; step < steps; ++step) add_step(step == 0, step == steps - 1, turns);
+    if constexpr (!GROUP) {
+      await_batches<0>();
+      sums_.settle();
+      release_step_before();
+    }
+  }
+
+  TWIN8_DEVICE void write(const ints::Columns& columns, const Work& work) const {
     TWIN8_UNROLL
     for (int i = 0; i < 2 * Slab::kRuns; ++i) {
       columns.write(work.split, work.row + Slab::own_run(i / 2) + i % 2,
-                    [&](int line) { return sums.at[i / 2][line][i % 2]; });
+                    [&](int line) { return sums_.at[i / 2][line][i % 2]; });
     }
+  }
+
+ private:
+  TWIN8_DEVICE void add_step(bool is_first, bool is_last, const Turns& turns) {
+    turns.await();
+    TWIN8_UNROLL
+    for (int place = 0; place < Batch::kInStep; ++place) {
+      const int group = place / Batch::kInGroup, in_group = place % Batch::kInGroup;
+      const bool goes_on = !GROUP || in_group > 0, ends_step = place == Batch::kInStep - 1;
+      const float scales[] = {w_.scale(group, 0), w_.scale(group, 1)};
+      batches_[place % 2].start_adding(GROUP ? of_group_ : sums_, cursor_.stage, place, goes_on);
+      if (ends_step) {
+        turns.pass();
+        cursor_.step();
+        if (!is_last) read_codes();
+      }
+      if (goes_on) await_batches<1>();
+      if (!GROUP && place == 0 && !is_first) release_step_before();
+      batches_[1 - place % 2].convert(w_, (place + 1) % Batch::kInStep);
+      if (GROUP && in_group == Batch::kInGroup - 1) add_group(scales, ends_step);
+    }
+  }
+
+  TWIN8_DEVICE void add_group(const float (&scales)[2], bool ends_step) {
+    await_batches<0>();
+    of_group_.settle();
+    if (ends_step) release_step_before();
+    TWIN8_UNROLL
+    for (int i = 0; i < 4 * Slab::kRuns; ++i) {
+      const int run = i / 4, line = i / 2 % 2;
+      float& sum = sums_.at[run][line][i % 2];
+      sum = multiply_add(of_group_.at[run][line][i % 2], scales[line], sum);
+    }
+  }
+
+  TWIN8_DEVICE void read_codes() {
+    memory().full[cursor_.stage].wait(cursor_.lap);
+    w_.read(memory().w[cursor_.stage][wave_ / kGroupWaves], wave_ % kGroupWaves);
+  }
+
+  // By every lane, since each has read the stage.
+  TWIN8_DEVICE void release_step_before() const { memory().free[cursor_.previous()].arrive(); }
+
+  Cursor& cursor_;
+  int wave_;
+  ints::Strip w_;
+  Batch batches_[2];
+  Slab sums_ = {}, of_group_;
+};
+
+TWIN8_DEVICE void multiply(const Product& p, int wave) {
+  Cursor cursor;
+  const Turns turns(wave);
+  for_each_tile(p, [&](const Work& work) {
+    const int left = work.col + wave / kGroupWaves * ints::kChannels;
+    const ints::Columns columns(p, left + ints::own_channel(wave % kGroupWaves));
+    WaveSums sums(cursor, wave);
+    sums.multiply(work.steps, turns);
+    sums.write(columns, work);
   });
 }
 
