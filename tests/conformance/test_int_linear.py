@@ -211,7 +211,7 @@ class TestAtFullSize:
             y = twin8.linear(x, w, bias, act=act)
             torch.testing.assert_close(y.double(), function(before), **TOLERANCES[dtype])
 
-    @pytest.mark.parametrize("form", FORMS[:3], ids=str)
+    @each_form
     @pytest.mark.heavy
     def test_every_tile_over_several_rounds(self, backend, form):
         family = own_family(device_for(backend.device).target)

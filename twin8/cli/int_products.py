@@ -23,12 +23,12 @@ from twin8.ops.ints.weight import IntWeight
 Tensor = torch.Tensor
 
 WEIGHTS = ((4096, 4096), (4096, 16384), (1536, 12288), (28672, 8192))
-ROWS = (1, 16, 128, 256)
+ROWS = (1, 16, 128, 256, 4096)
 
 
-def work_for(shapes: Sequence[Shape], rows: Sequence[int] = ROWS) -> list[tuple[Shape, str]]:
+def work_for(shapes: Sequence[Shape]) -> list[tuple[Shape, str]]:
     """Each shape in every mode or, without any, those of large models' layers."""
-    shapes = shapes or [Shape(m, *weight) for weight in WEIGHTS for m in rows]
+    shapes = shapes or [Shape(m, *weight) for weight in WEIGHTS for m in ROWS]
     return [(shape, mode) for shape in shapes for mode in INT_MODES]
 
 

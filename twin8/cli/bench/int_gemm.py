@@ -29,7 +29,7 @@ def measure(shapes: Sequence[Shape], where: torch.device, full: bool) -> tuple[d
     """The results as data, and as text."""
     if not shapes and where.type != "cuda":
         shapes = [_CPU_SHAPE]
-    work = int_products.work_for(shapes, (*int_products.ROWS, 4096))
+    work = int_products.work_for(shapes)
     notes: list[str] = []
     rows = [
         _time([IntProduct(shape, mode, where) for mode in INT_MODES], full, notes)

@@ -3,6 +3,7 @@
 Its constants are cycles, fitted to an H200. They only have to rank kernels.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from twin8.ops.ints.packing import BLOCK_CHANNELS
 _PANEL_COLS = 2048
 _MOST_SPLITS = 16
 _PORTABLE_BLOCKS_A_UNIT = 4
-_CRAMPED = 1.4  # its slowdown
+_CRAMPED = 1.5  # its slowdown
 
 
 class _Costs(NamedTuple):
@@ -32,7 +33,7 @@ class _Costs(NamedTuple):
 
 
 _COSTS = {
-    "hopper": _Costs(176, 3.0, 0, 119, 7000, 2860, 1870, 1090, 0.28),
+    "hopper": _Costs(250, 3.8, 0.3, 87, 8200, 1900, 2200, 1330, 0.2),
     "portable": _Costs(95, 9.8, 1.0, 990, 3900, 2200, 1400, 1500, 0.5),
 }
 
@@ -57,8 +58,10 @@ def cycles(kernel: Kernel, problem: GemmProblem, target: Target) -> float:
     (m, n), depth = (problem.x.rows, problem.w.rows), problem.depth
     rounds = ceil_div(cut.pieces, target.units * _blocks_a_unit(kernel))
 
+    hopper = kernel.family == "hopper"  # it converts while it multiplies
     row = costs.row + costs.grouped_row * problem.w.has_blocks
-    block = costs.converting * (bits + 4) / 8 + row * kernel.rows
+    converting = costs.converting * (bits + 4) / 8
+    block = math.hypot(converting, row * kernel.rows) if hopper else converting + row * kernel.rows
     of_busiest_unit = ceil_div(cut.pieces, target.units) * kernel.cols / BLOCK_CHANNELS
     computing = cut.steps_a_split * max(of_busiest_unit * block, rounds * (costs.wait + block))
     computing *= _CRAMPED if _is_cramped(kernel, problem) else 1

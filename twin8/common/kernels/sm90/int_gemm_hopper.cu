@@ -14,6 +14,7 @@ namespace sm90 {
 constexpr int kWaveGroups = TILE_COLS / ints::kChannels, kWaves = kWaveGroups * kGroupWaves;
 constexpr int kBoxDepth = kBoxBytes / 2, kBoxes = kStepDepth / kBoxDepth;
 constexpr int kPrefetchedSteps = 4;  // more would compete with the kernel ahead
+constexpr bool kIsShort = TILE_ROWS <= 16;  // then waits cost more than products
 static_assert(SLAB_COLS == TILE_ROWS);
 
 struct Shared {
@@ -77,7 +78,7 @@ TWIN8_DEVICE void fetch_operands(const Product& p, const TensorMap& x) {
 // Converted codes: the slices that the matrix unit is given at once. They never span two groups.
 class Batch {
  public:
-  static constexpr int kSlices = ints::kGroupSlices < 4 ? ints::kGroupSlices : 4;
+  static constexpr int kSlices = kIsShort || ints::kGroupSlices == 2 ? 2 : 4;
   static constexpr int kInStep = ints::kSlices / kSlices, kInGroup = ints::kGroupSlices / kSlices;
 
   TWIN8_DEVICE void convert(const ints::Strip& w, int place) {
@@ -131,12 +132,15 @@ class Turns {
 // One wave's sums for one tile. It converts a batch while the one before is multiplied.
 class WaveSums {
  public:
-  TWIN8_DEVICE WaveSums(Cursor& cursor, int wave) : cursor_(cursor), wave_(wave) {}
+  TWIN8_DEVICE WaveSums(Cursor& cursor, const Turns& turns, int wave)
+      : cursor_(cursor), turns_(turns), wave_(wave) {}
 
-  TWIN8_DEVICE void multiply(int steps, const Turns& turns) {
+  TWIN8_DEVICE void multiply(int steps) {
     read_codes();
     batches_[0].convert(w_, 0);
-    for (int step = 0; step < steps; ++step) add_step(step == 0, step == steps - 1, turns);
+    int left = steps;
+    for (; left >= kStretch; left -= kStretch) add_stretch<kStretch>(left == steps, left == kStretch);
+    for (; kStretch > 1 && left > 0; --left) add_stretch<1>(left == steps, left == 1);
     if constexpr (!GROUP) {
       await_batches<0>();
       sums_.settle();
@@ -153,36 +157,59 @@ class WaveSums {
   }
 
  private:
-  TWIN8_DEVICE void add_step(bool is_first, bool is_last, const Turns& turns) {
-    turns.await();
+  // Each group is summed in a part, which must be complete before it is scaled. With two parts,
+  // the next group covers that wait, but ptxas allows no unfinished part from one stretch to the next.
+  static constexpr int kParts = GROUP && kIsShort ? 2 : 1, kStretch = kParts == 2 ? 4 : 1;
+
+  struct Part {
+    Slab sums;
+    float scales[2];
+  };
+
+  template <int kSteps>
+  TWIN8_DEVICE void add_stretch(bool is_first, bool is_last) {
+    constexpr int kBatches = kSteps * Batch::kInStep;
+    turns_.await();
     TWIN8_UNROLL
-    for (int place = 0; place < Batch::kInStep; ++place) {
-      const int group = place / Batch::kInGroup, in_group = place % Batch::kInGroup;
-      const bool goes_on = !GROUP || in_group > 0, ends_step = place == Batch::kInStep - 1;
-      const float scales[] = {w_.scale(group, 0), w_.scale(group, 1)};
-      batches_[place % 2].start_adding(GROUP ? of_group_ : sums_, cursor_.stage, place, goes_on);
-      if (ends_step) {
-        turns.pass();
-        cursor_.step();
-        if (!is_last) read_codes();
+    for (int i = 0; i < kBatches; ++i) {
+      const int place = i % Batch::kInStep, group = i / Batch::kInGroup;
+      const bool starts_group = GROUP && i % Batch::kInGroup == 0;
+      const bool ends_group = GROUP && (i + 1) % Batch::kInGroup == 0;
+      const bool ends_step = place == Batch::kInStep - 1, ends_stretch = i == kBatches - 1;
+      Part& part = parts_[group % kParts];
+      TWIN8_UNROLL
+      for (int line = 0; starts_group && line < 2; ++line) {
+        part.scales[line] = w_.scale(group % ints::kGroups, line);
       }
-      if (goes_on) await_batches<1>();
-      if (!GROUP && place == 0 && !is_first) release_step_before();
-      batches_[1 - place % 2].convert(w_, (place + 1) % Batch::kInStep);
-      if (GROUP && in_group == Batch::kInGroup - 1) add_group(scales, ends_step);
+      batches_[i % 2].start_adding(GROUP ? part.sums : sums_, cursor_.stage, place, !starts_group);
+      if (ends_stretch) turns_.pass();
+      if (ends_step) cursor_.step();
+      if (ends_step && !(ends_stretch && is_last)) read_codes();
+
+      const bool follows_unfinished = !starts_group || (kParts == 2 && i > 0);
+      if (follows_unfinished) {
+        await_batches<1>();
+        if (place == 0 && (i > 0 || !is_first)) release_step_before();
+        if (starts_group) add(parts_[(group + 1) % kParts]);
+      }
+      batches_[1 - i % 2].convert(w_, (place + 1) % Batch::kInStep);
+      if (ends_group && (kParts == 1 || ends_stretch)) {
+        await_batches<0>();
+        if (ends_step) release_step_before();
+        add(part);
+      }
     }
   }
 
-  TWIN8_DEVICE void add_group(const float (&scales)[2], bool ends_step) {
-    await_batches<0>();
-    of_group_.settle();
-    if (ends_step) release_step_before();
+  TWIN8_DEVICE void add(Part& part) {
+    part.sums.settle();
     TWIN8_UNROLL
     for (int i = 0; i < 4 * Slab::kRuns; ++i) {
       const int run = i / 4, line = i / 2 % 2;
       float& sum = sums_.at[run][line][i % 2];
-      sum = multiply_add(of_group_.at[run][line][i % 2], scales[line], sum);
+      sum = multiply_add(part.sums.at[run][line][i % 2], part.scales[line], sum);
     }
+    if constexpr (kParts == 2) sums_.settle();  // before the part is used again
   }
 
   TWIN8_DEVICE void read_codes() {
@@ -194,10 +221,12 @@ class WaveSums {
   TWIN8_DEVICE void release_step_before() const { memory().free[cursor_.previous()].arrive(); }
 
   Cursor& cursor_;
+  const Turns& turns_;
   int wave_;
   ints::Strip w_;
   Batch batches_[2];
-  Slab sums_ = {}, of_group_;
+  Part parts_[kParts];
+  Slab sums_ = {};
 };
 
 TWIN8_DEVICE void multiply(const Product& p, int wave) {
@@ -206,8 +235,8 @@ TWIN8_DEVICE void multiply(const Product& p, int wave) {
   for_each_tile(p, [&](const Work& work) {
     const int left = work.col + wave / kGroupWaves * ints::kChannels;
     const ints::Columns columns(p, left + ints::own_channel(wave % kGroupWaves));
-    WaveSums sums(cursor, wave);
-    sums.multiply(work.steps, turns);
+    WaveSums sums(cursor, turns, wave);
+    sums.multiply(work.steps);
     sums.write(columns, work);
   });
 }
