@@ -215,12 +215,22 @@ class TestAtFullSize:
     @pytest.mark.heavy
     def test_every_tile_over_several_rounds(self, backend, form):
         family = own_family(device_for(backend.device).target)
-        (w, real), x = random_weight(backend, 9000, 1160, *form), backend.randn(600, 1160)
+        (w, real), x = random_weight(backend, 9000, 1500, *form), backend.randn(600, 1500)
         for i, tile in enumerate(tiles_of(family, ints=True)):
             if tile.takes_int_groups or not form[1]:
                 kernel = f"{family}-{tile.rows}x{tile.cols}-split{1 + (i + form[2]) % 2}"
                 y = twin8.linear(x, w, out_dtype=F32, kernel=kernel)
                 assert_exact_sum(y, x.double() @ real.T)
+
+    @each_form
+    def test_few_rows_at_any_number_of_steps(self, backend, form):
+        kernel = f"{own_family(device_for(backend.device).target)}-split1"
+        for steps in range(1, 10):
+            (w, real), x = (
+                random_weight(backend, 200, 128 * steps, *form),
+                backend.randn(3, 128 * steps),
+            )
+            assert_exact_sum(twin8.linear(x, w, out_dtype=F32, kernel=kernel), x.double() @ real.T)
 
     def test_it_replays_in_a_graph(self, backend):
         (w, real), x = random_weight(backend, 256, 4096, 4), backend.randn(3, 4096)

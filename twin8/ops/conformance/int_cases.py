@@ -15,7 +15,7 @@ from twin8.ops.ints import packing
 from twin8.ops.ints.dequantize_launch import PreparedDequantize
 from twin8.ops.reference import ints, linear
 
-_ROWS, _CHANNELS, _DEPTH = 69, 200, 584  # five steps, as Hopper takes up to four at a time
+_ROWS, _CHANNELS, _DEPTH = 69, 200, 584  # five steps: unsplit, Hopper takes four at a time
 
 
 class IntCase(NamedTuple):

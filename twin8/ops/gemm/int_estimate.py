@@ -76,7 +76,7 @@ def cycles(kernel: Kernel, problem: GemmProblem, target: Target) -> float:
 
 
 def _is_cramped(kernel: Kernel, problem: GemmProblem) -> bool:
-    """It spills registers, or has room for only two stages."""
+    """It may spill registers, or has room for only two stages."""
     if kernel.family != "hopper":
         return False
     spills = problem.w.has_blocks and (kernel.rows, kernel.cols) in ((128, 64), (64, 256))

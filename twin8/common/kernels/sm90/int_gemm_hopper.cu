@@ -16,6 +16,7 @@ constexpr int kBoxDepth = kBoxBytes / 2, kBoxes = kStepDepth / kBoxDepth;
 constexpr int kPrefetchedSteps = 4;  // more would compete with the kernel ahead
 constexpr bool kIsShort = TILE_ROWS <= 16;  // then waits cost more than products
 static_assert(SLAB_COLS == TILE_ROWS);
+static_assert(STAGES >= 2, "a stage is awaited before the one before it is released");
 
 struct Shared {
   alignas(1024) u8 x[STAGES][kBoxes][TILE_ROWS][kBoxBytes];
@@ -106,10 +107,12 @@ class Batch {
   matrix::Pairs numbers_[kSlices];
 };
 
-// Two groups of waves that have a unit to themselves take a step each in turn. Left alone, they
-// would scale their sums at the same time, with the matrix unit idle.
+// With scales by group, two groups of waves that have a unit to themselves take a step each in turn.
+// Left alone, they would scale their sums at the same time, with the matrix unit idle.
 class Turns {
  public:
+  static constexpr bool kTaken = GROUP && kWaveGroups == 2 && BLOCKS_A_UNIT == 1;
+
   TWIN8_DEVICE explicit Turns(int wave) : own_(wave / kGroupWaves) {
     if (own_ == 1) pass();
   }
@@ -125,7 +128,6 @@ class Turns {
   }
 
  private:
-  static constexpr bool kTaken = GROUP && kWaveGroups == 2 && BLOCKS_A_UNIT == 1;
   int own_;
 };
 
@@ -157,15 +159,20 @@ class WaveSums {
   }
 
  private:
-  // Each group is summed in a part, which must be complete before it is scaled. With two parts,
-  // the next group covers that wait, but ptxas allows no unfinished part from one stretch to the next.
+  // A stretch is the steps of one pass of the loop. A group is summed in a part, which must be complete
+  // before it is scaled. With two parts the next group covers that wait, but only within a stretch:
+  // ptxas makes every product wait if an unfinished part goes round a loop.
   static constexpr int kParts = GROUP && kIsShort ? 2 : 1, kStretch = kParts == 2 ? 4 : 1;
+  static_assert(!Turns::kTaken || kStretch == 1, "a longer turn could outlast the ring of stages");
+  static_assert(Batch::kInStep % 2 == 0, "each step starts with the first of two batches");
 
   struct Part {
     Slab sums;
     float scales[2];
   };
 
+  // A stage is released once, after the wait that covers its last batch. The very last conversion is
+  // of stale codes, and goes unused.
   template <int kSteps>
   TWIN8_DEVICE void add_stretch(bool is_first, bool is_last) {
     constexpr int kBatches = kSteps * Batch::kInStep;
