@@ -45,7 +45,7 @@ install_twin8() {
   pip_install --editable "$ROOT" "${extras[@]}" "$@"
 }
 
-# Both vendors' compilers, whatever the GPU. Tests skip what is missing, and say why.
+# Both vendors' compilers, whatever the GPU, and other peers. Tests skip what is missing, and say why.
 install_toolchains() {
   [ -n "${TWIN8_PYTHON:-}" ] && return
   if [ -z "$(torch_says torch.version.cuda)" ]; then
@@ -53,6 +53,9 @@ install_toolchains() {
       echo "NVRTC could not be installed"
   fi
   pip_install hip-python msgpack || echo "hip-python could not be installed"
+  # The second pin keeps it from replacing an older PyTorch.
+  pip_install "compressed-tensors>=0.21" "torch==$(torch_says torch.__version__)" ||
+    echo "compressed-tensors could not be installed beside this PyTorch"
   local version folder conda
   for version in 6.3.3.540.31 7.2.2.562.43; do
     folder=$TWIN8_TOOLCHAINS/hip-python-${version:0:3}

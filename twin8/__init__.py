@@ -3,7 +3,10 @@
 from twin8 import nn
 from twin8.backends.devices import emulate
 from twin8.common.tensor import Fp8Tensor
+from twin8.nn.checkpoint.load import load
+from twin8.nn.checkpoint.save import save
 from twin8.nn.convert import convert
+from twin8.nn.freeze import freeze
 from twin8.nn.scaling import DelayedScaling, update_scales
 from twin8.ops import dequantize as _dequantize  # noqa: F401  (registers the op)
 from twin8.ops.cast import cast_transpose, get_format, quantize
@@ -23,16 +26,19 @@ __all__ = [
     "cast_transpose_dglu",
     "convert",
     "emulate",
+    "freeze",
     "get_format",
     "glu_quantize",
     "linear",
     "linear_kernel",
+    "load",
     "multi_cast_transpose",
     "nn",
     "norm_quantize",
     "pack_int4",
     "quantize",
     "quantize_weight",
+    "save",
     "unpack_int4",
     "update_scales",
 ]

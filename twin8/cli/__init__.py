@@ -7,12 +7,15 @@ from collections.abc import Sequence
 import torch
 
 import twin8
-from twin8.cli import bench, compile, info, selftest, tune
+from twin8.cli import bench, compile, info, quantize, selftest, tune
 from twin8.cli.console import UsageError
 from twin8.common.errors import KernelError, SetupError
 from twin8.common.target import UnknownTargetError
 
-_COMMANDS = {"info": info, "bench": bench, "compile": compile, "selftest": selftest, "tune": tune}
+_COMMANDS = {
+    each.__name__.rpartition(".")[2]: each
+    for each in (info, quantize, bench, compile, selftest, tune)
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,6 @@
 """`convert`."""
 
-from collections import Counter
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,24 +49,19 @@ def convert(
             raise TypeError(f"{name} must be True or False, got {describe(flag)}")
     fates = selection.fates(model, skip, min_features)
     eligible = [name for name, reason in fates.items() if reason is None]
-    if not eligible:
-        raise ValueError(f"the model has no layer to convert: {_summary(fates)}")
+    selection.check_any(fates, "convert")
     if fp8_all_gather:
         _check_fp8_all_gather(model, eligible, recipe)
 
     units, notes = replacement.units_of(model, eligible, fuse)
     times: dict[str, Times] = {}
     if autotune is not None:
-        losers, times = autotuning.compare(model, autotune, units, recipe)
+        replace = functools.partial(replacement.replace, recipe=recipe)
+        losers, times = autotuning.compare(model, autotune, units, recipe, replace)
         fates |= losers
         units = [unit for unit in units if losers.keys().isdisjoint(unit.layers)]
     replacement.replace(units, recipe, fp8_all_gather)
     return Report(recipe, fates, [unit.name for unit in units if unit.act], notes, times)
-
-
-def _summary(fates: Mapping[str, str | None]) -> str:
-    reasons = (f"{count} skipped ({why})" for why, count in Counter(fates.values()).most_common(5))
-    return ", ".join(reasons) or "it has no nn.Linear or Conv1D"
 
 
 def _check_fp8_all_gather(model: Module, names: list[str], recipe: str) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch.nn.modules import module as module_hooks
 
 from twin8.nn import functions
+from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.linear import Linear
 from twin8.nn.operands import result_dtype
 from twin8.ops import checks
@@ -56,17 +57,21 @@ class GatedMLP(torch.nn.Module):
 
     def _can_fuse(self) -> bool:
         gate, up, down = _children(self._modules)
+        if type(down) is FrozenLinear:  # the other two are then called as they are
+            return down._can_gate() and not (is_intercepted(down) or _has_global_hooks())
         for child in (gate, up, down):
             if type(child) is not Linear or is_intercepted(child) or child._recipe != gate._recipe:
                 return False
         return gate.bias is None and up.bias is None and not _has_global_hooks()
 
     def _fused(self, x: Tensor) -> Tensor:
-        children = _children(self._modules)
+        gate, up, down = children = _children(self._modules)
+        if type(down) is FrozenLinear:
+            return down._gated(gate(x), up(x), self._twin8_act)
         weights = [child.weight for child in children]
         dtype = result_dtype(x, weights[0])
         calls = [each._call(x, w, dtype) for each, w in zip(children, weights, strict=True)]
-        return functions.gated_mlp(x, weights, children[2].bias, self._twin8_act, calls)
+        return functions.gated_mlp(x, weights, down.bias, self._twin8_act, calls)
 
 
 def _children(modules: dict[str, Any]) -> tuple[Any, Any, Any]:

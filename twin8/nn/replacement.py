@@ -64,7 +64,7 @@ def replace(units: Iterable[Unit], recipe: str, fp8_all_gather: bool = False) ->
             _replace_layer(layer, recipe, fp8_all_gather)
         if unit.formula:
             fusing.fuse(unit.module, unit.formula)
-            _rebind_forward(unit.module)
+            rebind_forward(unit.module)
 
 
 def _replace_layer(layer: Any, recipe: str, fp8_all_gather: bool) -> None:
@@ -75,12 +75,12 @@ def _replace_layer(layer: Any, recipe: str, fp8_all_gather: bool) -> None:
     else:
         layer.__class__ = Linear
     layer._set_up(recipe)
-    _rebind_forward(layer)
+    rebind_forward(layer)
     if fp8_all_gather:
         layer.weight = torch.nn.Parameter(fsdp.wrapped(layer.weight), layer.weight.requires_grad)
 
 
-def _rebind_forward(module: Module) -> None:
+def rebind_forward(module: Module) -> None:
     """Accelerate keeps the method bound, and leaves it so when its hook is removed."""
     if "_old_forward" in vars(module):
         vars(module)["_old_forward"] = type(module).forward.__get__(module)

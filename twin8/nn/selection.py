@@ -2,15 +2,16 @@
 
 import fnmatch
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.tensor import describe
-from twin8.distributed.fsdp import local_part
+from twin8.distributed.fsdp import local_part, unwrapped
+from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.layer import Fp8Layer
 from twin8.ops.registry import PLAIN_TYPES
 
@@ -21,7 +22,9 @@ _CONV1D = ("transformers.pytorch_utils", "Conv1D")
 _TASK_HEADS = ("score", "classifier", "qa_outputs")  # as Hugging Face names them
 
 
-def fates(model: Module, skip: Skip, min_features: int) -> dict[str, str | None]:
+def fates(
+    model: Module, skip: Skip, min_features: int, freezing: bool = False
+) -> dict[str, str | None]:
     """For each linear layer by name: None, or the reason to leave it."""
     if type(min_features) is not int:
         raise TypeError(f"min_features must be an integer, got {describe(min_features)}")
@@ -29,9 +32,9 @@ def fates(model: Module, skip: Skip, min_features: int) -> dict[str, str | None]
         raise ValueError(f"min_features must not be negative, got {min_features}")
     modules = dict(model.named_modules())
     layers = {name: module for name, module in modules.items() if _is_linear(module)}
-    by_role, by_user = _roles(modules), _user_rule(skip, model)
+    by_role, by_user = _roles(modules), _user_rule(skip, model, 5 if freezing else 4)
     return {
-        name: _unfit(layer)
+        name: _unfit(layer, freezing)
         or by_role.get(layer)
         or by_user(name, layer)
         or _too_small(layer, min_features)
@@ -39,14 +42,32 @@ def fates(model: Module, skip: Skip, min_features: int) -> dict[str, str | None]
     }
 
 
+def check_any(fates: Mapping[str, str | None], verb: str) -> None:
+    if None not in fates.values():
+        commonest = Counter(fates.values()).most_common(5)
+        reasons = ", ".join(f"{count} skipped ({why})" for why, count in commonest)
+        raise ValueError(
+            f"the model has no layer to {verb}: {reasons or 'it has no nn.Linear or Conv1D'}"
+        )
+
+
+def weight_is_flipped(layer: Module) -> bool:
+    """Whether it is [in, out]."""
+    return any(map(is_conv1d, type(layer).__mro__))
+
+
+def shape_of(layer: Any) -> tuple[int, int]:
+    """Its outputs and its inputs."""
+    first, second = layer.weight.shape
+    return (second, first) if weight_is_flipped(layer) else (first, second)
+
+
 def is_conv1d(kind: type) -> bool:
     return (kind.__module__, kind.__name__) == _CONV1D
 
 
 def _is_linear(module: Module) -> bool:
-    return isinstance(module, torch.nn.Linear | Fp8Layer) or any(
-        map(is_conv1d, type(module).__mro__)
-    )
+    return isinstance(module, torch.nn.Linear | Fp8Layer) or weight_is_flipped(module)
 
 
 def has_foreign_forward(module: Module) -> bool:
@@ -55,18 +76,24 @@ def has_foreign_forward(module: Module) -> bool:
     return wrapped is not None and getattr(wrapped, "__func__", None) is not type(module).forward
 
 
-def _unfit(layer: Any) -> str | None:
+def _unfit(layer: Any, freezing: bool) -> str | None:
     kind = type(layer)
+    if isinstance(layer, FrozenLinear):
+        return "already frozen"
     if isinstance(layer, Fp8Layer):
-        return "already in FP8"
+        if not freezing:
+            return "already in FP8"
+        if not (isinstance(layer, torch.nn.Linear) or weight_is_flipped(layer)):
+            return "it has a norm too"
+        kind = kind.__bases__[-1] if kind.__bases__[0] is Fp8Layer else kind  # what was converted
     if kind is torch.nn.modules.linear.NonDynamicallyQuantizableLinear:
         return "MultiheadAttention reads its weight and never calls it"
     if kind is not torch.nn.Linear and not is_conv1d(kind):
         return f"{kind.__name__} is a subclass, which may compute something else"
     if has_foreign_forward(layer):
         return "its forward has been replaced"
-    if type(local_part(layer.weight)) not in PLAIN_TYPES:
-        return f"its weight is a {type(local_part(layer.weight)).__name__}"
+    if (tensor_type := type(local_part(unwrapped(layer.weight)))) not in PLAIN_TYPES:
+        return f"its weight is a {tensor_type.__name__}"
     if layer.weight.dtype not in INPUT_KERNEL_NAMES:
         return f"its weight is {layer.weight.dtype}"
     return None
@@ -121,7 +148,7 @@ def _heads(name: str, module: Module) -> list[Module]:
     return [each for each in heads if isinstance(each, Module)]
 
 
-def _user_rule(skip: Skip, model: Module) -> Callable[[str, Module], str | None]:
+def _user_rule(skip: Skip, model: Module, depth: int) -> Callable[[str, Module], str | None]:
     if callable(skip) and not isinstance(skip, Module | type):
         return lambda name, layer: "chosen by skip" if skip(name, layer) else None
     patterns = [] if skip is None else [skip] if isinstance(skip, str) else skip
@@ -137,6 +164,6 @@ def _user_rule(skip: Skip, model: Module) -> Callable[[str, Module], str | None]
         named = [module for name, module in modules if fnmatch.fnmatchcase(name, pattern)]
         if not named:
             hint = f'; patterns match whole names, as "*.{pattern}" would' * ("*" not in pattern)
-            warnings.warn(f"skip pattern {pattern!r} matches no module{hint}", stacklevel=4)
+            warnings.warn(f"skip pattern {pattern!r} matches no module{hint}", stacklevel=depth)
         matched |= {inner: pattern for module in named for inner in module.modules()}
     return lambda _, layer: f"matches skip={matched[layer]!r}" if layer in matched else None

@@ -9,14 +9,26 @@ import torch
 
 from twin8.backends.devices import device_for
 from twin8.cli import info, products
-from twin8.cli.bench import cast, gemm, int_gemm, mlp, models, multi, recipes
+from twin8.cli.bench import cast, gemm, int_gemm, loading, mlp, models, multi, recipes, serving
 from twin8.cli.bench.inputs import read_matrices
 from twin8.cli.console import UsageError, best_device, check_writable, writing
 from twin8.common.files import write_atomically
 
 _REPORT_VERSION = 1
 _CASTS = ("cast-transpose", "quantize")
-_OPS = (*_CASTS, "scalings", "fused", "multi", "gemm", "int-gemm", "mlp", "llama", "autotune")
+_OPS = (
+    *_CASTS,
+    "scalings",
+    "fused",
+    "multi",
+    "gemm",
+    "int-gemm",
+    "mlp",
+    "llama",
+    "autotune",
+    "serving",
+    "loading",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,6 +80,10 @@ def run(options: argparse.Namespace) -> int:
         results, table = models.measure_llama(where)
     elif options.op == "autotune":
         results, table = models.measure_autotune(where)
+    elif options.op == "serving":
+        results, table = serving.measure(where)
+    elif options.op == "loading":
+        results, table = loading.measure()
     else:
         loaders = [workload.load for workload in workloads] if options.input else None
         results, table = recipes.measure(options.op, loaders, where, options.full)

@@ -22,7 +22,7 @@ Tensor = torch.Tensor
 _LARGEST_LOSS_ERROR = 0.02
 
 
-class _Workload(NamedTuple):
+class Workload(NamedTuple):
     family: str
     layers: int
     hidden: int
@@ -36,24 +36,24 @@ class _Workload(NamedTuple):
         return f"{self.family} {self.layers}x{self.hidden}, {self.batch}x{self.length}, {mode}"
 
 
-_LLAMA_8B = _Workload("Llama", 4, 4096, 2, 4096)
-_TINY = _Workload("Llama", 2, 64, 2, 32, vocabulary=256)
+LLAMA_8B = Workload("Llama", 4, 4096, 2, 4096)
+TINY = Workload("Llama", 2, 64, 2, 32, vocabulary=256)
 _EVERY_SIZE = (
-    _TINY,
-    _Workload("Llama", 8, 512, 8, 512),
-    _Workload("GPT-2", 12, 768, 16, 1024),
-    _Workload("Llama", 8, 1024, 4, 2048),
-    _Workload("Llama", 4, 2048, 1, 2048),
-    _Workload("Llama", 4, 2048, 4, 2048),
-    *(_LLAMA_8B._replace(batch=1, length=length) for length in (128, 1024, 2048)),
-    _LLAMA_8B,
-    *(_LLAMA_8B._replace(batch=1, length=length, training=False) for length in (1, 1024, 4096)),
+    TINY,
+    Workload("Llama", 8, 512, 8, 512),
+    Workload("GPT-2", 12, 768, 16, 1024),
+    Workload("Llama", 8, 1024, 4, 2048),
+    Workload("Llama", 4, 2048, 1, 2048),
+    Workload("Llama", 4, 2048, 4, 2048),
+    *(LLAMA_8B._replace(batch=1, length=length) for length in (128, 1024, 2048)),
+    LLAMA_8B,
+    *(LLAMA_8B._replace(batch=1, length=length, training=False) for length in (1, 1024, 4096)),
 )
 
 
 def measure_llama(where: torch.device) -> tuple[dict[str, Any], str]:
-    work = _LLAMA_8B if where.type == "cuda" else _TINY
-    model, inputs = _build(work, where)
+    work = LLAMA_8B if where.type == "cuda" else TINY
+    model, inputs = build(work, where)
     models = {"bf16": model, **{recipe: copy.deepcopy(model) for recipe in RECIPES}}
     for recipe in RECIPES:
         twin8.convert(models[recipe], recipe)
@@ -72,7 +72,7 @@ def measure_llama(where: torch.device) -> tuple[dict[str, Any], str]:
 
 
 def measure_autotune(where: torch.device) -> tuple[dict[str, Any], str]:
-    works = _EVERY_SIZE if where.type == "cuda" else [_TINY]
+    works = _EVERY_SIZE if where.type == "cuda" else [TINY]
     rows = [_autotuned(work, where) for work in progress(works, "timing")]
     cells = [
         (
@@ -87,8 +87,8 @@ def measure_autotune(where: torch.device) -> tuple[dict[str, Any], str]:
     return {"results": rows}, f"{format_table(header, cells)}\n{legend}"
 
 
-def _autotuned(work: _Workload, where: torch.device) -> Row:
-    model, inputs = _build(work, where)
+def _autotuned(work: Workload, where: torch.device) -> Row:
+    model, inputs = build(work, where)
     models = {"bf16": model, "autotuned": copy.deepcopy(model), "everything": copy.deepcopy(model)}
     start = time.perf_counter()
     report = twin8.convert(models["autotuned"], autotune=inputs)
@@ -103,7 +103,7 @@ def _autotuned(work: _Workload, where: torch.device) -> Row:
     }
 
 
-def _build(work: _Workload, where: torch.device) -> tuple[Any, dict[str, Tensor]]:
+def build(work: Workload, where: torch.device) -> tuple[Any, dict[str, Tensor]]:
     try:
         transformers = importlib.import_module("transformers")
     except ImportError as error:

@@ -1,29 +1,34 @@
 """Finds the layers that FP8 makes faster, by timing them as the model uses them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from twin8.common.clock import medians_in_turns, wall_time
 from twin8.distributed.ranks import from_every_rank
-from twin8.nn import replacement
 from twin8.nn.autotune import store
 from twin8.nn.autotune.dry_run import DryRun
 from twin8.nn.autotune.trial import Costs, Trial
 from twin8.nn.autotune.uses import uses_of
+from twin8.nn.frozen.making import SCHEMES
 from twin8.nn.replacement import Unit
-from twin8.nn.report import Times
+from twin8.nn.report import Times, precision_of
 from twin8.nn.scaling import update_scales
 
 _LEAST_GAIN = 1.03  # less is within the noise
 _FORWARDS_A_STEP = 3  # a backward pass counts as two
 _MODEL_ROUNDS = 5
 
+Replace = Callable[[Sequence[Unit]], object]
+
 
 def compare(
-    model: torch.nn.Module, example: object, units: Sequence[Unit], recipe: str
+    model: torch.nn.Module, example: object, units: Sequence[Unit], recipe: str, replace: Replace
 ) -> tuple[dict[str, str], dict[str, Times]]:
-    """The reason to leave each layer that loses, and the times of all that ran."""
+    """The reason to leave each layer that loses, and the times of all that ran.
+
+    The recipe may be a scheme of `freeze`.
+    """
     run = DryRun(model, example)
     uses, own = uses_of(run, units), {}
     with run.sandbox():
@@ -34,7 +39,7 @@ def compare(
 
     winners = [unit for unit in units if unit.name in costs and _wins(costs[unit.name])]
     timed_here = [unit for unit in winners if unit.name in own]
-    pays = not timed_here or _pays(run, timed_here, [own[u.name] for u in timed_here], recipe)
+    pays = not timed_here or _pays(run, timed_here, [own[u.name] for u in timed_here], replace)
     pays = all(from_every_rank(pays))
 
     losers, times = dict[str, str](), dict[str, Times]()
@@ -43,10 +48,10 @@ def compare(
             losers |= dict.fromkeys(unit.layers, "the example inputs never call it")
             continue
         cost = costs[unit.name]
-        once = None if model.training else cost.cast_once
+        once = None if model.training or recipe in SCHEMES else cost.cast_once
         times |= dict.fromkeys(unit.layers, Times(cost.own_step, cost.fp8_step, once))
         if not _wins(cost):
-            losers |= dict.fromkeys(unit.layers, "not faster in FP8")
+            losers |= dict.fromkeys(unit.layers, f"not faster in {precision_of(recipe)}")
         elif not pays:
             losers |= dict.fromkeys(unit.layers, "faster alone, but the whole model is not")
     return losers, times
@@ -63,7 +68,7 @@ def _slowest(by_rank: list[dict[str, Costs]]) -> dict[str, Costs]:
     return {name: Costs(*map(max, zip(*each, strict=True))) for name, each in alike.items()}
 
 
-def _pays(run: DryRun, winners: Sequence[Unit], costs: Sequence[Costs], recipe: str) -> bool:
+def _pays(run: DryRun, winners: Sequence[Unit], costs: Sequence[Costs], replace: Replace) -> bool:
     """Where the host sets a model's pace, FP8's extra launches cost time and its kernels save none.
 
     That shows as a whole forward pass that gains less than its layers did. The model's own backward
@@ -72,7 +77,7 @@ def _pays(run: DryRun, winners: Sequence[Unit], costs: Sequence[Costs], recipe: 
 
     def forward_time(units: Sequence[Unit]) -> float:
         with run.sandbox():
-            replacement.replace(units, recipe)
+            replace(units)
             run.forward()
             update_scales([unit.module for unit in units])
             return wall_time(run.forward, run.gpus, calls=2)

@@ -9,11 +9,12 @@ import torch
 from twin8.common.clock import wall_times
 from twin8.nn.autotune.uses import Use
 from twin8.nn.casts import Casts, Quantized, State
+from twin8.nn.frozen.making import SCHEMES, freeze_layer
 from twin8.nn.gated import PROJECTIONS, GatedMLP
 from twin8.nn.linear import Linear
 from twin8.nn.replacement import Unit
 from twin8.nn.scaling import update_scales
-from twin8.nn.selection import is_conv1d
+from twin8.nn.selection import shape_of
 from twin8.ops.replay import Results, replayed
 
 Tensor = torch.Tensor
@@ -25,7 +26,7 @@ _BYTES_IN_A_ROW, _MOST_IN_A_ROW = 2**28, 8
 
 
 class Costs(NamedTuple):
-    """In microseconds. In inference, a step is a forward pass."""
+    """In microseconds. In inference, a step is a forward pass. "fp8" may be a frozen layer."""
 
     own_step: float
     fp8_step: float
@@ -47,8 +48,7 @@ class LayerShape(NamedTuple):
 
     @classmethod
     def of(cls, layer: Any) -> "LayerShape":
-        weight = layer.weight
-        inputs, outputs = weight.shape if is_conv1d(type(layer)) else weight.shape[::-1]
+        weight, (outputs, inputs) = layer.weight, shape_of(layer)
         return cls(inputs, outputs, layer.bias is not None, weight.dtype, weight.requires_grad)
 
 
@@ -73,7 +73,7 @@ class Trial(NamedTuple):
         fitting = _BYTES_IN_A_ROW // max(sum(sizes) * self.use.dtype.itemsize, 1)
         row = [_StandIn(self) for _ in range(min(max(fitting, 1), _MOST_IN_A_ROW) if on_gpu else 1)]
 
-        forwards = ["own", "fp8"] if self.training else ["own", "fp8", "cast_once"]
+        forwards = list(row[0].modules)
         runs: dict[str, Callable[[], object]]
         runs = {f"{kind}_forward": functools.partial(self._forward, row, kind) for kind in forwards}
         if self.training:
@@ -110,9 +110,13 @@ class _StandIn:
         self.grad = self.x.new_empty(use.tokens, last.outputs, dtype=use.autocast).normal_()
         self.before = _preceding_op(use, first.inputs)
 
-        fp8 = [_fp8_layer(shape, use.device, trial.recipe) for shape in trial.layers]
-        forms: dict[str, list[Any]] = {"fp8": fp8, "own": list(map(_own_layer, fp8))}
-        if not trial.training:
+        recipe = "rowwise" if trial.recipe in SCHEMES else trial.recipe
+        fp8 = [_fp8_layer(shape, use.device, recipe) for shape in trial.layers]
+        forms: dict[str, list[Any]] = {"own": list(map(_own_layer, fp8)), "fp8": fp8}
+        if trial.recipe in SCHEMES:
+            for layer in fp8:
+                freeze_layer(layer, trial.recipe)
+        elif not trial.training:
             forms["cast_once"] = [_CastOnce(layer, use.autocast or use.dtype) for layer in fp8]
         self.modules = {kind: _joined(layers, trial.act) for kind, layers in forms.items()}
         tensors = (self.x, *self.modules["fp8"].parameters())

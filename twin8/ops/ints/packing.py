@@ -12,7 +12,7 @@ Tensor = torch.Tensor
 
 BLOCK_CHANNELS, BLOCK_DEPTH = 64, 128
 _STRIPS, _SLICES, _PIECE_WORDS = 4, 8, 4
-_ELEMENTS_AT_ONCE = 2**24  # bounds the temporaries
+_ELEMENTS_AT_ONCE, _ON_A_CPU = 2**24, 2**18  # these bound the temporaries
 
 
 class Layout(NamedTuple):
@@ -53,9 +53,10 @@ class Layout(NamedTuple):
         return 1 << self.bits - 1
 
 
-def channel_runs(channels: int, depth: int) -> Iterator[slice]:
+def channel_runs(channels: int, depth: int, device: torch.device) -> Iterator[slice]:
     """Whole blocks' worth, few enough at a time."""
-    run = BLOCK_CHANNELS * max(_ELEMENTS_AT_ONCE // (BLOCK_CHANNELS * max(depth, 1)), 1)
+    elements = _ON_A_CPU if device.type == "cpu" else _ELEMENTS_AT_ONCE
+    run = BLOCK_CHANNELS * max(elements // (BLOCK_CHANNELS * max(depth, 1)), 1)
     return (slice(first, first + run) for first in range(0, channels, run))
 
 
@@ -99,7 +100,7 @@ def repacked(blocks: Tensor, layout: Layout, wave: int) -> Tensor:
 
 
 def _runs(blocks: Tensor, layout: Layout) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:
-    for channels in channel_runs(layout.channels, layout.depth) if blocks.numel() else ():
+    for channels in channel_runs(*layout[:2], blocks.device) if blocks.numel() else ():
         run = blocks[channels.start // BLOCK_CHANNELS : channels.stop // BLOCK_CHANNELS]
         yield channels, run.split(layout.sections, -1)
 

@@ -34,7 +34,7 @@ def quantize_weight(
     codes = rows.new_empty(rows.shape, dtype=torch.int8)
     scale = rows.new_ones((len(rows), groups), dtype=torch.float32)
     zero = torch.zeros_like(scale, dtype=torch.int8)
-    for run in channel_runs(*rows.shape) if depth else ():
+    for run in channel_runs(len(rows), depth, rows.device) if depth else ():
         size = group_size or depth
         real = F.pad(rows[run].float(), (0, -depth % size)).unflatten(1, (groups, size))
         rounded, scale[run], zero[run] = _rounded(real, bits, zero_point)

@@ -72,7 +72,7 @@ class IntWeight:
         for e in range(len(codes)) if codes.ndim == 3 else [...]:
             packing.pack(codes[e], scale[e], None if zero is None else zero[e], layout, blocks[e])
         own_scale = scale.flatten(-2).clone(memory_format=torch.contiguous_format)
-        return _of_parts(blocks, None if group_size else own_scale, layout)
+        return of_parts(blocks, None if group_size else own_scale, layout)
 
     @property
     def shape(self) -> torch.Size:
@@ -128,13 +128,13 @@ class IntWeight:
         if isinstance(device, torch.dtype):
             raise TypeError(f"device must be a device, got {device}; use .dequantize(dtype)")
         device, layout, scale = checked_device(device), self._layout, self._channel_scale
-        moved = _of_parts(
+        moved = of_parts(
             self._blocks.to(device), scale if scale is None else scale.to(device), layout
         )
         if (wave := wave_of(device)) == layout.wave:
             return moved
         blocks = moved._of_each(lambda each, _: packing.repacked(each, layout, wave))
-        return _of_parts(blocks, moved._channel_scale, layout._replace(wave=wave))
+        return of_parts(blocks, moved._channel_scale, layout._replace(wave=wave))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -154,9 +154,7 @@ class IntWeight:
         if not isinstance(index, slice):
             index = operator.index(index)
         scale = self._channel_scale
-        return _of_parts(
-            self._blocks[index], scale if scale is None else scale[index], self._layout
-        )
+        return of_parts(self._blocks[index], scale if scale is None else scale[index], self._layout)
 
     def __getstate__(self) -> dict[str, Any]:
         codes, depth = self.codes(), self._layout.depth
@@ -197,10 +195,27 @@ class IntWeight:
         return torch.stack([read(each, layout) for each in matrices])[: len(blocks)]
 
 
-def _of_parts(blocks: Tensor, channel_scale: Tensor | None, layout: Layout) -> IntWeight:
+def of_parts(blocks: Tensor, channel_scale: Tensor | None, layout: Layout) -> IntWeight:
     weight = object.__new__(IntWeight)
     weight._blocks, weight._channel_scale, weight._layout = blocks, channel_scale, layout
     return weight
+
+
+def from_runs(
+    make: Callable[[slice], IntWeight], channels: int, depth: int, device: torch.device
+) -> IntWeight:
+    """Joins the runs of channels that `make` gives, so that the codes are never all unpacked."""
+    whole = None
+    for rows in packing.channel_runs(channels, depth, device):
+        run = make(rows)
+        if whole is None:
+            layout, scale = run._layout._replace(channels=channels), run._channel_scale
+            scale = None if scale is None else scale.new_empty(channels)
+            whole = of_parts(run._blocks.new_empty(layout.shape), scale, layout)
+        whole._blocks[rows.start // packing.BLOCK_CHANNELS :][: len(run._blocks)] = run._blocks
+        if whole._channel_scale is not None:
+            whole._channel_scale[rows] = run.scale
+    return make(slice(0)) if whole is None else whole
 
 
 def check_format(bits: object, group_size: object) -> None:
@@ -249,7 +264,7 @@ def _from_leaves(leaves: Iterable[Any], sizes: Any) -> IntWeight:
     blocks, scale, *_ = *leaves, None
     if isinstance(scale, Tensor) and scale.dtype != torch.float32:
         raise TypeError(f"an IntWeight's scale must stay float32, but was made {scale.dtype}")
-    return _of_parts(blocks, scale, Layout(*sizes))
+    return of_parts(blocks, scale, Layout(*sizes))
 
 
 torch.serialization.add_safe_globals([IntWeight])

@@ -1,0 +1,103 @@
+"""Quantize a Hugging Face model, and save it as a checkpoint that loads on NVIDIA and AMD."""
+
+import argparse
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from twin8.cli.console import UsageError, check_writable, progress, writing
+from twin8.common.errors import first_line
+from twin8.common.files import write_atomically
+from twin8.nn import freeze
+from twin8.nn.checkpoint import methods, skeleton
+from twin8.nn.checkpoint.save import check_expressible, save
+from twin8.nn.checkpoint.source import CONFIG, WEIGHTS_KEY, Source
+from twin8.nn.frozen.making import SCHEMES
+
+_COMPANIONS = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "vocab.json"),
+    *("sentencepiece.bpe.model", "vocab.txt", "merges.txt", "special_tokens_map.json"),
+    *("added_tokens.json", "chat_template.jinja", "chat_template.json", "processor_config.json"),
+    "preprocessor_config.json",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the hub")
+    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
+    parser.add_argument("--scheme", choices=SCHEMES, default="fp8", help="default: fp8")
+    parser.add_argument(
+        "--skip",
+        action="append",
+        metavar="GLOB",
+        help="leave these layers too, as in '*.down_proj'; it may be repeated",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        _quantize(options.model, options.out.expanduser(), options.scheme, options.skip)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    return 0
+
+
+def _quantize(name: str, out: Path, scheme: str, skip: list[str] | None) -> None:
+    skeleton.library()
+    source = Source(name)
+    told = source.config()
+    if methods.told_in(told):
+        raise UsageError(f"{name} is already quantized; give the original model")
+    _check_out(out)
+    entries = source.entries(told)
+    model = _original(source, told, len(entries))
+    fates = freeze.fates_of(model, scheme, skip, 0)
+    check_expressible(model, [layer for layer, reason in fates.items() if reason is None])
+    report = freeze.freeze_chosen(
+        model, scheme, fates, {}, lambda each: progress(each, "quantizing")
+    )
+    companions = {each: path.read_bytes() for each in _COMPANIONS if (path := source.file(each))}
+    with writing(out):
+        save(model, out)
+        for each, content in companions.items():
+            write_atomically(out / each, content)
+
+    print(f"Froze {len(report.converted)} of {len(fates)} linear layers to {scheme}.")
+    for reason, count in Counter(report.skipped.values()).items():
+        print(f"Skipped {count}: {reason}")
+    before = sum(path.stat().st_size for path in {entry.path for entry in entries.values()})
+    after = sum(path.stat().st_size for path in out.glob("model*.safetensors"))
+    print(f"Wrote {out}: {_size(before)} before, {_size(after)} after ({after / before:.0%}).")
+
+
+def _check_out(out: Path) -> None:
+    if out.exists() and not out.is_dir():
+        raise UsageError(f"{out} is a file, and a checkpoint is a folder")
+    has_weights = any(out.glob("model*.safetensors")) or (out / CONFIG).exists()
+    if has_weights and not methods.told_in(Source(out).json(CONFIG) or {}):
+        raise UsageError(f"{out} holds a model that is not quantized, which would be lost")
+    nearest = next(each for each in (out, *out.absolute().parents) if each.exists())
+    check_writable(nearest / CONFIG)
+
+
+def _original(source: Source, told: dict[str, Any], tensors: int) -> Any:
+    """By transformers, which knows how to rearrange every model's older checkpoints."""
+    model_class, config = skeleton.architecture(told, tensors)
+    if named := told.get(WEIGHTS_KEY):
+        setattr(config, WEIGHTS_KEY, named)
+    options = {"use_safetensors": True, "output_loading_info": True, "dtype": "auto"}
+    try:
+        model, found = model_class.from_pretrained(source.folder, config=config, **options)
+    except (OSError, RuntimeError) as error:
+        raise UsageError(f"transformers cannot load {source.name}: {first_line(error)}") from None
+    if missing := sorted(found["missing_keys"]):
+        raise UsageError(f"{source.name} is missing {len(missing)} tensors, such as {missing[0]}")
+    if scales := sorted(key for key in found["unexpected_keys"] if "scale" in key):
+        raise UsageError(f"{source.name} is already quantized: it has {scales[0]}")
+    skeleton.give_generation_config(model, source)
+    return model
+
+
+def _size(count: int) -> str:
+    unit, power = ("GB", 9) if count >= 1e9 else ("MB", 6) if count >= 1e6 else ("kB", 3)
+    return f"{count / 10**power:.1f} {unit}"

@@ -1,0 +1,1 @@
+"""Hugging Face folders of quantized models."""

@@ -1,0 +1,154 @@
+"""Writes a checkpoint over another, so that the folder holds a whole one at every moment.
+
+The weights are written under hidden names. One rename then puts in a config that names those, by a
+key that transformers reads too. Only after that do they take the usual names.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from twin8.nn.checkpoint.source import CONFIG, INDEX, WEIGHTS, WEIGHTS_KEY
+
+Tensors = Iterable[tuple[str, torch.Tensor]]
+
+SHARD_BYTES = 2**32  # a shard is held in memory while it is written
+_HIDDEN = ".saving-"
+_USUAL = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def write_checkpoint(
+    folder: Path, config: dict[str, Any], tensors: Tensors, others: Mapping[str, bytes]
+) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file, and a checkpoint is a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    with _locked(folder):
+        stage = _Stage(folder)
+        try:
+            usual_names = stage.write_weights(tensors)
+            usual_names |= {stage.write(name, content): name for name, content in others.items()}
+            pointing = stage.write("pointing", _as_json(config | {WEIGHTS_KEY: stage.index}))
+            final = stage.write("final", _as_json(config))
+            os.replace(folder / pointing, folder / CONFIG)
+        except BaseException:
+            stage.discard()
+            raise
+        _remove(path for path in folder.iterdir() if _USUAL.fullmatch(path.name))
+        for hidden, name in usual_names.items():
+            stage.publish(hidden, name)
+        os.replace(folder / final, folder / CONFIG)
+        _remove(folder.glob(f"{_HIDDEN}*"))  # those of interrupted saves too
+
+
+class _Stage:
+    """The hidden files of one save."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._prefix = folder, f"{_HIDDEN}{uuid.uuid4().hex[:12]}-"
+        self.index = self._prefix + INDEX
+
+    def write_weights(self, tensors: Tensors) -> dict[str, str]:
+        """Gives the usual name of each file that needs one."""
+        shards, places, total = list[str](), dict[str, str](), 0
+        for shard in _in_shards(tensors):
+            shards.append(f"{self._prefix}{len(shards)}.safetensors")
+            places |= dict.fromkeys(shard, shards[-1])
+            total += sum(tensor.nbytes for tensor in shard.values())
+            self._write_shard(shards[-1], shard)
+        self.write(INDEX, _index(places, total))
+        if len(shards) == 1:
+            return {shards[0]: WEIGHTS}
+        names = {
+            s: f"model-{i:05}-of-{len(shards):05}.safetensors" for i, s in enumerate(shards, 1)
+        }
+        usual_index = _index({key: names[shard] for key, shard in places.items()}, total)
+        return names | {self.write("usual-index", usual_index): INDEX}
+
+    def write(self, name: str, content: bytes) -> str:
+        path = self._folder / (self._prefix + name)
+        path.write_bytes(content)
+        _flush(path)
+        return path.name
+
+    def publish(self, hidden: str, name: str) -> None:
+        """It keeps its hidden name too, which the config still gives."""
+        source, second = self._folder / hidden, self._folder / f"{hidden}.second"
+        try:
+            os.link(source, second)
+        except OSError:  # not every file system has links
+            shutil.copyfile(source, second)
+            _flush(second)
+        os.replace(second, self._folder / name)
+
+    def discard(self) -> None:
+        """Unless an interrupt came just after the rename, which made them the checkpoint."""
+        config = self._folder / CONFIG
+        if not (config.is_file() and self.index.encode() in config.read_bytes()):
+            _remove(self._folder.glob(f"{self._prefix}*"))
+
+    def _write_shard(self, name: str, shard: dict[str, torch.Tensor]) -> None:
+        path = self._folder / name
+        path.touch()
+        mode = path.stat().st_mode  # safetensors may leave a file that only its owner can read
+        try:
+            save_file(shard, path, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write to {self._folder}: {error}") from None
+        with contextlib.suppress(OSError):
+            path.chmod(mode)
+        _flush(path)
+
+
+def _in_shards(tensors: Tensors) -> Iterator[dict[str, torch.Tensor]]:
+    """One dict, filled anew each time. A module's tensors stay together."""
+    shard, size, last_owner = dict[str, torch.Tensor](), 0, None
+    for key, tensor in tensors:
+        owner = key.rpartition(".")[0]
+        if shard and owner != last_owner and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard.clear()
+            size = 0
+        shard[key], size, last_owner = tensor, size + tensor.nbytes, owner
+    yield shard
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Several ranks may save to one folder."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # not every file system has locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _index(places: dict[str, str], total: int) -> bytes:
+    return _as_json({"metadata": {"total_size": total}, "weight_map": places})
+
+
+def _as_json(content: object) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in list(paths):
+        path.unlink(missing_ok=True)

@@ -1,0 +1,205 @@
+"""Reads and writes `quantization_config`. What twin8 cannot honour is an error."""
+
+import math
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from twin8.nn.frozen.stored import BLOCK, Scheme
+from twin8.ops.ints.weight import GROUP_SIZES
+
+Json = dict[str, Any]
+SchemeOf = Callable[[str, torch.nn.Module], Scheme | None]  # for a layer and its name
+
+KEY = "quantization_config"
+_OURS = "compressed-tensors"
+_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
+_STRATEGIES = {"row": "token", "block": "group", "tensor": "tensor", "static": "tensor"}
+_FBGEMM_BOUND = 1200.0  # where a config gives none
+
+
+def told_in(config: Json) -> Any:
+    text = config.get("text_config")
+    told = config.get(KEY) or config.get("compression_config")
+    return told or (text.get(KEY) if isinstance(text, dict) else None)
+
+
+def read(config: Json) -> SchemeOf | None:
+    """None if the checkpoint is not quantized."""
+    if not (told := told_in(config)):
+        return None
+    told = _object(KEY, told)
+    method = told.get("quant_method") or _object("producer", told.get("producer", {})).get("name")
+    readers = {_OURS: _compressed_tensors, "fbgemm_fp8": _fbgemm, "fp8": _fp8}
+    if not isinstance(method, str) or method.lower() not in readers:
+        raise ValueError(
+            f"the checkpoint's quant_method is {method!r:.80}, and twin8 reads only "
+            f"{', '.join(readers)}; quantize the original model with `twin8 quantize`"
+        )
+    return readers[method.lower()](told)
+
+
+def _fbgemm(told: Json) -> SchemeOf:
+    bound = told.get("activation_scale_ub", _FBGEMM_BOUND)
+    if bound is not None and (type(bound) not in (int, float) or not bound > 0):
+        raise _unsupported("activation_scale_ub", bound, "a positive number")
+    bound = None if bound in (None, math.inf) else float(bound)
+    return lambda *_: Scheme("fp8", "channel", inputs="row", bound=bound)
+
+
+def _fp8(told: Json) -> SchemeOf:
+    activations, block = told.get("activation_scheme", "dynamic"), told.get("weight_block_size")
+    if str(activations).lower() not in ("static", "dynamic"):
+        raise _unsupported("activation_scheme", activations, "static or dynamic")
+    if block not in (None, list(BLOCK)):
+        raise _unsupported("weight_block_size", block, "128x128 blocks")
+    inputs = "static" if activations.lower() == "static" else "block" if block else "row"
+    return lambda *_: Scheme("fp8", "block" if block else "tensor", inputs=inputs)
+
+
+class _Target(NamedTuple):
+    text: str
+    scheme: Scheme
+
+    def rank(self, name: str, layer: torch.nn.Module) -> int:
+        """A name comes before a pattern, and that before a class. 0 is no match."""
+        if self.text.startswith("re:"):
+            return 2 * bool(re.match(self.text[3:], name))
+        return 3 if self.text == name else self.text in (c.__name__ for c in type(layer).__mro__)
+
+
+def _compressed_tensors(told: Json) -> SchemeOf:
+    for key in ("kv_cache_scheme", "transform_config", "moe_sparsity_config"):
+        if told.get(key):
+            raise ValueError(f"the checkpoint has a {key}, which twin8 cannot honour")
+    sparsity = _object("sparsity_config", told.get("sparsity_config") or {}).get("format", "dense")
+    if sparsity != "dense":
+        raise _unsupported("sparsity format", sparsity, "dense weights")
+    targets = []
+    for name, group in _object("config_groups", told.get("config_groups")).items():
+        scheme = _group_scheme(_object(f"config group {name}", group), told.get("format"))
+        targets += [_Target(text, scheme) for text in _patterns(group.get("targets"))]
+    schemes = {target.scheme for target in targets}
+
+    def scheme_of(name: str, layer: torch.nn.Module) -> Scheme | None:
+        if len(schemes) <= 1:  # then the tensors say which layers have it
+            return next(iter(schemes), None)
+        best = max(targets, key=lambda target: target.rank(name, layer))
+        return best.scheme if best.rank(name, layer) else None
+
+    return scheme_of
+
+
+def _patterns(texts: Any) -> list[str]:
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise _unsupported("list of targets", texts, "a list of names")
+    for text in texts:
+        try:
+            re.compile(text[3:] if text.startswith("re:") else "")
+        except re.error as error:
+            raise ValueError(
+                f"the checkpoint's target {text!r:.80} is no pattern: {error}"
+            ) from None
+    return texts
+
+
+def _group_scheme(group: Json, common_format: object) -> Scheme:
+    if (stored := group.get("format") or common_format) not in _FORMATS:
+        raise _unsupported("format", stored, ", ".join(_FORMATS))
+    if group.get("output_activations"):
+        raise ValueError("the checkpoint quantizes output_activations, which twin8 cannot honour")
+    weights = _object("scheme of weights", group.get("weights"))
+    kind, size, block = _kind(weights), weights.get("group_size"), weights.get("block_structure")
+    implied = "tensor" if size is None else "channel" if size == -1 else "group"
+    scaling = weights.get("strategy") or implied
+    allowed = {"fp8": ("tensor", "channel", "block")}.get(kind, ("tensor", "channel", "group"))
+    if kind not in ("fp8", "int8", "int4"):
+        raise _unsupported("type of weights", kind, "fp8, int8 and int4")
+    if scaling not in allowed:
+        raise _unsupported(f"strategy for {kind}", scaling, ", ".join(allowed))
+    if scaling == "block" and block not in (list(BLOCK), "128x128"):
+        raise _unsupported("block_structure", block, "128x128 blocks")
+    if scaling == "group" and (type(size) is not int or size <= 0 or size % GROUP_SIZES[0]):
+        raise _unsupported("group_size", size, "multiples of 32")
+    if weights.get("actorder") in (True, "group", "dynamic"):
+        raise _unsupported("actorder", weights["actorder"], "groups of neighbouring columns")
+    has_zeros = kind != "fp8" and not weights.get("symmetric", True)
+    inputs = _inputs(group.get("input_activations"), kind)
+    return Scheme(kind, scaling, size if scaling == "group" else 0, has_zeros, inputs)  # type: ignore[arg-type]
+
+
+def _inputs(told: Any, weights: str) -> str | None:
+    if not told:
+        return None
+    kind, strategy = _kind(_object("input_activations", told)), told.get("strategy") or "tensor"
+    is_static = told.get("dynamic") is not True
+    if weights != "fp8" and not is_static:
+        warnings.warn(
+            f"twin8 does not round inputs to {kind} beside {weights} weights, as this checkpoint "
+            "asks; they keep their own precision, which is more accurate.",
+            stacklevel=1,
+        )
+        return None
+    if kind == ("fp8" if weights == "fp8" else "int8") and told.get("symmetric", True):
+        if strategy == "tensor":
+            return "static" if is_static else "tensor"
+        if not is_static and strategy == "token":
+            return "row"
+        if not is_static and strategy == "group" and told.get("group_size") == BLOCK[1]:
+            return "block"
+    shown = {key: told.get(key) for key in ("type", "num_bits", "strategy", "dynamic", "symmetric")}
+    raise ValueError(f"twin8 cannot honour input_activations of {shown} beside {weights} weights")
+
+
+def _kind(told: Json) -> str:
+    family = str(told.get("type", "int")).lower()
+    return f"{'fp' if family == 'float' else family}{told.get('num_bits', 8)}"
+
+
+def _object(name: str, value: object) -> Json:
+    if not isinstance(value, dict):
+        raise ValueError(f"the checkpoint's {name} must be a JSON object, but is {value!r:.80}")
+    return value
+
+
+def _unsupported(name: str, value: object, allowed: str) -> ValueError:
+    return ValueError(f"the checkpoint's {name} is {value!r:.80}, and twin8 reads only {allowed}")
+
+
+def written(schemes: Mapping[str, Scheme], other_layers: Sequence[str]) -> Json:
+    """For the frozen layers and the other linear ones, by name."""
+    names = defaultdict(list)
+    for name, scheme in schemes.items():
+        names[scheme].append(name)
+    groups = [
+        _group(scheme, own if len(names) > 1 else ["Linear"]) for scheme, own in names.items()
+    ]
+    formats = {group["format"] for group in groups}
+    return {
+        "quant_method": _OURS,
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
+        "ignore": list(other_layers),
+    }
+
+
+def _group(scheme: Scheme, targets: list[str]) -> Json:
+    def terms(bits: int, strategy: str, group: int, is_dynamic: bool) -> Json:
+        kind = {"type": "float" if scheme.kind == "fp8" else "int", "num_bits": bits}
+        scales = {"strategy": strategy, "group_size": group or None, "dynamic": is_dynamic}
+        return {**kind, "symmetric": True, **scales}
+
+    weights = terms(scheme.bits, scheme.scaling, scheme.group, False)
+    weights["symmetric"] = not scheme.has_zeros
+    if scheme.scaling == "block":
+        weights["block_structure"] = list(BLOCK)
+    inputs = None
+    if how := scheme.inputs:
+        inputs = terms(8, _STRATEGIES[how], BLOCK[1] * (how == "block"), how != "static")
+    stored = "float-quantized" if scheme.kind == "fp8" else "pack-quantized"
+    return {"targets": targets, "format": stored, "weights": weights, "input_activations": inputs}

@@ -1,0 +1,120 @@
+"""All that twin8 asks of transformers: a model without weights, and its names for tensors."""
+
+import importlib
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from twin8.common.errors import SetupError, first_line
+from twin8.nn.checkpoint import methods
+from twin8.nn.checkpoint.source import CONFIG, GENERATION_CONFIG, WEIGHTS_KEY, Source
+
+Json = dict[str, Any]
+
+# These may name code on the hub, which transformers would fetch and run.
+_CODE_KEYS = ("attn_implementation", "experts_implementation", "auto_map")
+_STORAGE_KEYS = (methods.KEY, "compression_config", WEIGHTS_KEY)
+
+
+def library() -> Any:
+    remedy = 'Run: pip install "transformers>=5"'
+    try:
+        transformers = importlib.import_module("transformers")
+    except ImportError as error:
+        raise SetupError(f"checkpoints need transformers. {remedy}") from error
+    if int(transformers.__version__.partition(".")[0]) < 5:
+        raise SetupError(f"transformers {transformers.__version__} is too old. {remedy}")
+    return transformers
+
+
+def architecture(told: Json, tensors: int) -> tuple[Any, Any]:
+    """The class and the config of a model. Only transformers' own code is used."""
+    transformers, kind = library(), told.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            f"{CONFIG} has the model_type {kind!r:.80}, which transformers "
+            f"{transformers.__version__} does not know; twin8 never runs a checkpoint's own code"
+        )
+    layers = told.get("num_hidden_layers")
+    if isinstance(layers, int) and layers > max(tensors, 1000):
+        raise ValueError(f"{CONFIG} asks for {layers} layers, but there are {tensors} tensors")
+    try:
+        config = transformers.CONFIG_MAPPING[kind].from_dict(without_storage(told, _CODE_KEYS))
+    except Exception as error:  # each model checks its config in its own way
+        raise ValueError(f"{CONFIG} is not valid: {' '.join(str(error).split())}") from error
+    if not config.architectures:
+        model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    else:
+        model = getattr(transformers, str(config.architectures[0]), None)
+    if not (isinstance(model, type) and issubclass(model, transformers.PreTrainedModel)):
+        raise ValueError(
+            f"{CONFIG} has the architectures {config.architectures!r:.80}, which are not models of "
+            "transformers; twin8 never runs a checkpoint's own code"
+        )
+    return model, config
+
+
+def without_storage(told: Any, more: Collection[str] = ()) -> Any:
+    """A config's fields, less the private ones and those that say how its tensors are stored."""
+    if isinstance(told, list):
+        return [without_storage(each, more) for each in told]
+    if not isinstance(told, dict):
+        return told
+    if more and told.keys() == {"__float__"}:  # how transformers writes Inf and NaN
+        return float(told["__float__"])
+    dropped = (*_STORAGE_KEYS, *more)
+    return {
+        key: without_storage(value, more)
+        for key, value in told.items()
+        if key not in dropped and not re.match("_[a-z]", key)
+    }
+
+
+def on_meta(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    try:
+        with torch.device("meta"):
+            return model_class._from_config(config, dtype=dtype)
+    except Exception as error:
+        raise ValueError(
+            f"{model_class.__name__} cannot be built from its config: {first_line(error)}"
+        ) from error
+
+
+def fill_unsaved_buffers(model: Any) -> None:
+    """Such as rotary frequencies. It must come while the parameters are on the meta device."""
+    for module in model.modules():
+        for name in module._non_persistent_buffers_set:
+            if (buffer := module._buffers.get(name)) is not None and buffer.is_meta:
+                module._buffers[name] = torch.zeros(buffer.shape, dtype=buffer.dtype, device="cpu")
+    with torch.random.fork_rng([]):
+        model.initialize_weights()
+
+
+def renamer(model: Any) -> Callable[[str], str]:
+    """From a tensor's name in older checkpoints to the one that it has in the model."""
+    loading = importlib.import_module("transformers.core_model_loading")
+    mapping = importlib.import_module("transformers.conversion_mapping")
+    every = mapping.get_model_conversion_mapping(model)
+    renamings = [each for each in every if isinstance(each, loading.WeightRenaming)]
+    owners = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    keys, base = model.state_dict().keys(), f"{model.base_model_prefix}."
+
+    def renamed(name: str) -> str:
+        new = name
+        for renaming in renamings:
+            new = renaming.rename_source_key(new)[0]
+        tried = (name, new, base + new)
+        known = [each for each in tried if each in keys]
+        return (known or [each for each in tried if each.rpartition(".")[0] in owners] or tried)[0]
+
+    return renamed
+
+
+def give_generation_config(model: Any, source: Source) -> None:
+    if model.can_generate() and (told := source.json(GENERATION_CONFIG)) is not None:
+        try:
+            model.generation_config = type(model.generation_config).from_dict(told)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{GENERATION_CONFIG} is not valid: {error}") from error

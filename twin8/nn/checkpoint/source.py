@@ -1,0 +1,121 @@
+"""The files of a checkpoint, in a folder or on the hub. Nothing in them is executed."""
+
+import importlib
+import json
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from twin8.common.errors import first_line
+from twin8.common.tensor import describe
+from twin8.common.tensor_files import Entry, entries_of
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS_KEY = "transformers_weights"  # in the config: a name that comes before those two
+
+_LARGEST_JSON = 2**27
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class MissingError(ValueError, FileNotFoundError):
+    """A checkpoint, or a file of one, is not there."""
+
+
+class Source:
+    def __init__(self, place: object) -> None:
+        if not isinstance(place, (str, os.PathLike)) or not os.fspath(place):
+            raise TypeError(f"expected a folder or a name on the hub, got {describe(place)}")
+        self.name, self._revision = os.fsdecode(place), None
+        self.folder = Path(os.path.expanduser(self.name))
+        if self.folder.is_file():
+            raise ValueError(f"{self.name} is a file; give the folder that has {CONFIG}")
+        if not self.folder.is_dir():
+            if not (isinstance(place, str) and _HUB_NAME.fullmatch(place)):
+                raise MissingError(f"there is no folder {self.name}")
+            config = self._download(CONFIG)
+            if config is None:
+                raise MissingError(f"{self.name} on the hub has no {CONFIG}")
+            self.folder = config.parent
+            self._revision = self.folder.name  # all its files must be of one commit
+
+    def file(self, name: str) -> Path | None:
+        if self._revision is not None:
+            return self._download(name)
+        return self.folder / name if (self.folder / name).is_file() else None
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        if (path := self.file(name)) is None:
+            return None
+        if path.stat().st_size > _LARGEST_JSON:
+            raise ValueError(f"{path} is past the limit of 128 MiB")
+        try:
+            content = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ValueError(f"{path} must hold a JSON object, but has a {describe(content)}")
+        return content
+
+    def config(self) -> dict[str, Any]:
+        if (config := self.json(CONFIG)) is None:
+            raise MissingError(f"{self.name} has no {CONFIG}, so it is no Hugging Face checkpoint")
+        return config
+
+    def entries(self, config: dict[str, Any]) -> dict[str, Entry]:
+        """Every tensor by its name. It reads only the files' headers."""
+        named = config.get(WEIGHTS_KEY)
+        for name in [_inside(named, CONFIG)] if named else [WEIGHTS, INDEX]:
+            if not name.endswith(".json") and (path := self.file(name)):
+                return entries_of(path)
+            if name.endswith(".json") and (index := self.json(name)) is not None:
+                return self._sharded(name, index.get("weight_map"))
+        pickled = "; twin8 never unpickles a .bin or .pt file" * any(
+            self.folder.glob("*.[bp][it]*")
+        )
+        raise MissingError(f"{self.name} has no {named or f'{WEIGHTS} or {INDEX}'}{pickled}")
+
+    def _sharded(self, index: str, places: object) -> dict[str, Entry]:
+        if not isinstance(places, dict) or not places:
+            raise ValueError(f"{index} of {self.name} has no weight_map")
+        entries: dict[str, Entry] = {}
+        for shard in sorted({_inside(each, index) for each in places.values()}):
+            if (path := self.file(shard)) is None:
+                raise MissingError(
+                    f"the shard {shard}, which {index} names, is missing from {self.name}"
+                )
+            own = entries_of(path)
+            if twice := sorted(own.keys() & entries.keys()):
+                raise ValueError(f"{twice[0]} is in both {entries[twice[0]].path} and {path}")
+            entries |= own
+        if absent := sorted(places.keys() - entries.keys()):
+            raise ValueError(
+                f"{absent[0]} is missing from {places[absent[0]]}, where {index} puts it"
+            )
+        return entries
+
+    def _download(self, name: str) -> Path | None:
+        hub = importlib.import_module("huggingface_hub")
+        try:
+            return Path(hub.hf_hub_download(self.name, name, revision=self._revision))
+        except Exception as error:  # its errors have no common class
+            offline = isinstance(error, hub.errors.LocalEntryNotFoundError)
+            if isinstance(error, hub.errors.EntryNotFoundError) and (self._revision or not offline):
+                return None
+            raise MissingError(
+                f"{self.name} is no folder, and its {name} could not be fetched from the hub: "
+                f"{first_line(error)}"
+            ) from error
+
+
+def _inside(name: object, named_by: str) -> str:
+    """By its text alone, since the files of the hub's cache are links to another folder."""
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise ValueError(f"{named_by} must name files, but has {name!r:.80}")
+    path = PurePosixPath(name.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts:
+        raise ValueError(
+            f"{named_by} names the file {name!r}, which is outside the checkpoint's folder"
+        )
+    return name

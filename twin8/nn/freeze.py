@@ -1,0 +1,126 @@
+"""`freeze`."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from twin8.common.tensor import describe
+from twin8.distributed import fsdp
+from twin8.nn import autotune as autotuning
+from twin8.nn import selection
+from twin8.nn.frozen import making
+from twin8.nn.replacement import Unit
+from twin8.nn.report import Report, Times, shown
+
+Module = torch.nn.Module
+
+
+def freeze(
+    model: Module,
+    scheme: str = "fp8",
+    *,
+    skip: selection.Skip = None,
+    min_features: int = 0,
+    autotune: tuple[Any, ...] | Mapping[str, Any] | torch.Tensor | None = None,
+) -> Report:
+    """Quantizes the weights of a plain or converted model's linear layers once, in place.
+
+    Each original is freed as its layer is done. The output head, tied weights and adapters are left
+    alone. A wrong argument or a weight that is not finite changes nothing.
+
+    Args:
+        scheme: "fp8", by row and with inputs rounded likewise; "int8", by channel; or "int4", with
+            zero points in the largest group of 128, 64 or 32 that divides a layer's width.
+        skip: more to leave: globs of module names, or `f(name, module) -> bool`.
+        min_features: leaves a layer unless both of its sides are this large.
+        autotune: example arguments of the model. Only layers that they show to be faster, in eager
+            inference, are frozen.
+    """
+    fates = fates_of(model, scheme, skip, min_features)
+    times: dict[str, Times] = {}
+    if autotune is not None:
+        with _in_eval_mode(model):
+            losers, times = autotuning.compare(
+                model,
+                autotune,
+                _units(model, fates),
+                scheme,
+                lambda units: _apply(model, units, scheme),
+            )
+        fates |= losers
+    return freeze_chosen(model, scheme, fates, times)
+
+
+def fates_of(
+    model: Module, scheme: str, skip: selection.Skip, min_features: int
+) -> dict[str, str | None]:
+    """For each linear layer by name: None, or the reason to leave it."""
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {describe(model)}")
+    if not isinstance(scheme, str) or scheme not in making.SCHEMES:
+        raise ValueError(f'scheme must be "fp8", "int8" or "int4", got {scheme!r}')
+    fates = selection.fates(model, skip, min_features, freezing=True)
+    for name, reason in fates.items():
+        fates[name] = reason or _obstacle(model.get_submodule(name), scheme)
+    selection.check_any(fates, "freeze")
+    for unit in _units(model, fates):
+        _check_finite(unit)
+    return fates
+
+
+def freeze_chosen(
+    model: Module,
+    scheme: str,
+    fates: Mapping[str, str | None],
+    times: Mapping[str, Times],
+    progress: Callable[[Sequence[Unit]], Iterable[Unit]] = iter,
+) -> Report:
+    units = _units(model, fates)
+    fused = _apply(model, progress(units), scheme) if units else []
+    return Report(scheme, fates, fused, {}, times)
+
+
+def _apply(model: Module, units: Iterable[Unit], scheme: str) -> list[str]:
+    for unit in units:
+        making.freeze_layer(unit.module, scheme)
+    return making.finish(model)
+
+
+def _units(model: Module, fates: Mapping[str, str | None]) -> list[Unit]:
+    layers = {name: model.get_submodule(name) for name, reason in fates.items() if reason is None}
+    return [Unit(name, layer, {name: layer}) for name, layer in layers.items()]
+
+
+def _obstacle(layer: Any, scheme: str) -> str | None:
+    weight = layer._parameters.get("weight")
+    if weight is None:
+        return "its weight is not a parameter"
+    if fsdp.local_part(weight) is not weight:
+        return "its weight is sharded"
+    if weight.is_meta and hasattr(layer, "_hf_hook"):
+        return "its weight is offloaded"
+    if not weight.numel():
+        return "its weight is empty"
+    if scheme == "int4" and making.int4_group(layer) is None:
+        return f"no group of 128, 64 or 32 divides its width of {selection.shape_of(layer)[1]}"
+    return None
+
+
+def _check_finite(unit: Unit) -> None:
+    weight = fsdp.unwrapped(unit.module.weight).detach()  # type: ignore[arg-type]
+    if not (weight.is_meta or torch.stack(weight.aminmax()).isfinite().all()):
+        raise ValueError(f"the weight of {shown(unit.name)} has a NaN or an Inf; mend or skip it")
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

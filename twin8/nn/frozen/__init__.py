@@ -1,0 +1,1 @@
+"""Layers whose weights were quantized once."""

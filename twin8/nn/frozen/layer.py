@@ -1,0 +1,199 @@
+"""`FrozenLinear`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from twin8.backends.devices import stores_fnuz
+from twin8.common.formats import resolve_format
+from twin8.common.tensor import Block, Fp8Tensor, block_of, scaling_of, unchecked
+from twin8.nn.frozen import products, stored
+from twin8.nn.frozen.stored import Quantized, Scheme
+from twin8.nn.frozen.view import WeightView, refuse_write
+from twin8.ops import checks
+from twin8.ops.ints.packing import Layout
+from twin8.ops.ints.weight import of_parts
+
+Tensor = torch.Tensor
+
+_STATE_VERSION = 1
+_BUFFERS = ("_codes", "_scale", "_input_scale")
+_DEVICE_BOUND = ("_layout", "_fp8_dtype", "_block")
+
+
+class FrozenLinear(torch.nn.Linear):
+    """A linear layer that holds its weight only in FP8, int8 or int4.
+
+    `twin8.freeze` and `twin8.load` make them. Its state_dict is the same on every device.
+    """
+
+    __module__ = "twin8.nn"  # saved models name the class, so this must never change
+
+    _layout: Layout | None  # of integers
+    _fp8_dtype: torch.dtype
+    _block: Block
+    _inputs: str | None
+    _bound: float | None
+    _dtype: torch.dtype  # that of the weight before
+
+    def __init__(self, *_: object, **__: object) -> None:
+        raise TypeError("make frozen layers by twin8.freeze() or twin8.load()")
+
+    @property
+    def quantized_weight(self) -> Quantized:
+        """An Fp8Tensor or an IntWeight, `[out_features, in_features]`."""
+        buffers: Any = self._buffers
+        if self._layout is not None:
+            return of_parts(buffers["_codes"], buffers["_scale"], self._layout)
+        codes = buffers["_codes"].view(self._fp8_dtype)
+        return unchecked(codes, buffers["_scale"], scaling_of(self._block))
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """The real values in the model's dtype, read-only. They are worked out for each op."""
+        if torch.compiler.is_compiling():
+            return self.quantized_weight.dequantize(self._dtype)
+        return WeightView(self.quantized_weight, self._dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        bias, dtype = self._checked(input)
+        if self._bound is not None:
+            input = input.clamp(-self._bound, self._bound)
+        if self._layout is None and self._inputs is not None:
+            return self._in_fp8(input, None, None, bias, dtype)
+        weight, x = self.quantized_weight, input.to(dtype)
+        if isinstance(weight, Fp8Tensor):
+            return products.real_product(x, weight.dequantize(dtype), bias)
+        if self._inputs is not None:
+            x = products.rounded_to_int8(x, self._buffers["_input_scale"])  # type: ignore[arg-type]
+        return products.int_product(x, weight, bias)
+
+    def extra_repr(self) -> str:
+        settings = (f"{key}={value!r}" for key, value in self._scheme()._asdict().items() if value)
+        return ", ".join([super().extra_repr(), *settings])
+
+    def _can_gate(self) -> bool:
+        return self._layout is None and self._inputs is not None and self._bound is None
+
+    def _gated(self, gate: Tensor, up: Tensor, act: str | None) -> Tensor:
+        """`self(act(gate) * up)`, with that product only in FP8."""
+        checks.check_beside("up_proj's output", up, gate.shape, gate)
+        return self._in_fp8(gate, up.to(gate.dtype), act, *self._checked(gate))
+
+    def _in_fp8(
+        self, x: Tensor, up: Tensor | None, act: str | None, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        buffers: Any = self._buffers
+        x_block = products.FP8_INPUTS[self._inputs]  # type: ignore[index]
+        settings = products.Fp8Settings(x_block, self._block, dtype, act)
+        weight = buffers["_codes"].view(self._fp8_dtype), buffers["_scale"]
+        return products.fp8_product(settings, x, up, bias, *weight, buffers["_input_scale"])
+
+    def _checked(self, x: Tensor) -> tuple[Tensor | None, torch.dtype]:
+        """The bias, and the dtype of the result."""
+        checks.check_input("the input", x)
+        if x.ndim == 0 or x.shape[-1] != self.in_features:
+            raise ValueError(
+                f"the input must have shape [..., {self.in_features}], got {list(x.shape)}"
+            )
+        checks.check_device("the weight", self._buffers["_codes"], x.device)  # type: ignore[arg-type]
+        if (bias := self.bias) is not None:
+            checks.check_beside("the bias", bias, (self.out_features,), x)
+        device_type = "cuda" if x.is_cuda else "cpu"
+        casting = torch.is_autocast_enabled(device_type) and not x.is_meta
+        return bias, torch.get_autocast_dtype(device_type) if casting else x.dtype
+
+    def _scheme(self) -> Scheme:
+        return stored.scheme_of(self.quantized_weight, self._inputs, self._bound)
+
+    @torch.inference_mode(False)  # or no backward pass could save them
+    def _hold(self, weight: Quantized, input_scale: Tensor | None) -> None:
+        """In the encoding or the order of the weight's device."""
+        if isinstance(weight, Fp8Tensor):
+            weight = weight.recode(resolve_format("e4m3", stores_fnuz(weight.device)).dtype)
+            self._layout, self._fp8_dtype = None, weight.dtype
+            self._block = block_of(weight.scaling)
+            parts = weight.data.view(torch.uint8), weight.scale  # gloo takes no FP8
+        else:
+            weight = weight.to(weight.device)
+            self._layout, parts = weight._layout, (weight._blocks, weight._channel_scale)  # type: ignore[assignment]
+        self.out_features, self.in_features = weight.shape
+        self._buffers = self._buffers | dict(zip(_BUFFERS, (*parts, input_scale), strict=True))
+        self._non_persistent_buffers_set = self._non_persistent_buffers_set | {*_BUFFERS}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            refuse_write()
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FrozenLinear":
+        """Codes and scales move, but keep their dtypes."""
+
+        def moved(tensor: Tensor) -> Tensor:
+            probe = fn(tensor.new_empty(0))
+            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+
+        own = [each for name in _BUFFERS if (each := self._buffers[name]) is not None]
+        super()._apply(lambda t: moved(t) if any(t is each for each in own) else fn(t), recurse)  # type: ignore[no-untyped-call]
+        self._dtype = fn(own[0].new_empty(0, dtype=self._dtype)).dtype
+        self._hold(self.quantized_weight, self._buffers["_input_scale"])
+        return self
+
+    def _stored(self) -> dict[str, Tensor]:
+        return stored.tensors_of(self.quantized_weight, self._buffers["_input_scale"])
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: tensor for name, tensor in self._stored().items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        *lists: Any,
+    ) -> None:
+        (missing, _, errors), scheme = lists, self._scheme()
+        names = stored.names_of(scheme)
+        given = {name: state[prefix + name] for name in names if prefix + name in state}
+        rest = {key: value for key, value in state.items() if key.removeprefix(prefix) not in given}
+        super()._load_from_state_dict(rest, prefix, metadata, strict, *lists)
+        if not given:
+            missing += [prefix + name for name in names]
+            return
+        own, assigns = self._buffers["_codes"], metadata.get("assign_to_params_buffers")
+        device = (next(iter(given.values())) if assigns else own).device  # type: ignore[union-attr]
+        reader = stored.LayerReader(prefix, {name: t.clone for name, t in given.items()}, device)
+        try:
+            with torch.inference_mode(False):
+                weight = reader.weight(scheme, (self.out_features, self.in_features))
+                self._take(weight, reader.input_scale(scheme), in_place=not assigns)
+        except ValueError as error:
+            errors.append(str(error))
+
+    def _take(self, weight: Quantized, input_scale: Tensor | None, in_place: bool) -> None:
+        """A captured CUDA graph goes on reading the old memory."""
+        before = self._buffers
+        self._hold(weight, input_scale)
+        for name in _BUFFERS if in_place else ():
+            old, new = before[name], self._buffers[name]
+            if old is not None and new is not None and old.shape == new.shape:
+                self._buffers[name] = old.copy_(new)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the private layout, so that it loads on either vendor and in later releases."""
+        state = {k: v for k, v in super().__getstate__().items() if k not in _DEVICE_BOUND}  # type: ignore[no-untyped-call]
+        state["_buffers"] = {k: v for k, v in self._buffers.items() if k not in _BUFFERS}
+        return state | {"_frozen": (_STATE_VERSION, self.quantized_weight, self._input_scale)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        version, *parts = state["_frozen"]
+        if version != _STATE_VERSION:
+            raise ValueError(
+                f"this frozen layer was saved in version {version}, and this twin8 reads version "
+                f"{_STATE_VERSION}; update twin8"
+            )
+        super().__setstate__({k: v for k, v in state.items() if k != "_frozen"})  # type: ignore[no-untyped-call]
+        self._hold(*parts)

@@ -1,0 +1,85 @@
+"""Turns a model's modules into frozen ones. They stay the objects that they were."""
+
+from typing import Any, NoReturn
+
+import torch
+
+from twin8.distributed import fsdp
+from twin8.nn import fusing
+from twin8.nn.frozen.layer import FrozenLinear
+from twin8.nn.frozen.stored import Quantized
+from twin8.nn.gated import GatedMLP
+from twin8.nn.layer import LayerScaling
+from twin8.nn.replacement import rebind_forward
+from twin8.nn.selection import has_foreign_forward, shape_of, weight_is_flipped
+from twin8.ops.cast import quantize
+from twin8.ops.ints.quantize import quantize_weight
+from twin8.ops.ints.weight import GROUP_SIZES
+
+Tensor = torch.Tensor
+Module = torch.nn.Module
+
+SCHEMES = ("fp8", "int8", "int4")
+
+
+def int4_group(layer: Module) -> int | None:
+    return max((size for size in GROUP_SIZES if shape_of(layer)[1] % size == 0), default=None)
+
+
+@torch.inference_mode(False)
+def freeze_layer(layer: Any, scheme: str) -> None:
+    real = fsdp.unwrapped(layer.weight).detach()
+    real = real.t() if weight_is_flipped(layer) else real
+    if scheme == "fp8":
+        install(layer, quantize(real, scaling="row"), "row")
+    elif scheme == "int8":
+        install(layer, quantize_weight(real, 8))
+    else:
+        install(layer, quantize_weight(real, 4, group_size=int4_group(layer), zero_point=True))
+
+
+def install(
+    layer: Any,
+    weight: Quantized,
+    inputs: str | None = None,
+    bound: float | None = None,
+    input_scale: Tensor | None = None,
+) -> None:
+    """It gives the layer new dicts, so that autotuning can put the old ones back."""
+    vars(layer).pop("_recipe", None)
+    vars(layer).update(
+        _dtype=layer.weight.dtype,
+        _inputs=inputs,
+        _bound=bound,
+        _parameters={name: each for name, each in layer._parameters.items() if name != "weight"},
+        _modules={n: each for n, each in layer._modules.items() if type(each) is not LayerScaling},
+    )
+    layer.__class__ = FrozenLinear
+    layer._hold(weight, input_scale)
+    rebind_forward(layer)
+
+
+def finish(model: Module) -> list[str]:
+    """Once its layers are frozen. Gives the names of the MLPs that have the fused path."""
+    fused = []
+    for name, module in model.named_modules():
+        if hasattr(type(module), "save_pretrained") and hasattr(module, "base_model_prefix"):
+            vars(module).setdefault("save_pretrained", refuse_save_pretrained)
+        down = module._modules.get("down_proj")
+        if not (fusing.has_projections(module) and type(down) is FrozenLinear and down._can_gate()):
+            continue
+        is_free = not (isinstance(module, GatedMLP) or has_foreign_forward(module))
+        if is_free and (formula := fusing.formula_of(module)):
+            fusing.fuse(module, formula)
+            rebind_forward(module)
+        if isinstance(module, GatedMLP):
+            fused.append(name)
+    return fused
+
+
+def refuse_save_pretrained(*_: object, **__: object) -> NoReturn:
+    """Saved models name this function, so it must stay here."""
+    raise TypeError(
+        "save_pretrained would write a frozen model's codes without saying so, and they would load "
+        "as wrong weights; use twin8.save(model, directory)"
+    )

@@ -1,0 +1,195 @@
+"""A quantized weight as the compressed-tensors format stores it, whichever device holds it."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from twin8.common.formats import LARGEST_SCALE, LEAST_SCALE, dtype_name
+from twin8.common.tensor import BY_ROW, Fp8Tensor, block_of, ceil_div, scale_shape, scaling_of
+from twin8.ops.ints.weight import GROUP_SIZES, IntWeight, from_runs
+
+Tensor = torch.Tensor
+Quantized = Fp8Tensor | IntWeight
+
+OCP = torch.float8_e4m3fn
+BLOCK = (128, 128)
+
+
+class Scheme(NamedTuple):
+    """How one layer is quantized."""
+
+    kind: str  # "fp8", "int8" or "int4"
+    scaling: str  # "tensor", "channel", "block" or "group"
+    group: int = 0
+    has_zeros: bool = False
+    inputs: str | None = None  # one of FP8_INPUTS; beside integers, "static" is in int8
+    bound: float | None = None  # of an input's magnitude
+
+    @property
+    def bits(self) -> int:
+        return int(self.kind[-1])
+
+
+def scheme_of(weight: Quantized, inputs: str | None, bound: float | None) -> Scheme:
+    if isinstance(weight, Fp8Tensor):
+        scaling = {(): "tensor", BY_ROW: "channel", BLOCK: "block"}[block_of(weight.scaling)]
+        return Scheme("fp8", scaling, 0, False, inputs, bound)
+    _, _, bits, group, has_zeros, _ = weight._layout
+    scaling = "group" if group else "channel"
+    return Scheme(f"int{bits}", scaling, group, bool(has_zeros), inputs, bound)
+
+
+def names_of(scheme: Scheme) -> list[str]:
+    """The keys of `tensors_of`."""
+    weight = ["weight"] if scheme.kind == "fp8" else ["weight_packed", "weight_shape"]
+    zeros, static = scheme.has_zeros, scheme.inputs == "static"
+    return [*weight, "weight_scale", *["weight_zero_point"] * zeros, *["input_scale"] * static]
+
+
+def tensors_of(weight: Quantized, input_scale: Tensor | None) -> dict[str, Tensor]:
+    """By their names within the layer."""
+    tensors = {} if input_scale is None else {"input_scale": input_scale.reshape(1)}
+    if isinstance(weight, Fp8Tensor):
+        ocp = weight.recode(OCP)
+        scale = ocp.scale if ocp.scale.ndim else ocp.scale.reshape(1)
+        return {"weight": ocp.data, "weight_scale": scale, **tensors}
+    by_group = len(weight), weight._layout.groups
+    if (zero := weight.zero) is not None:
+        down_columns = _packed(zero.reshape(by_group).T, weight.bits)
+        tensors["weight_zero_point"] = down_columns.T.contiguous()
+    return {
+        "weight_packed": _packed(weight.codes(), weight.bits),
+        "weight_scale": weight.scale.reshape(by_group),
+        "weight_shape": torch.tensor(weight.shape, device="cpu"),
+        **tensors,
+    }
+
+
+def _packed(codes: Tensor, bits: int) -> Tensor:
+    """Made unsigned, in 32-bit words along each row, the first in the lowest bits."""
+    unsigned = (codes.view(torch.uint8) + 2 ** (bits - 1)).contiguous()
+    unsigned = F.pad(unsigned, (0, -codes.shape[1] % (32 // bits)))
+    octets = unsigned[:, ::2] | unsigned[:, 1::2] << 4 if bits == 4 else unsigned
+    return octets.flatten().view(torch.int32).view(len(codes), octets.shape[1] // 4)
+
+
+def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
+    octets = words.flatten().view(torch.uint8).view(len(words), 4 * words.shape[1])
+    unsigned = torch.stack((octets & 15, octets >> 4), -1).flatten(1) if bits == 4 else octets
+    return (unsigned[:, :count] - (1 << bits - 1)).view(torch.int8)
+
+
+class LayerReader:
+    """Checks one layer's tensors as it reads them. A fault is a ValueError that names one."""
+
+    def __init__(
+        self, prefix: str, tensors: Mapping[str, Callable[[], Tensor]], device: torch.device
+    ) -> None:
+        self._prefix, self._device = prefix, device
+        self.unread = dict(tensors)  # by their names within the layer
+
+    def weight(self, scheme: Scheme, shape: tuple[int, int]) -> Quantized:
+        weight = self._fp8(scheme, shape) if scheme.kind == "fp8" else self._ints(scheme, shape)
+        for name in ("weight_zero_point", "input_zero_point"):  # some writers keep needless ones
+            if name in self.unread and self._read(name).float().any():
+                raise self._fault(name, "is not zero, but the scheme is symmetric")
+        return weight
+
+    def input_scale(self, scheme: Scheme) -> Tensor | None:
+        if scheme.inputs != "static":
+            return None
+        scale = self._scale("input_scale", {(): (), (1,): (), (1, 1): ()})
+        if not (scale.is_meta or LEAST_SCALE <= scale <= LARGEST_SCALE):
+            raise self._fault("input_scale", f"must be from 2**-126 to 2**125, but is {scale:g}")
+        return scale
+
+    def _fp8(self, scheme: Scheme, shape: tuple[int, int]) -> Fp8Tensor:
+        codes = self._exactly("weight", OCP, shape)
+        grid = scale_shape(shape, BLOCK)
+        inverse = scheme.scaling == "block" and "weight_scale_inv" in self.unread
+        name = "weight_scale_inv" if inverse else "weight_scale"  # both multiply
+        scale = self._scale(name, {grid: grid} if scheme.scaling == "block" else _by_row(shape[0]))
+        block = BLOCK if scheme.scaling == "block" else BY_ROW if scale.ndim else ()
+        return Fp8Tensor(codes, scale, scaling_of(block))
+
+    def _ints(self, scheme: Scheme, shape: tuple[int, int]) -> IntWeight:
+        (channels, depth), bits = shape, scheme.bits
+        is_packed = "weight_packed" in self.unread or "weight" not in self.unread
+        if is_packed:
+            words = channels, ceil_div(depth * bits, 32)
+            codes = self._exactly("weight_packed", torch.int32, words)
+            stated = self._read("weight_shape") if "weight_shape" in self.unread else None
+            if stated is not None and stated.tolist() != list(shape):
+                raise self._fault("weight_shape", f"differs from the layer's, {list(shape)}")
+        else:
+            codes = self._exactly("weight", torch.int8, shape)
+
+        grid = channels, ceil_div(depth, scheme.group) if scheme.group else 1
+        scale = self._scale("weight_scale", {grid: grid} if grid[1] > 1 else _by_row(channels))
+        terms = [scale, self._zeros(scheme, grid, is_packed) if scheme.has_zeros else None]
+        # A wider group repeats its terms over several of the kernels' own.
+        fitting = (size for size in GROUP_SIZES if scheme.group and scheme.group % size == 0)
+        group = max(fitting, default=None)
+        starts = torch.arange(0, depth, group or depth, device=self._device)
+        places = starts // (scheme.group or depth)
+        scale, zero = (None if t is None else t.expand(grid)[:, places] for t in terms)  # type: ignore[assignment]
+
+        def run(rows: slice) -> IntWeight:
+            own = _unpacked(codes[rows], bits, depth) if is_packed else codes[rows]
+            zeros = None if zero is None else zero[rows]
+            return IntWeight.from_codes(own, scale[rows], bits, zero=zeros, group_size=group)
+
+        try:
+            return from_runs(run, channels, depth, self._device)
+        except ValueError as error:
+            raise self._fault("weight", f"is not {scheme.kind}: {error}") from None
+
+    def _zeros(self, scheme: Scheme, grid: tuple[int, int], is_packed: bool) -> Tensor:
+        name, (channels, groups) = "weight_zero_point", grid
+        zero = self._read(name).to(self._device)
+        if zero.dtype == torch.int8 and (zero.shape == grid or zero.numel() == groups == 1):
+            return zero.reshape(-1, groups)
+        words = ceil_div(channels * scheme.bits, 32), groups
+        self._check(name, zero, *((torch.int32, words) if is_packed else (torch.int8, grid)))
+        return _unpacked(zero.T, scheme.bits, channels).T
+
+    def _scale(self, name: str, shapes: Mapping[tuple[int, ...], tuple[int, ...]]) -> Tensor:
+        """It may have any of the keys as its shape, and is given that key's value."""
+        scale = self._read(name)
+        if not scale.is_floating_point() or tuple(scale.shape) not in shapes:
+            allowed = " or ".join(str(list(shape)) for shape in shapes)
+            raise self._fault(name, f"must be floats of shape {allowed}, but is {_told(scale)}")
+        scale = scale.float().reshape(shapes[tuple(scale.shape)])
+        if not (scale.is_meta or scale.isfinite().all()):
+            raise self._fault(name, "has a NaN or an Inf")
+        return scale.to(self._device)
+
+    def _exactly(self, name: str, dtype: torch.dtype, shape: tuple[int, int]) -> Tensor:
+        tensor = self._read(name)
+        self._check(name, tensor, dtype, shape)
+        return tensor.to(self._device)
+
+    def _check(self, name: str, t: Tensor, dtype: torch.dtype, shape: tuple[int, int]) -> None:
+        if t.dtype != dtype or t.shape != shape:
+            expected = f"{dtype_name(dtype)} of shape {list(shape)}"
+            raise self._fault(name, f"must be {expected}, but is {_told(t)}")
+
+    def _read(self, name: str) -> Tensor:
+        if name not in self.unread:
+            others = f"; the layer has {', '.join(self.unread)}" * bool(self.unread)
+            raise self._fault(name, f"is missing{others}")
+        return self.unread.pop(name)().detach()
+
+    def _fault(self, name: str, what: str) -> ValueError:
+        return ValueError(f"{self._prefix}{name} {what}")
+
+
+def _by_row(channels: int) -> dict[tuple[int, ...], tuple[int, ...]]:
+    column = channels, 1
+    return {(): (), (1,): (), (1, 1): (), (channels,): column, column: column}
+
+
+def _told(tensor: Tensor) -> str:
+    return f"{dtype_name(tensor.dtype)} of shape {list(tensor.shape)}"
