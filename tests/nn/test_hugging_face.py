@@ -16,6 +16,7 @@ from tests.support import ROOT, unavailable
 pytestmark = pytest.mark.xdist_group("transformers")
 
 TOKENS = torch.randint(64, (2, 24), generator=torch.Generator().manual_seed(0))
+MOST_DIVERGENCE = {"rowwise": 0.035, "tensorwise": 0.035, "fp8": 0.035, "int8": 5e-3, "int4": 0.15}
 
 
 @pytest.fixture
@@ -125,14 +126,14 @@ def test_gpt2_keeps_its_predictions(transformers):
     tokens = tokenizer(english, return_tensors="pt").input_ids[:, :512]
     with torch.no_grad():
         expected = plain(tokens).logits.log_softmax(-1)
-        for recipe in ("rowwise", "tensorwise"):
+        for recipe, most in MOST_DIVERGENCE.items():
             model = copy.deepcopy(plain)
-            report = twin8.convert(model, recipe)
+            report = (twin8.convert if recipe in RECIPES else twin8.freeze)(model, recipe)
             got = model(tokens).logits.log_softmax(-1)
             assert (len(report.converted), list(report.skipped)) == (48, ["lm_head"])
             divergence = (expected.exp() * (expected - got)).sum(-1).mean().item()
             print(f"KL divergence, {recipe}: {divergence:.4f}")
-            assert 1e-3 < divergence <= 0.035
+            assert most / 35 < divergence <= most
 
 
 @pytest.mark.parametrize(("op", "words"), [("llama", "with AdamW"), ("autotune", "of 14")])

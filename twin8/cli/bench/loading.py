@@ -30,26 +30,35 @@ def measure() -> tuple[dict[str, Any], str]:
             twin8.freeze(model := copy.deepcopy(plain), scheme)
             rows.append({"name": f"Llama {work.layers}x{work.hidden}, {scheme}", **_sizes(model)})
     cells = [
-        (row["name"], row["bytes"] >> 20, row["peak"] >> 20, f"{row['peak'] / row['bytes']:.2f}")
+        (
+            *(row["name"], *(row[size] >> 20 for size in ("bytes", "peak", "code"))),
+            *(f"{peak / row['bytes']:.2f}" for peak in (row["peak"], row["peak"] - row["code"])),
+        )
         for row in rows
     ]
-    table = format_table(("model", "checkpoint MiB", "peak MiB", "ratio"), cells)
-    return {"results": rows}, f"{table}\nThe peak is of resident memory, beyond the imports."
+    header = ("model", "checkpoint MiB", "peak MiB", "code MiB", "ratio", "without code")
+    legend = (
+        "The peak is of resident memory, beyond the imports. Code is the part of it that the "
+        "imported libraries page in at first use."
+    )
+    return {"results": rows}, f"{format_table(header, cells)}\n{legend}"
 
 
 def _sizes(model: torch.nn.Module) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         twin8.save(model, folder)
-        peak = subprocess.check_output([sys.executable, "-m", __name__, folder])
-        return {"bytes": sum(p.stat().st_size for p in Path(folder).iterdir()), "peak": int(peak)}
+        program = f"import sys, {__name__} as bench; bench.print_peak(sys.argv[1])"
+        peak, code = subprocess.check_output([sys.executable, "-c", program, folder]).split()
+        size = sum(path.stat().st_size for path in Path(folder).iterdir())
+    return {"bytes": size, "peak": int(peak), "code": int(code)}
 
 
 def _memory(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-if __name__ == "__main__":
+def print_peak(folder: str) -> None:
     importlib.import_module("transformers.models.llama.modeling_llama")
-    before = _memory("VmRSS")
-    twin8.load(sys.argv[1])
-    print(_memory("VmHWM") - before)
+    before, code = _memory("VmRSS"), _memory("RssFile")
+    twin8.load(folder)
+    print(_memory("VmHWM") - before, _memory("RssFile") - code)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -71,7 +72,8 @@ def _prefill(model: Any, tokens: Tensor) -> Callable[[], object]:
 def _decoder(model: Any, prompt: Tensor) -> Callable[[], object]:
     """Each call takes one greedy step."""
     cache = importlib.import_module("transformers").StaticCache(model.config, max_cache_len=_CACHE)
-    run = functools.partial(model, past_key_values=cache, use_cache=True)
+    key = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    run = functools.partial(model, **{key: cache}, use_cache=True)
     token = run(prompt).logits[:, -1:].argmax(-1)
     position = torch.full_like(token, _PROMPT)
 
@@ -85,7 +87,7 @@ def _decoder(model: Any, prompt: Tensor) -> Callable[[], object]:
     if not prompt.is_cuda:
         return step
     twin = copy.deepcopy(cache)
-    expected = run(token, position_ids=position, past_key_values=twin).logits
+    expected = run(token, position_ids=position, **{key: twin}).logits
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         logits = step()
     graph.replay()

@@ -1,5 +1,6 @@
 """`load`."""
 
+import ctypes
 import os
 import re
 from collections import defaultdict
@@ -94,11 +95,18 @@ def _fill(
         weight = reader.weight(scheme, (layer.out_features, layer.in_features))
         making.install(layer, weight, scheme.inputs, scheme.bound, reader.input_scale(scheme))
         _check_used(model, [f"{name}.{each}" for each in reader.unread])
+        _release_freed_memory()
     for keys in ties:
         _fill_plain(model, keys, slots[keys[0]], entries, device)
     model.to(device)
     if schemes:
         making.finish(model)
+
+
+def _release_freed_memory() -> None:
+    """glibc would keep the holes that temporaries leave between the weights."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _schemes(model: Any, entries: Entries, scheme_of: methods.SchemeOf | None) -> dict[str, Scheme]:

@@ -1,0 +1,78 @@
+"""A small Llama, and checkpoints of it as other programs write them."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import twin8
+
+SCHEMES = ["fp8", "int8", "int4"]
+TOKENS = torch.randint(64, (2, 12), generator=torch.Generator().manual_seed(0))
+UP = "model.layers.0.mlp.up_proj"
+
+each_scheme = pytest.mark.parametrize("scheme", SCHEMES)
+in_one_process = pytest.mark.xdist_group("transformers")  # it takes seconds to import
+
+
+def llama(dtype=torch.float32, seed=0, **changes):
+    import transformers
+
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(**{"vocab_size": 64, **sizes, **heads, **changes})
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def frozen(scheme, device="cpu", **options):
+    twin8.freeze(model := llama(**options).to(device), scheme)
+    return model
+
+
+def saved(folder, scheme="fp8", **options):
+    twin8.save(model := frozen(scheme, **options), folder)
+    return model
+
+
+def real_weights(model):
+    """Of a model that twin8 holds, in fp32 on the CPU."""
+    weights = {name: p.detach().float().cpu() for name, p in model.named_parameters()}
+    for name, layer in model.named_modules():
+        if isinstance(layer, twin8.nn.FrozenLinear):
+            weights[f"{name}.weight"] = layer.weight.dequantize().cpu()
+    return weights
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(TOKENS.to(model.device)).logits
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def edit_tensors(folder, change):
+    tensors = {key: t.clone() for key, t in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def write_foreign(folder, told, quantize, **options):
+    """`quantize` gives a weight's tensors and its real values. This gives all real weights."""
+    model, tensors = llama(**options), {}
+    real = {key: t.float() for key, t in model.state_dict().items()}
+    for key, t in model.state_dict().items():
+        own = {"weight": t}
+        if key.endswith("_proj.weight"):
+            own, real[key] = quantize(t.float())
+        tensors |= {key.removesuffix("weight") + name: each for name, each in own.items()}
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    edit_json(folder / "config.json", lambda config: config.update(quantization_config=told))
+    save_file(tensors, folder / "model.safetensors")
+    return real

@@ -1,0 +1,138 @@
+"""Both ways between twin8 and transformers with the real compressed-tensors package."""
+
+import importlib
+import warnings
+
+import pytest
+import torch
+
+import twin8
+from tests.checkpoint.support import (
+    UP,
+    each_scheme,
+    frozen,
+    in_one_process,
+    llama,
+    logits,
+    real_weights,
+    saved,
+)
+from tests.nn.support import assert_identical, distance
+from tests.support import unavailable
+
+pytestmark = in_one_process
+
+
+@pytest.fixture(autouse=True)
+def package():
+    try:
+        return importlib.import_module("compressed_tensors")
+    except ImportError:
+        unavailable("compressed-tensors is not installed")
+
+
+@pytest.fixture
+def read(transformers):
+    def by_transformers(folder):
+        model, found = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True
+        )
+        assert not any(found.values())
+        logits(model)  # which decompresses it
+        return model
+
+    return by_transformers
+
+
+def weights_of(model):
+    named = model.named_parameters()
+    return {name: p.detach() for name, p in named if name.endswith((".weight", ".bias"))}
+
+
+@each_scheme
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_it_reads_what_twin8_writes(scheme, dtype, read, tmp_path):
+    odd = {"mlp_bias": True, "tie_word_embeddings": True} if dtype == torch.bfloat16 else {}
+    model = saved(tmp_path, scheme, dtype=dtype, **odd)
+    theirs = read(tmp_path)
+    assert_identical(weights_of(theirs), real_weights(model))
+    assert distance(logits(theirs), logits(model.float())) < (0.03 if scheme == "fp8" else 1e-5)
+
+
+def test_it_reads_shards_with_every_scheme_and_a_plain_layer(read, tmp_path, monkeypatch):
+    model = llama()
+    twin8.freeze(model, "int4", skip=["*.self_attn", UP])
+    twin8.freeze(model, "int8", skip=["*.layers.0"])
+    twin8.freeze(model, "fp8", skip=[UP])
+    monkeypatch.setattr("twin8.nn.checkpoint.folder.SHARD_BYTES", 2**17)
+    twin8.save(model, tmp_path)
+    assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2
+    assert_identical(weights_of(read(tmp_path)), real_weights(model))
+    assert_identical(logits(twin8.load(tmp_path)), logits(model))
+
+
+def write_by(package, folder, scheme, dtype):
+    """As llm-compressor does, with the least and the largest weight as its observer."""
+    quantization = package.quantization
+    model = llama(dtype, intermediate_size=256)
+    groups = {scheme: ["Linear"]} if isinstance(scheme, str) else {"group_0": scheme}
+    config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    for layer in model.modules():
+        if hasattr(layer, "weight_scale"):
+            terms, (down, across) = (
+                layer.quantization_scheme.weights,
+                [*layer.weight_scale.shape, 1][:2],
+            )
+            cells = layer.weight.unflatten(0, (down, -1)).unflatten(2, (across, -1))
+            ends = cells.amin((1, 3)), cells.amax((1, 3))
+            scale, zero = quantization.utils.calculate_qparams(*ends, terms)
+            layer.weight_scale.data.copy_(scale.view_as(layer.weight_scale))
+            layer.weight_zero_point.data.copy_(zero.view_as(layer.weight_zero_point))
+        if hasattr(layer, "input_scale"):
+            layer.input_scale.data.fill_(1 / 32)
+    compressor = package.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+def ints(bits, **terms):
+    return {"targets": ["Linear"], "weights": {"type": "int", "num_bits": bits, **terms}}
+
+
+THEIRS = {
+    **{name: name for name in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W8A16", "W4A16")},
+    "W4A16_ASYM": "W4A16_ASYM",
+    "int4 by channel": ints(4, strategy="channel", symmetric=False),
+    "int8 by tensor": ints(8, strategy="tensor"),
+    "int8 in groups": ints(8, strategy="group", group_size=32, symmetric=False),
+}
+
+
+@pytest.mark.parametrize("name", THEIRS)
+@torch.no_grad()
+def test_twin8_reads_what_it_writes_and_writes_it_again(name, package, read, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    write_by(package, first, THEIRS[name], torch.float32 if "8" in name else torch.bfloat16)
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always")
+        model = twin8.load(first)
+    assert any("does not round inputs" in str(each.message) for each in told) == (name == "W8A8")
+    assert sum(isinstance(m, twin8.nn.FrozenLinear) for m in model.modules()) == 14
+    theirs = read(first)
+    assert_identical(real_weights(model), weights_of(theirs))
+    twin8.save(model, second)
+    assert_identical(weights_of(read(second)), weights_of(theirs))
+
+    x = torch.randn(2, 5, 128) * 8  # past a static scale's range
+    ours, expected = (each.get_submodule(UP)(x) for each in (model.float(), theirs))
+    assert distance(ours, expected) < (0.02 if name == "W8A8" else 2e-3)
+
+
+def test_it_reads_a_save_that_was_cut_short(read, tmp_path, monkeypatch):
+    saved(tmp_path, "int8", seed=1)
+    monkeypatch.setattr("twin8.nn.checkpoint.folder._Stage.publish", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        saved(tmp_path, "int4")
+    assert_identical(weights_of(read(tmp_path)), real_weights(frozen("int4")))

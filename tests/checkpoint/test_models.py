@@ -1,0 +1,106 @@
+"""Frozen transformers models in use, the `quantize` command, and the benchmarks."""
+
+import copy
+import json
+
+import pytest
+import torch
+
+import twin8
+from tests.checkpoint.support import (
+    TOKENS,
+    UP,
+    each_scheme,
+    frozen,
+    in_one_process,
+    llama,
+    logits,
+    real_weights,
+    saved,
+)
+from tests.nn.support import assert_identical, distance, unemulated
+from twin8.cli.bench import loading
+from twin8.cli.bench.models import TINY
+
+pytestmark = in_one_process
+
+
+def with_real_weights(model):
+    plain = llama()
+    plain.load_state_dict(real_weights(model))
+    return plain.to(model.device)
+
+
+@unemulated
+@each_scheme
+def test_generation_with_a_cache_follows_the_real_weights(backend, scheme):
+    model, prompt = frozen(scheme, backend.device), TOKENS[:1].to(backend.device)
+    options = {"min_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    made = copy.deepcopy(model).generate(prompt, max_new_tokens=4, **options)
+    expected = with_real_weights(model)(made.sequences).logits[0, -5:-1]
+    assert distance(torch.cat(made.logits), expected) < (0.08 if scheme == "fp8" else 1e-4)
+
+
+@unemulated
+@each_scheme
+def test_lora_trains_over_frozen_layers(backend, scheme):
+    peft = pytest.importorskip("peft")
+
+    def gradients(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+        model, tokens = peft.get_peft_model(model, config), TOKENS.to(backend.device)
+        model(tokens, labels=tokens).loss.backward()
+        return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+
+    model = frozen(scheme, backend.device)
+    expected = gradients(with_real_weights(model))
+    assert distance(gradients(model), expected) < (0.15 if scheme == "fp8" else 1e-2)
+
+
+@each_scheme
+def test_the_command_equals_freeze(scheme, twin8_command, tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    (model := llama(torch.bfloat16)).save_pretrained(source, max_shard_size="200KB")
+    (source / "tokenizer.json").write_text("{}")
+    status, told, _ = twin8_command("quantize", source, out, "--scheme", scheme, "--skip", UP)
+    assert status == 0
+    assert f"Froze 13 of 15 linear layers to {scheme}." in told
+    sizes = (sum(p.stat().st_size for p in side.glob("*.safetensors")) for side in (source, out))
+    assert "{:.1f} kB before, {:.1f} kB after".format(*(size / 1e3 for size in sizes)) in told
+    twin8.freeze(model, scheme, skip=UP)
+    assert_identical(logits(twin8.load(out)), logits(model))
+    assert (out / "tokenizer.json").read_text() == "{}"
+
+
+def test_the_command_refuses_what_would_lose_a_model(twin8_command, tmp_path):
+    plain, done = tmp_path / "plain", tmp_path / "done"
+    llama().save_pretrained(plain)
+    saved(done)
+    before = (plain / "model.safetensors").read_bytes()
+    for source, out, words in [
+        (plain, plain, "not quantized, which would be lost"),
+        (done, tmp_path / "new", "already quantized"),
+        (plain, plain / "config.json", "is a file"),
+        (tmp_path / "absent", tmp_path / "new", "there is no folder"),
+    ]:
+        status, _, error = twin8_command("quantize", source, out)
+        assert status == 2
+        assert words in error
+    assert (plain / "model.safetensors").read_bytes() == before
+    assert not (tmp_path / "new").exists()
+
+
+def test_the_serving_benchmark_times_each_scheme(twin8_command, no_gpu, tmp_path):
+    assert twin8_command("bench", "serving", "--json", tmp_path / "report")[0] == 0
+    rows = json.loads((tmp_path / "report").read_text())["results"]
+    assert [list(row["us"]) for row in rows] == [["bf16", "fp8", "int8", "int4"]] * 3
+
+
+@pytest.mark.heavy
+def test_the_loading_benchmark_sees_the_memory_of_a_load(twin8_command, tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "_SIZES", [TINY._replace(vocabulary=2**16)])
+    monkeypatch.setattr(loading, "SCHEMES", ["int4"])
+    assert twin8_command("bench", "loading", "--json", tmp_path / "report")[0] == 0
+    (row,) = json.loads((tmp_path / "report").read_text())["results"]
+    assert row["peak"] > row["bytes"] > 2**24
