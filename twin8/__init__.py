@@ -1,8 +1,10 @@
 """FP8 kernels for PyTorch with one API, one source and the same numbers on NVIDIA and AMD."""
 
-from twin8 import nn
+from twin8 import distributed, nn
 from twin8.backends.devices import emulate
 from twin8.common.tensor import Fp8Tensor
+from twin8.nn import hf_attention as _hf_attention
+from twin8.nn.attention import attention
 from twin8.nn.checkpoint.load import load
 from twin8.nn.checkpoint.save import save
 from twin8.nn.convert import convert
@@ -21,10 +23,12 @@ __all__ = [
     "DelayedScaling",
     "Fp8Tensor",
     "IntWeight",
+    "attention",
     "cast_transpose",
     "cast_transpose_dbias",
     "cast_transpose_dglu",
     "convert",
+    "distributed",
     "emulate",
     "freeze",
     "get_format",
@@ -43,3 +47,5 @@ __all__ = [
     "update_scales",
 ]
 __version__ = "0.1.0"
+
+_hf_attention.register_with_transformers()

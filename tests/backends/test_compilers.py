@@ -19,7 +19,7 @@ from twin8.common.errors import KernelError, SetupError
 from twin8.common.target import Target, UnknownTargetError
 
 MAIN_TARGETS = ("sm_90", "gfx942")
-PORTABLE_PRODUCTS = ("gemm", "int_gemm")
+PORTABLE_PRODUCTS = ("gemm", "int_gemm", "attention")
 WIDTHS = {4: "dword", 8: "dwordx2", 16: "dwordx4"}
 
 pytestmark = pytest.mark.xdist_group("compilers")
@@ -69,9 +69,10 @@ def disassembly(code, folder):
 )
 def test_every_kernel_compiles_within_its_resources(arch):
     compiler, codes = built(arch)
-    expected = KERNELS - {"gemm"} if arch in ("sm_80", "gfx90a") else KERNELS
+    in_fp8 = {name for name in KERNELS if name == "gemm" or name.startswith("attention")}
+    expected = KERNELS - in_fp8 if arch in ("sm_80", "gfx90a") else KERNELS
     assert {spec.name for spec in codes} == expected | (
-        {"gemm_hopper", "int_gemm_hopper"} if arch == "sm_90" else set()
+        {f"{name}_hopper" for name in PORTABLE_PRODUCTS} if arch == "sm_90" else set()
     )
     assert len({label(spec) for spec in codes}) == len(codes)
     for spec, code in codes.items():
@@ -97,6 +98,8 @@ def test_gfx942_code_is_what_was_planned(tmp_path):
         if spec.name == "gemm":
             a, b = ({3: "fp8", 2: "bf8"}[defines[f"{name}_MANTISSA"]] for name in "WX")
             assert set(re.findall(r"v_mfma_(\w+)", text)) == {f"f32_16x16x32_{a}_{b}"}
+        if spec.name == "attention":
+            assert set(re.findall(r"v_mfma_(\w+)", text)) == {"f32_16x16x32_fp8_fp8"}
         if spec.name == "int_gemm":
             assert set(re.findall(r"v_mfma_(\w+)", text)) == {
                 f"f32_16x16x16_{defines['INPUT'].lower()}"
@@ -107,7 +110,8 @@ def test_gfx942_code_is_what_was_planned(tmp_path):
         if "LOAD_BYTES" in defines:
             wide_loads = text.count(f"global_load_{WIDTHS[defines['LOAD_BYTES']]} ")
             assert wide_loads >= defines.get("CHUNKS", defines.get("STORE_BYTES")), label(spec)
-        rounds_to = defines.get("ENCODING") if spec.name != "dequantize" else None
+        decodes = spec.name in ("dequantize", "attention_values")
+        rounds_to = None if decodes else defines.get("ENCODING")
         conversion = {"E4M3Fnuz": {"fp8"}, "E5M2Fnuz": {"bf8"}}.get(rounds_to, set())
         assert set(re.findall(r"v_cvt_pk_([a-z]{2}8)_f32", text)) == conversion, label(spec)
         if defines.get("EXACT"):

@@ -1,13 +1,10 @@
-"""What each of two ranks does. `python -m tests.distributed.scenarios DEVICE FOLDER` starts both.
+"""What each of two ranks does. `python -m tests.distributed.scenarios DEVICE FOLDER 2` starts both.
 
 Each prints the name of every scenario that it passes, and stops at the first that fails.
 """
 
 import contextlib
 import copy
-import datetime
-import os
-import sys
 from unittest import mock
 
 import pytest
@@ -22,15 +19,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import twin8
+from tests.distributed.launch import Scenarios
 from tests.nn.support import RECIPES, assert_identical, assert_near, plain_model, states_of
 from twin8.nn.autotune.trial import Costs, Trial
 
-SCENARIOS = []
-
-
-def scenario(function):
-    SCENARIOS.append(function.__name__)
-    return function
+scenario = Scenarios()
 
 
 def converted(device, recipe, seed=0, **options):
@@ -215,25 +208,5 @@ def converting_after_sharding(device, folder):
     assert_matches_one_rank(model, device, "rowwise")
 
 
-def run_rank(rank, device, folder):
-    torch.set_num_threads(1)
-    if device == "cuda":
-        if torch.cuda.device_count() < 2:  # NCCL lets ranks share a GPU only as if on two hosts
-            os.environ["NCCL_HOSTID"] = f"host{rank}"
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-    dist.init_process_group(
-        "nccl" if device == "cuda" else "gloo",
-        f"file://{folder}/rendezvous",
-        datetime.timedelta(seconds=120),
-        rank=rank,
-        world_size=2,
-    )
-    for name in SCENARIOS:
-        globals()[name](device, folder)
-        os.write(1, f"rank {rank} passed {name}\n".encode())
-    dist.barrier()
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    torch.multiprocessing.start_processes(run_rank, sys.argv[1:], 2, start_method="fork")
+    scenario.run_on_every_rank()

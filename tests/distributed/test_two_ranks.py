@@ -4,30 +4,25 @@ import pytest
 import torch
 
 import twin8
-from tests.distributed.scenarios import SCENARIOS
+from tests.distributed.launch import assert_passed, launch
+from tests.distributed.scenarios import scenario as scenarios
 from tests.nn.support import assert_identical, plain_model, step, with_kernels
-from tests.support import python
 from twin8.distributed.fsdp import GatheredWeight
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def ranks(request, tmp_path_factory):
-    """One run for all scenarios, since ranks are slow to start."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    arguments = request.param, tmp_path_factory.mktemp("ranks")
-    return python("-m", "tests.distributed.scenarios", *arguments, check=False, **LOOPBACK)
+    return launch("tests.distributed.scenarios", request.param, tmp_path_factory.mktemp("ranks"), 2)
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("scenario", scenarios)
 def test_both_ranks_pass(ranks, scenario):
-    for rank in range(2):
-        assert f"rank {rank} passed {scenario}\n" in ranks.stdout, ranks.stderr[-4000:]
+    assert_passed(ranks, scenario)
 
 
 def test_a_wrapped_weight_acts_as_a_plain_one_without_fsdp():

@@ -1,11 +1,46 @@
 """Values that the ranks of a group must agree on."""
 
+import hashlib
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+from twin8.common.tensor import describe
+
 Value = TypeVar("Value")
+
+
+def check_group(group: object) -> None:
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(
+            f"group must be a process group that this rank is in, got {describe(group)}"
+        )
+
+
+def check_on_every_rank(check: Callable[[], str], group: "dist.ProcessGroup") -> None:
+    """Raises on all ranks if `check` raises on any, or describes their arguments differently."""
+    fault = None
+    try:
+        told = check()
+    except (TypeError, ValueError, RuntimeError) as error:
+        fault, told = error, f"an error: {error}"
+    # By the group alone, since a wrong argument may be on any device.
+    device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
+    own = torch.tensor([*hashlib.sha256(told.encode()).digest()[:8]], dtype=torch.uint8).to(device)
+    digests = own.new_empty((group.size(), len(own)))
+    dist.all_gather(list(digests), own, group)
+    every = [told] * group.size()
+    if not (digests == own).all():
+        dist.all_gather_object(every, told, group)
+    if fault:
+        raise fault
+    if other := next((rank for rank, each in enumerate(every) if each != every[0]), 0):
+        raise ValueError(
+            f"every rank of the group must give like arguments, but rank 0 has {every[0]}; "
+            f"and rank {other} has {every[other]}"
+        )
 
 
 def reduce_amaxes(amaxes: torch.Tensor, group: "dist.ProcessGroup") -> None:

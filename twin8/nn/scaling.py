@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from twin8.common.formats import ENCODINGS, PORTABLE_FORMATS
 from twin8.common.tensor import checked_device, describe
-from twin8.distributed.ranks import reduce_amaxes
+from twin8.distributed.ranks import check_group, reduce_amaxes
 from twin8.ops import checks, scaling
 
 Tensor = torch.Tensor
@@ -122,14 +122,12 @@ def update_scales(
     States on one device share a launch. With `group`, all share one all-reduce, so every rank must
     pass the same states in the same order.
     """
-    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-        raise TypeError(
-            f"group must be a process group that this rank is in, got {describe(group)}"
-        )
+    if group is not None:
+        check_group(group)
     states = _states_in(model.values() if isinstance(model, Mapping) else model)
     if not states:
         return
-    scales, histories, amaxes = zip(*map(_checked_tensors, states), strict=True)
+    scales, histories, amaxes = zip(*map(checked_tensors, states), strict=True)
     agreed = None if group is None else _largest_amaxes(amaxes, group)
     by_device: dict[torch.device, list[int]] = {}
     for i, scale in enumerate(scales):
@@ -158,7 +156,7 @@ def _states_in(model: object) -> list[DelayedScaling]:
     return list(states.values())
 
 
-def _checked_tensors(state: DelayedScaling) -> tuple[Tensor, Tensor, Tensor]:
+def checked_tensors(state: DelayedScaling) -> tuple[Tensor, Tensor, Tensor]:
     """Anyone may assign to a buffer, and the kernel trusts what it is given."""
     scale, history, amax = state._tensors()
     fits = scale.numel() == 1 and history.ndim == 1 and history.numel() and history.is_contiguous()

@@ -13,7 +13,7 @@ _EMPTY_ON_CURRENT_GPU: Allocate = torch._C._dynamo.guards._empty_strided_cuda  #
 
 
 class Dense(NamedTuple):
-    """The arguments of an `Allocate`, for a contiguous tensor."""
+    """The arguments of an `Allocate`, for a tensor without gaps."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -28,4 +28,4 @@ def dense(shape: Sequence[int], dtype: torch.dtype) -> Dense:
 def allocator(beside: torch.Tensor) -> Allocate:
     if beside.is_cuda and beside.get_device() == torch._C._cuda_getDevice():
         return _EMPTY_ON_CURRENT_GPU
-    return lambda shape, strides, dtype: beside.new_empty(shape, dtype=dtype)
+    return lambda shape, strides, dtype: beside.new_empty_strided(shape, strides, dtype=dtype)

@@ -9,7 +9,18 @@ import torch
 
 from twin8.backends.devices import device_for
 from twin8.cli import info, products
-from twin8.cli.bench import cast, gemm, int_gemm, loading, mlp, models, multi, recipes, serving
+from twin8.cli.bench import (
+    attention,
+    cast,
+    gemm,
+    int_gemm,
+    loading,
+    mlp,
+    models,
+    multi,
+    recipes,
+    serving,
+)
 from twin8.cli.bench.inputs import read_matrices
 from twin8.cli.console import UsageError, best_device, check_writable, writing
 from twin8.common.files import write_atomically
@@ -23,6 +34,7 @@ _OPS = (
     "multi",
     "gemm",
     "int-gemm",
+    "attention",
     "mlp",
     "llama",
     "autotune",
@@ -74,6 +86,8 @@ def run(options: argparse.Namespace) -> int:
         results, table = gemm.measure(options.shape, where, options.full)
     elif options.op == "int-gemm":
         results, table = int_gemm.measure(options.shape, where, options.full)
+    elif options.op == "attention":
+        results, table = attention.measure(where, options.full)
     elif options.op == "mlp":
         results, table = mlp.measure(where, options.full)
     elif options.op == "llama":

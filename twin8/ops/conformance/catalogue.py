@@ -16,6 +16,7 @@ from twin8.common.target import Target, computes_in_fnuz
 from twin8.common.tensor import BY_ROW, Block
 from twin8.ops import tuning
 from twin8.ops.cast_problem import PLAIN, Fusion, Recipe
+from twin8.ops.conformance.attention_cases import AttentionCase, TilesCase
 from twin8.ops.conformance.cast_cases import EVEN, RAGGED, BatchCase, CastCase
 from twin8.ops.conformance.check import Case
 from twin8.ops.conformance.gemm_cases import GemmCase
@@ -51,6 +52,8 @@ def cases(target: Target, table: tuning.Table) -> Iterator[Case]:
     yield UpdateCase()
     yield UpdateCase(states=130)
     yield from _products(e4m3.dtype, e5m2.dtype, target)
+    if target.multiplies_fp8:
+        yield from _of_attention(target)
 
 
 def _with_one_scale(portable: tuple[Format, Format], table: tuning.Table) -> Iterator[Case]:
@@ -142,6 +145,15 @@ def _products(e4m3: torch.dtype, e5m2: torch.dtype, target: Target) -> Iterator[
         if kernel.needs_fast_accum:
             options = options._replace(x_block=BY_ROW, w_block=BY_ROW, fast_accum=True)
         yield GemmCase(kernel._replace(splits=splits), dtypes, options, bias_dtype)
+
+
+def _of_attention(target: Target) -> Iterator[Case]:
+    yield TilesCase(128, _BF16)
+    yield TilesCase(64, _F16)
+    for family in dict.fromkeys(("portable", own_family(target))):
+        yield AttentionCase(family, 128, _BF16, shift=500)
+        yield AttentionCase(family, 64, _F16, shift=-20)
+        yield AttentionCase(family, 128, _F32, shift=0, merges=True)
 
 
 def _with_integers(target: Target) -> Iterator[Case]:

@@ -27,6 +27,8 @@ def first_difference(results: Outputs, expected: Outputs, exact: bool = True) ->
             wrong = got != want if exact else _too_far_apart(got, want)
         elif name == "product":
             wrong = _beyond_a_sums_error(got, want)
+        elif name in ("attention", "lse"):
+            wrong = _beyond_a_weights_error(got, want)
         else:
             relative = 0 if exact else max(1e-4, torch.finfo(want.dtype).eps)
             absolute = 0 if exact else 1e-4 * want.abs().nan_to_num(0, 0).median().item()
@@ -52,6 +54,14 @@ def _beyond_a_sums_error(got: Tensor, want: Tensor) -> Tensor:
     """A matrix unit errs by a share of its terms, which a small result does not show."""
     typical = want.float().square().nan_to_num(0, 0).mean().sqrt().item()
     return ~got.isclose(want, max(2e-3, torch.finfo(want.dtype).eps), 0.02 * typical, True)
+
+
+def _beyond_a_weights_error(got: Tensor, want: Tensor) -> Tensor:
+    """Now and then a probability rounds the other way, which moves its row by a little."""
+    error = (got.float() - want).where(got != want, 0)
+    typical = want.float().nan_to_num(0, 0, 0).square().mean(-1, keepdim=True).sqrt()
+    is_rare = (error.abs() > 0.01 * typical).float().mean() < 0.05
+    return ~(error.abs() <= typical * (0.3 if is_rare else 0.01))
 
 
 def _in_order(codes: Tensor) -> Tensor:

@@ -125,6 +125,7 @@ inline int ds_bpermute(u32 byte_address, int value) {
 #define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k ::twin8::host::amd::mfma_16x16x16<true>
 #define __builtin_amdgcn_fmed3f ::twin8::host::amd::med3
 #define __builtin_amdgcn_exp2f(x) ::twin8::host::flushed(__builtin_exp2f(x))
+#define __builtin_amdgcn_logf __builtin_log2f
 #define __builtin_amdgcn_rcpf(x) ::twin8::host::flushed(1.0f / (x))
 #define __builtin_amdgcn_perm ::twin8::host::amd::perm
 #define __builtin_amdgcn_alignbyte ::twin8::host::amd::alignbyte

@@ -18,6 +18,8 @@ inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value);
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float __fsqrt_rn(float value) { return __builtin_sqrtf(value); }
+inline float log2_approx(float value) { return __builtin_log2f(value); }
+#define __log2f log2_approx  // the C library has one by that name
 inline float fabsf(float value) { return __builtin_fabsf(value); }
 inline float fminf(float a, float b) { return __builtin_fminf(a, b); }
 inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }

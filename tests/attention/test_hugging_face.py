@@ -1,0 +1,137 @@
+import copy
+import re
+import warnings
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+
+import twin8
+from tests.attention.support import both_passes, errors, in_float64
+from tests.checkpoint.support import TOKENS, in_one_process, llama
+from tests.nn.support import distance, unemulated
+from tests.support import python, unavailable
+from twin8.nn import hf_attention
+
+pytestmark = [in_one_process, pytest.mark.filterwarnings("error:twin8")]
+
+
+@pytest.fixture(autouse=True)
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    made = []
+    record = lambda *given, **options: made.append(given) or twin8.attention(*given, **options)  # noqa: E731
+    monkeypatch.setattr(hf_attention, "attention", record)
+    return made
+
+
+def with_and_without(plain, device="cpu"):
+    for name, p in plain.named_parameters():
+        p.data *= 4 if re.search("[qkvo]_proj", name) else 1  # so that attention matters
+    model = copy.deepcopy(plain.to(device))
+    model.set_attn_implementation("twin8")
+    return model, plain
+
+
+@unemulated
+@pytest.mark.parametrize("head_size", [32, 128])
+def test_a_llama_trains(backend, head_size, calls):
+    results, tokens = [], TOKENS.to(backend.device)
+    for model in with_and_without(llama(head_dim=head_size), backend.device):
+        with torch.autocast(backend.device.type, torch.bfloat16):
+            made = model(tokens, labels=tokens)
+        made.loss.backward()
+        results.append((made.logits, model.model.layers[0].self_attn.k_proj.weight.grad))
+    assert len(calls) == 2
+    assert all(1e-3 < distance(*pair) < 0.15 for pair in zip(*results, strict=True))
+
+
+@unemulated
+@pytest.mark.parametrize("kind", ["DynamicCache", "StaticCache"])
+@torch.no_grad()
+def test_cached_decoding_equals_the_whole_sequence(backend, kind, transformers, calls):
+    model, _ = with_and_without(llama(torch.float16, num_hidden_layers=1), backend.device)
+    size = {"max_cache_len": 20} if kind == "StaticCache" else {}
+    tokens, cache = (
+        TOKENS.to(backend.device),
+        getattr(transformers, kind)(config=model.config, **size),
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # of the name that older releases need
+        steps = [
+            model(part, past_key_values=cache).logits for part in tokens.split([5, 1, 4, 1, 1], 1)
+        ]
+    assert len(calls) == 5
+    assert distance(torch.cat(steps, 1), model(tokens).logits) < 5e-3
+
+
+def test_generate_and_an_encoder(transformers, calls):
+    model, _ = with_and_without(llama())
+    options = {"max_new_tokens": 4, "min_new_tokens": 4}
+    made = model.generate(TOKENS[:1], **options)
+    assert torch.equal(made, model.generate(TOKENS[:1], use_cache=False, **options))
+    sizes = {"hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 64, "vocab_size": 64}
+    config = transformers.BertConfig(**sizes, num_hidden_layers=1, initializer_range=0.1)
+    model, plain = with_and_without(transformers.BertModel(config).eval())
+    assert distance(model(TOKENS)[0], plain(TOKENS)[0]) < 0.03
+    assert len(calls) == 17
+
+
+def test_what_it_cannot_honour_is_never_ignored(transformers, calls):
+    sizes = {"hidden_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
+    sizes |= {"intermediate_size": 64, "vocab_size": 64, "num_hidden_layers": 1}
+    windowed = transformers.MistralForCausalLM(
+        transformers.MistralConfig(**sizes, sliding_window=4)
+    )
+    padding = torch.ones_like(TOKENS)
+    padding[1, :3] = 0
+    for plain, mask, words in [
+        (llama(), padding, "padding"),
+        (windowed, None, "window"),
+        (llama(attention_dropout=0.5).train(), None, "dropout"),
+    ]:
+        model, plain = with_and_without(plain)
+        with torch.random.fork_rng([]), pytest.warns(UserWarning, match=f"cannot apply.*{words}"):
+            got = model(TOKENS, attention_mask=mask).logits
+        assert torch.equal(got, plain(TOKENS, attention_mask=mask).logits)
+    assert not calls
+    config = transformers.Gemma2Config(**sizes, head_dim=64, attn_implementation="twin8")
+    with pytest.raises(ValueError, match="cannot apply a soft cap"):
+        transformers.Gemma2ForCausalLM(config)(TOKENS)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "order", ["twin8, transformers.modeling_utils", "transformers.modeling_utils, twin8"]
+)
+def test_importing_twin8_registers_it(order):
+    found = "transformers.AttentionInterface(), transformers.AttentionMaskInterface()"
+    assert (
+        python("-c", f"import {order}; print(['twin8' in x for x in ({found})])").stdout
+        == "[True, True]\n"
+    )
+
+
+@pytest.mark.heavy
+def test_gpt2s_real_operands(transformers, calls):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+        model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    except OSError as error:
+        unavailable(f"GPT-2 could not be fetched: {str(error)[:100]}")
+    english = re.sub(r"\s+", " ", topics["objects"])  # from Python's language reference
+    tokens = tokenizer(english, return_tensors="pt").input_ids[:, :512]
+    with torch.no_grad():
+        expected = model(tokens).logits.log_softmax(-1)
+        model.set_attn_implementation("twin8")
+        divergence = (expected.exp() * (expected - model(tokens).logits.log_softmax(-1))).sum(-1)
+    grad = torch.randn(calls[0][0].shape, generator=torch.Generator().manual_seed(0))
+    passes = ([run(*x, grad, is_causal=True) for run in (both_passes, in_float64)] for x in calls)
+    by_layer = torch.tensor([errors(*pair) for pair in passes])
+    print(f"KL divergence {divergence.mean():.4f}; errors of out, dq, dk, dv by layer:\n{by_layer}")
+    assert divergence.mean() < 0.035
+    assert (by_layer.median(0).values < torch.tensor([0.07, 0.12, 0.12, 0.12])).all()

@@ -1,0 +1,39 @@
+import re
+
+import pytest
+import torch
+
+from tests.attention.ring_scenarios import scenario as scenarios
+from tests.distributed.launch import LOOPBACK, assert_passed, launch
+from tests.support import python, require_toolchain
+
+pytestmark = [pytest.mark.xdist_group("ring"), pytest.mark.heavy]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[("cpu", 2), ("cpu", 4), pytest.param(("cuda", 2), marks=pytest.mark.gpu)],
+    ids=["2 gloo", "4 gloo", "2 nccl"],
+)
+def ranks(request, tmp_path_factory):
+    device, count = request.param
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if request.param == ("cpu", 2):
+        require_toolchain("emulator")
+    run = launch("tests.attention.ring_scenarios", device, tmp_path_factory.mktemp("ring"), count)
+    print(*sorted(set(re.findall(r"(?:error|traffic) over.*?: [\d.]+", run.stdout))), sep="\n")
+    return run
+
+
+@pytest.mark.parametrize("scenario", scenarios)
+def test_every_rank_passes(ranks, scenario):
+    assert_passed(ranks, scenario)
+
+
+def test_the_example_learns():
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"
+    example = "--local-addr=127.0.0.1", "examples/ring_attention.py", "--tokens=256", "--steps=20"
+    told = python(*torchrun, *example, CUDA_VISIBLE_DEVICES="", **LOOPBACK).stdout
+    losses = [float(each) for each in re.findall(r"loss ([\d.]+)", told)]
+    assert losses[-1] < losses[0] / 2

@@ -1,0 +1,107 @@
+"""The attention implementation "twin8" of Hugging Face's transformers."""
+
+import importlib
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.utils.weak import WeakIdKeyDictionary
+
+from twin8.common.imports import when_imported
+from twin8.nn.attention import attention
+from twin8.ops.attention.tiles import HEAD_SIZES
+from twin8.ops.conformance.check import is_capturing
+
+Tensor = torch.Tensor
+
+_NAME = "twin8"
+_NEVER_HONOURED = {"softcap": "a soft cap", "s_aux": "sinks", "position_bias": "a position bias"}
+
+_shifts = WeakIdKeyDictionary()  # every layer of a model is given the same mask
+
+
+def register_with_transformers() -> None:
+    """Without importing it, which takes seconds."""
+    when_imported("transformers.modeling_utils", _register)
+
+
+def _register(modeling: Any) -> None:
+    try:
+        masks = importlib.import_module("transformers.masking_utils")
+    except ImportError:  # an old release, which could not say what a mask hides
+        return
+    masks.AttentionMaskInterface.register(_NAME, masks.sdpa_mask)
+    modeling.AttentionInterface.register(_NAME, _forward)
+
+
+def _forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> Any:
+    for name, what in _NEVER_HONOURED.items():
+        if others.get(name) is not None:
+            raise ValueError(
+                f'twin8\'s attention cannot apply {what}; use attn_implementation="eager"'
+            )
+    keys, shift = key.shape[2], None
+    if attention_mask is not None:
+        shift = _shift_of(attention_mask, query.shape[2], keys)
+    elif keys > (window := others.get("sliding_window") or keys):
+        raise ValueError(
+            f"twin8's attention cannot apply a sliding window of {window} to {keys} keys"
+        )
+    else:  # as for "sdpa", whose masks these are: one query sees the whole cache
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        shift = 0 if causal and query.shape[2] > 1 else keys
+    if shift is None or dropout:
+        why = (
+            "dropout"
+            if dropout
+            else "a mask that is not plainly causal, as with padding or a window"
+        )
+        warnings.warn(
+            f"twin8's FP8 attention cannot apply {why}. Such calls run PyTorch's "
+            "scaled_dot_product_attention instead, in the model's own precision.",
+            stacklevel=1,
+        )
+        sdpa = importlib.import_module("transformers.integrations.sdpa_attention")
+        settings = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal, **others}
+        return sdpa.sdpa_attention_forward(module, query, key, value, attention_mask, **settings)
+
+    widest = max(query.shape[3], value.shape[3])
+    size = next((each for each in HEAD_SIZES if each >= widest), widest)
+    padded = [
+        x if x.shape[3] == size else F.pad(x, (0, size - x.shape[3])) for x in (query, key, value)
+    ]
+    scale = query.shape[3] ** -0.5 if scaling is None else scaling
+    out = attention(*padded, is_causal=True, scale=scale, q_offset=shift)
+    return out[..., : value.shape[3]].transpose(1, 2).contiguous(), None
+
+
+def _shift_of(mask: Tensor, rows: int, keys: int) -> int | None:
+    """If the mask lets query i see just the keys up to i + shift. It waits for the GPU to know."""
+    if mask.ndim != 4 or mask.shape[3] != keys or not mask.numel() or is_capturing(mask.device):
+        return None
+    version = None if mask.is_inference() else mask._version
+    if mask not in _shifts or _shifts[mask][0] != (version, rows):
+        _shifts[mask] = (version, rows), _read_shift(mask, rows, keys)
+    return _shifts[mask][1]  # type: ignore[no-any-return]
+
+
+def _read_shift(mask: Tensor, rows: int, keys: int) -> int | None:
+    seen = mask
+    if mask.dtype != torch.bool:  # it is added to the scores
+        seen = mask == 0
+        if not mask.is_floating_point() or not (seen | (mask <= torch.finfo(mask.dtype).min)).all():
+            return None
+    shift = int(seen[0, 0, 0].sum()) - 1
+    causal = seen.new_ones((rows, keys)).tril(shift)
+    return shift if shift >= 0 and bool((seen == causal).all()) else None
