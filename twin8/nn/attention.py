@@ -48,7 +48,8 @@ def attention(
         return_lse: gives `(out, lse)`, with the fp32 log-sum-exp of each query's scores.
         state: delayed scales in place of measured ones, by the names "q", "k", "v" and "grad".
     """
-    q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
     if group is None:
         _check(q, k, v, is_causal, scale, state, q_offset, k_offset)
     else:

@@ -22,8 +22,6 @@ _TENSOR, _OPERAND = Param("3q2i", 8), Param("5Q", 8)  # `tiles::Tensor` and `til
 _ATTENTION = Param(f"10Q{_TENSOR.fields}2i3If", 8)
 _CONVERTING_THREADS, _QUERY_WAVES, _STAGES = 256, 8, 4
 _CACHED_BYTES = 2**24  # of k and v: a third of an H100's L2, whose halves hold copies
-EXTRA = (("ORDER", 1), ("TURNS", 1))
-EXTRA2 = (("BLOCKS_A_UNIT", 4),)
 
 
 def encoding_of(target: Target) -> torch.dtype:
@@ -98,7 +96,7 @@ def _attending(family: str, target: Target, head_size: int, dtype: torch.dtype) 
         return KernelSpec("attention", "attention.cu", defines, 0, (_ATTENTION,), threads)
     tile_bytes, ones_bytes, barrier_bytes = TOKENS * head_size, 8 * TOKENS, 1024
     shared_bytes = tile_bytes + _STAGES * (2 * tile_bytes + ones_bytes) + barrier_bytes
-    defines += (("STAGES", _STAGES), ("SHARED_BYTES", shared_bytes), ("BLOCKS_A_UNIT", 1), *EXTRA)
+    defines += (("STAGES", _STAGES), ("SHARED_BYTES", shared_bytes), ("BLOCKS_A_UNIT", 1))
     path, threads = "sm90/attention_hopper.cu", (_QUERY_WAVES + 4) * target.wave
     return KernelSpec("attention_hopper", path, defines, 0, (_ATTENTION,), threads, shared_bytes)
 
@@ -112,7 +110,8 @@ def _converting(
     params: tuple[Param, ...],
 ) -> KernelSpec:
     waves = ("WAVES", _CONVERTING_THREADS // target.wave)
-    defines = (*_defines(target, head_size), ("INPUT", INPUT_KERNEL_NAMES[dtype]), waves, *EXTRA2)
+    defines = (*_defines(target, head_size), ("INPUT", INPUT_KERNEL_NAMES[dtype]), waves)
+    defines += (("BLOCKS_A_UNIT", 4),)  # some load while others convert
     return KernelSpec(name, f"{name}.cu", defines, pointers, params, _CONVERTING_THREADS)
 
 

@@ -60,50 +60,33 @@ class WaveSums {
  public:
   TWIN8_DEVICE WaveSums(const Attention& a, const Queries& queries, int wave)
       : softmax_(a, queries, wave * kSlabRows / kGroupWaves),
-        group_(wave / kGroupWaves),
-        q_(tokens_at(memory().q.codes + group_ * kSlabRows * HEAD)) {}
+        q_(tokens_at(memory().q.codes + wave / kGroupWaves * kSlabRows * HEAD)) {}
 
+  // A step's softmax starts under the product of the step before with its values.
   TWIN8_DEVICE void multiply(int steps) {
-    if (group_ == 1) pass_turn();
     softmax_.fetch_scales(0);
-    await_turn();
+    await_stage();
     start_scores();
-    pass_turn();
-    await_stage_and_release();
-    scores_.settle();
+    finish_stage();
     conversion_ = weigh(0);
     round_weights();
 
     for (int step = 1; step < steps; ++step) {
       softmax_.fetch_scales(step);
-      await_turn();
-#if ORDER == 1
-      start_values();
-      start_scores();
-      pass_turn();
-      await_batches<1>();
-      add_values();
-      await_stage_and_release();
-      scores_.settle();
-      conversion_ = weigh(step);
-#elif ORDER == 2
+      await_stage();
       start_scores();
       start_values();
-      pass_turn();
       await_batches<1>();
-      scores_.settle();
       const Softmax::Conversion next = weigh(step);
       scores_.settle();
-      await_stage_and_release();
+      finish_stage();
       add_values();
       conversion_ = next;
-#endif
       round_weights();
     }
 
-    await_turn();
+    await_stage();
     start_values();
-    if (group_ == 0) pass_turn();
     await_batches<0>();
     add_values();
   }
@@ -114,12 +97,7 @@ class WaveSums {
   }
 
  private:
-  // Left alone, both groups would want the matrix unit at the same time.
-  TWIN8_DEVICE void await_turn() const {
-    memory().full[cursor_.stage].wait(cursor_.lap);
-    if (TURNS) await_meeting<kWaves>(1 + group_);
-  }
-  TWIN8_DEVICE void pass_turn() const { if (TURNS) arrive_at_meeting<kWaves>(2 - group_); }
+  TWIN8_DEVICE void await_stage() const { memory().full[cursor_.stage].wait(cursor_.lap); }
 
   TWIN8_DEVICE void start_scores() {
     open_batch();
@@ -133,7 +111,7 @@ class WaveSums {
     close_batch();
   }
 
-  TWIN8_DEVICE void await_stage_and_release() {
+  TWIN8_DEVICE void finish_stage() {
     await_batches<0>();
     if (lane() == 0) memory().free[cursor_.stage].arrive();
     cursor_.step();
@@ -142,6 +120,7 @@ class WaveSums {
   TWIN8_DEVICE float& score(int line, int i) { return scores_.at[i / 2][line][i % 2]; }
 
   TWIN8_DEVICE Softmax::Conversion weigh(int step) {
+    scores_.settle();
     return softmax_.weigh(step, [&](int line, int i) -> float& { return score(line, i); },
                           [](int i) { return Slab::own_run(i / 2) + i % 2; });
   }
@@ -168,13 +147,11 @@ class WaveSums {
       for (int i = 0; i < 2 * WeightedValues::kRuns; ++i) {
         float& sum = sums_[i / 2][line][i % 2];
         sum = multiply_add(sum, factor, of_step_.at[i / 2][line][i % 2]);
-        asm volatile("" : "+f"(sum));
       }
     }
   }
 
   Softmax softmax_;
-  int group_;
   u64 q_;
   Cursor cursor_;
   Scores scores_;
