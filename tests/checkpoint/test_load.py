@@ -64,7 +64,18 @@ def by_static_scale(x):
     return (x * 64).clamp(-448, 448).to(E4M3).double() / 64
 
 
+def as_transformers_names_them(weight):
+    own, real = in_fp8(())(weight)
+    scales = {"weight_scale_inv": own["weight_scale"], "activation_scale": torch.tensor(1 / 64)}
+    return {"weight": own["weight"], **scales}, real
+
+
 INPUTS = {
+    "renamed": (
+        {**FP8, "activation_scheme": "static"},
+        as_transformers_names_them,
+        by_static_scale,
+    ),
     "dynamic": (FP8, in_fp8(()), lambda x: rounded(x, "rowwise")),
     "static": (
         {**FP8, "activation_scheme": "static"},
@@ -193,6 +204,7 @@ TENSOR_FAULTS = {
     "lm_head.weight must be float8_e4m3fn": {"lm_head.weight_scale": torch.ones(1)},
     rf"{SCALE} must be floats of shape .*\[192, 1\], but": {SCALE: torch.ones(192, 2)},
     f"{SCALE} has a NaN": {SCALE: torch.full((192, 1), NAN)},
+    f"{UP}.weight has a NaN": lambda t: t[f"{UP}.weight"].view(torch.uint8)[3].fill_(255),
     "zero_point is not zero": {f"{UP}.weight_zero_point": torch.ones(192, 1)},
     "missing model.norm.weight": lambda t: t.pop("model.norm.weight"),
     "embed_tokens is a quantized Embedding": {
@@ -263,5 +275,7 @@ def test_wrong_arguments(tmp_path):
         twin8.load(tmp_path / "absent")
     with pytest.raises(ValueError, match="is a file; give the folder"):
         twin8.load(__file__)
+    with pytest.raises(ValueError, match=r"PyTorch finds \d+ GPUs"):
+        twin8.load(tmp_path, "cuda:99")
     with pytest.raises(TypeError, match="expected a folder or a name"):
         twin8.load(None)

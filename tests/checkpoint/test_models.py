@@ -63,6 +63,8 @@ def test_the_command_equals_freeze(scheme, twin8_command, tmp_path):
     source, out = tmp_path / "source", tmp_path / "out"
     (model := llama(torch.bfloat16)).save_pretrained(source, max_shard_size="200KB")
     (source / "tokenizer.json").write_text("{}")
+    saved(out)
+    (out / "chat_template.jinja").write_text("of another model")
     status, told, _ = twin8_command("quantize", source, out, "--scheme", scheme, "--skip", UP)
     assert status == 0
     assert f"Froze 13 of 15 linear layers to {scheme}." in told
@@ -71,6 +73,19 @@ def test_the_command_equals_freeze(scheme, twin8_command, tmp_path):
     twin8.freeze(model, scheme, skip=UP)
     assert_identical(logits(twin8.load(out)), logits(model))
     assert (out / "tokenizer.json").read_text() == "{}"
+    assert not (out / "chat_template.jinja").exists()
+
+
+def test_experts_are_left_and_that_is_said(transformers, twin8_command, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 64}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=8, num_local_experts=2)
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path / "plain")
+    assert (
+        "49.2 kB of experts" in twin8_command("quantize", tmp_path / "plain", tmp_path / "out")[1]
+    )
+    assert logits(twin8.load(tmp_path / "out")).isfinite().all()
+    with pytest.raises(ValueError, match="tensors for each expert"):
+        twin8.load(tmp_path / "plain")
 
 
 def test_the_command_refuses_what_would_lose_a_model(twin8_command, tmp_path):
@@ -79,7 +94,7 @@ def test_the_command_refuses_what_would_lose_a_model(twin8_command, tmp_path):
     saved(done)
     before = (plain / "model.safetensors").read_bytes()
     for source, out, words in [
-        (plain, plain, "not quantized, which would be lost"),
+        (plain, plain, "another format, which would be lost"),
         (done, tmp_path / "new", "already quantized"),
         (plain, plain / "config.json", "is a file"),
         (tmp_path / "absent", tmp_path / "new", "there is no folder"),

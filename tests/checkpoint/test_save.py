@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import twin8
 from tests.checkpoint.support import (
+    TOKENS,
     UP,
     each_scheme,
     frozen,
@@ -63,6 +64,35 @@ def test_a_round_trip_keeps_ties_dtype_and_generation_settings(scheme, tmp_path)
     assert (loaded.dtype, loaded.training) == (torch.float16, False)
     assert loaded.generation_config.max_new_tokens == 5
     assert_identical(logits(loaded), logits(model))
+
+
+def test_layers_that_a_model_keeps_in_fp32_stay_so(transformers, tmp_path):
+    config = transformers.T5Config(d_model=32, d_ff=32, d_kv=8, num_layers=1, vocab_size=64)
+    transformers.T5EncoderModel(config).save_pretrained(tmp_path / "plain")
+    model = transformers.T5EncoderModel.from_pretrained(tmp_path / "plain", dtype=torch.float16)
+    twin8.freeze(model, "int8")
+    twin8.save(model, tmp_path)
+    loaded = twin8.load(tmp_path)
+    assert loaded.encoder.block[0].layer[1].DenseReluDense.wo.weight.dtype == torch.float32
+    assert_identical(loaded(TOKENS)[0], model(TOKENS)[0])
+
+
+def test_a_subclass_with_odd_settings_loads_again(transformers, tmp_path):
+    model = type("Mine", (transformers.LlamaForCausalLM,), {})(llama().config)
+    model.config.label2id, model.config.id2label = {"_no": 0, "yes": 1}, {0: "_no", 1: "yes"}
+    model.generation_config.cache_implementation = "static"
+    model.generation_config.compile_config = transformers.CompileConfig()
+    twin8.freeze(model)
+    twin8.save(model, tmp_path)
+    assert twin8.load(tmp_path).config.label2id == model.config.label2id
+    assert model.generation_config.compile_config is not None
+
+
+def test_save_pretrained_is_refused_when_only_a_part_was_frozen(tmp_path):
+    twin8.freeze((model := llama()).model.layers)
+    with pytest.raises(TypeError, match=r"use twin8\.save"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
 
 
 def test_a_converted_model_saves_without_its_scaling_state(tmp_path):

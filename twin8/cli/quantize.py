@@ -52,19 +52,27 @@ def _quantize(name: str, out: Path, scheme: str, skip: list[str] | None) -> None
     entries = source.entries(told)
     model = _original(source, told, len(entries))
     fates = freeze.fates_of(model, scheme, skip, 0)
-    check_expressible(model, [layer for layer, reason in fates.items() if reason is None])
+    chosen = [layer for layer, reason in fates.items() if reason is None]
+    check_expressible(model, chosen, "twin8.freeze can still quantize it in memory.")
     report = freeze.freeze_chosen(
         model, scheme, fates, {}, lambda each: progress(each, "quantizing")
     )
     companions = {each: path.read_bytes() for each in _COMPANIONS if (path := source.file(each))}
+    stale = {*_COMPANIONS} - {*companions} if companions else ()  # of another model's tokenizer
     with writing(out):
         save(model, out)
         for each, content in companions.items():
             write_atomically(out / each, content)
+        for each in stale:
+            (out / each).unlink(missing_ok=True)
 
     print(f"Froze {len(report.converted)} of {len(fates)} linear layers to {scheme}.")
     for reason, count in Counter(report.skipped.values()).items():
         print(f"Skipped {count}: {reason}")
+    if experts := sum(
+        p.nbytes for n, p in model.named_parameters() if p.ndim == 3 and "expert" in n
+    ):
+        print(f"Left {_size(experts)} of experts, which are not linear layers.")
     before = sum(path.stat().st_size for path in {entry.path for entry in entries.values()})
     after = sum(path.stat().st_size for path in out.glob("model*.safetensors"))
     print(f"Wrote {out}: {_size(before)} before, {_size(after)} after ({after / before:.0%}).")
@@ -74,8 +82,8 @@ def _check_out(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise UsageError(f"{out} is a file, and a checkpoint is a folder")
     has_weights = any(out.glob("model*.safetensors")) or (out / CONFIG).exists()
-    if has_weights and not methods.told_in(Source(out).json(CONFIG) or {}):
-        raise UsageError(f"{out} holds a model that is not quantized, which would be lost")
+    if has_weights and not methods.is_ours(Source(out).json(CONFIG) or {}):
+        raise UsageError(f"{out} holds a model in another format, which would be lost")
     nearest = next(each for each in (out, *out.absolute().parents) if each.exists())
     check_writable(nearest / CONFIG)
 

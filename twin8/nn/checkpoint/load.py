@@ -38,6 +38,10 @@ def load(source: str | os.PathLike[str], device: torch.device | str | int = "cpu
         device: where the model goes, on either vendor.
     """
     device = checked_device(device)
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(
+            f'device is {device}, but PyTorch finds {count} GPUs; use "cpu" or another'
+        )
     skeleton.library()
     files = Source(source)
     told = files.config()
@@ -93,6 +97,7 @@ def _fill(
         layer, scheme = model.get_submodule(name), schemes[name]
         reader = LayerReader(f"{name}.", {k: e.read for k, e in of_layers[name].items()}, device)
         weight = reader.weight(scheme, (layer.out_features, layer.in_features))
+        layer.to(_dtype_of(model, f"{name}.weight", layer.weight))
         making.install(layer, weight, scheme.inputs, scheme.bound, reader.input_scale(scheme))
         _check_used(model, [f"{name}.{each}" for each in reader.unread])
         _release_freed_memory()
@@ -138,6 +143,11 @@ def _would_drop_scale(entry: Entry, slot: object) -> bool:
 def _check_used(model: Any, keys: Iterable[str]) -> None:
     harmless = (*_OUTDATED, *(model._keys_to_ignore_on_load_unexpected or ()))
     unused = [key for key in keys if not any(re.search(each, key) for each in harmless)]
+    if experts := sorted(key for key in unused if re.search(r"experts\.\d+\.", key)):
+        raise ValueError(
+            f"the checkpoint has tensors for each expert, such as {experts[0]}, which "
+            f"{type(model).__name__} stacks into one; twin8 cannot load those"
+        )
     if unused:
         unused.sort(key=lambda key: ("scale" not in key, key))
         raise ValueError(

@@ -28,6 +28,10 @@ def told_in(config: Json) -> Any:
     return told or (text.get(KEY) if isinstance(text, dict) else None)
 
 
+def is_ours(config: Json) -> bool:
+    return isinstance(told := told_in(config), dict) and told.get("quant_method") == _OURS
+
+
 def read(config: Json) -> SchemeOf | None:
     """None if the checkpoint is not quantized."""
     if not (told := told_in(config)):

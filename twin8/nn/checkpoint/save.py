@@ -32,8 +32,8 @@ def save(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, skeleton.library().PreTrainedModel):
         raise TypeError(
-            f"model must be a transformers model, got {describe(model)}; for any other, store its "
-            "state_dict(), which is portable too"
+            f"model must be a transformers model, got {describe(model)}. Of a compiled model, give "
+            "the original; PEFT saves adapters; any other model's state_dict() is portable too."
         )
     if not isinstance(directory, (str, os.PathLike)) or not os.fspath(directory):
         raise TypeError(f"directory must be the path of a folder, got {describe(directory)}")
@@ -41,18 +41,29 @@ def save(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
     schemes = {name: m._scheme() for name, m in modules.items() if isinstance(m, FrozenLinear)}
     if not schemes:
         raise ValueError("the model has no frozen layer; call twin8.freeze(model) first")
-    check_expressible(model, list(schemes))
+    check_expressible(model, list(schemes), "Its state_dict() can, and is portable too.")
 
     linear = [n for n, m in modules.items() if isinstance(m, torch.nn.Linear) and n not in schemes]
     config = skeleton.without_storage(json.loads(model.config.to_json_string()))
-    config["architectures"], config["dtype"] = [type(model).__name__], dtype_name(_dtype(model))
+    config["architectures"], config["dtype"] = [_architecture(model)], dtype_name(_dtype(model))
     config[methods.KEY] = methods.written(schemes, linear)
-    generation = getattr(model, "generation_config", None)
-    others = {GENERATION_CONFIG: generation.to_json_string().encode()} if generation else {}
+    others = {}
+    if generation := copy.copy(getattr(model, "generation_config", None)):
+        generation.compile_config = None  # no reader takes one
+        others[GENERATION_CONFIG] = generation.to_json_string().encode()
     write_checkpoint(Path(os.path.expanduser(directory)), config, _tensors(model), others)
 
 
-def check_expressible(model: Any, frozen: list[str]) -> None:
+def _architecture(model: Any) -> str:
+    """Readers know only the classes of transformers, and not a program's subclass of one."""
+    known = (
+        kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models.")
+    )
+    kind = next(known, type(model))
+    return (type(model) if kind.__name__.endswith("PreTrainedModel") else kind).__name__
+
+
+def check_expressible(model: Any, frozen: list[str], remedy: str) -> None:
     """Readers build the model from its config, and quantize only its `nn.Linear`s."""
     built = skeleton.on_meta(type(model), copy.deepcopy(model.config), _dtype(model))
     theirs, faults = dict(built.named_modules(remove_duplicate=False)), {}
@@ -72,7 +83,7 @@ def check_expressible(model: Any, frozen: list[str]) -> None:
         more = f"; and {len(told) - _MOST_NAMED} more" * (len(told) > _MOST_NAMED)
         raise ValueError(
             "the compressed-tensors format cannot express this model: "
-            f"{'; '.join(told[:_MOST_NAMED])}{more}. Its state_dict() can, and is portable too."
+            f"{'; '.join(told[:_MOST_NAMED])}{more}. {remedy}"
         )
 
 

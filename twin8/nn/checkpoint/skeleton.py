@@ -66,7 +66,7 @@ def without_storage(told: Any, more: Collection[str] = ()) -> Any:
         return float(told["__float__"])
     dropped = (*_STORAGE_KEYS, *more)
     return {
-        key: without_storage(value, more)
+        key: value if key == "label2id" else without_storage(value, more)
         for key, value in told.items()
         if key not in dropped and not re.match("_[a-z]", key)
     }

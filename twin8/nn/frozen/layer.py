@@ -8,7 +8,7 @@ import torch
 from twin8.backends.devices import stores_fnuz
 from twin8.common.formats import resolve_format
 from twin8.common.tensor import Block, Fp8Tensor, block_of, scaling_of, unchecked
-from twin8.nn.frozen import products, stored
+from twin8.nn.frozen import products, save_guard, stored
 from twin8.nn.frozen.stored import Quantized, Scheme
 from twin8.nn.frozen.view import WeightView, refuse_write
 from twin8.ops import checks
@@ -144,6 +144,7 @@ class FrozenLinear(torch.nn.Linear):
         return stored.tensors_of(self.quantized_weight, self._buffers["_input_scale"])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        save_guard.check_caller()
         destination.update({prefix + name: tensor for name, tensor in self._stored().items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 

@@ -1,11 +1,12 @@
 """Turns a model's modules into frozen ones. They stay the objects that they were."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from twin8.distributed import fsdp
 from twin8.nn import fusing
+from twin8.nn.frozen import save_guard
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.frozen.stored import Quantized
 from twin8.nn.gated import GatedMLP
@@ -63,8 +64,7 @@ def finish(model: Module) -> list[str]:
     """Once its layers are frozen. Gives the names of the MLPs that have the fused path."""
     fused = []
     for name, module in model.named_modules():
-        if hasattr(type(module), "save_pretrained") and hasattr(module, "base_model_prefix"):
-            vars(module).setdefault("save_pretrained", refuse_save_pretrained)
+        save_guard.guard(module)
         down = module._modules.get("down_proj")
         if not (fusing.has_projections(module) and type(down) is FrozenLinear and down._can_gate()):
             continue
@@ -75,11 +75,3 @@ def finish(model: Module) -> list[str]:
         if isinstance(module, GatedMLP):
             fused.append(name)
     return fused
-
-
-def refuse_save_pretrained(*_: object, **__: object) -> NoReturn:
-    """Saved models name this function, so it must stay here."""
-    raise TypeError(
-        "save_pretrained would write a frozen model's codes without saying so, and they would load "
-        "as wrong weights; use twin8.save(model, directory)"
-    )

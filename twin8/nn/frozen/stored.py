@@ -100,16 +100,18 @@ class LayerReader:
     def input_scale(self, scheme: Scheme) -> Tensor | None:
         if scheme.inputs != "static":
             return None
-        scale = self._scale("input_scale", {(): (), (1,): (), (1, 1): ()})
+        name = self._either("input_scale", "activation_scale")
+        scale = self._scale(name, {(): (), (1,): (), (1, 1): ()})
         if not (scale.is_meta or LEAST_SCALE <= scale <= LARGEST_SCALE):
-            raise self._fault("input_scale", f"must be from 2**-126 to 2**125, but is {scale:g}")
+            raise self._fault(name, f"must be from 2**-126 to 2**125, but is {scale:g}")
         return scale
 
     def _fp8(self, scheme: Scheme, shape: tuple[int, int]) -> Fp8Tensor:
         codes = self._exactly("weight", OCP, shape)
+        if not codes.is_meta and _has_nan(codes):
+            raise self._fault("weight", "has a NaN")
         grid = scale_shape(shape, BLOCK)
-        inverse = scheme.scaling == "block" and "weight_scale_inv" in self.unread
-        name = "weight_scale_inv" if inverse else "weight_scale"  # both multiply
+        name = self._either("weight_scale", "weight_scale_inv")  # both multiply
         scale = self._scale(name, {grid: grid} if scheme.scaling == "block" else _by_row(shape[0]))
         block = BLOCK if scheme.scaling == "block" else BY_ROW if scale.ndim else ()
         return Fp8Tensor(codes, scale, scaling_of(block))
@@ -176,6 +178,9 @@ class LayerReader:
             expected = f"{dtype_name(dtype)} of shape {list(shape)}"
             raise self._fault(name, f"must be {expected}, but is {_told(t)}")
 
+    def _either(self, name: str, other_name: str) -> str:
+        return other_name if other_name in self.unread else name
+
     def _read(self, name: str) -> Tensor:
         if name not in self.unread:
             others = f"; the layer has {', '.join(self.unread)}" * bool(self.unread)
@@ -184,6 +189,11 @@ class LayerReader:
 
     def _fault(self, name: str, what: str) -> ValueError:
         return ValueError(f"{self._prefix}{name} {what}")
+
+
+def _has_nan(codes: Tensor) -> bool:
+    """Its two codes are the largest signed byte and the largest unsigned one."""
+    return any(codes.view(t).max() == torch.iinfo(t).max for t in (torch.int8, torch.uint8))
 
 
 def _by_row(channels: int) -> dict[tuple[int, ...], tuple[int, ...]]:
