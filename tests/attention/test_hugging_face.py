@@ -1,7 +1,6 @@
 import copy
 import re
 import warnings
-from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -9,8 +8,8 @@ import torch
 import twin8
 from tests.attention.support import both_passes, errors, in_float64
 from tests.checkpoint.support import TOKENS, in_one_process, llama
-from tests.nn.support import distance, unemulated
-from tests.support import python, unavailable
+from tests.nn.support import distance, gpt2_and_english, unemulated
+from tests.support import python
 from twin8.nn import hf_attention
 
 pytestmark = [in_one_process, pytest.mark.filterwarnings("error:twin8")]
@@ -118,13 +117,7 @@ def test_importing_twin8_registers_it(order):
 
 @pytest.mark.heavy
 def test_gpt2s_real_operands(transformers, calls):
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-        model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-    except OSError as error:
-        unavailable(f"GPT-2 could not be fetched: {str(error)[:100]}")
-    english = re.sub(r"\s+", " ", topics["objects"])  # from Python's language reference
-    tokens = tokenizer(english, return_tensors="pt").input_ids[:, :512]
+    model, tokens = gpt2_and_english(transformers)
     with torch.no_grad():
         expected = model(tokens).logits.log_softmax(-1)
         model.set_attn_implementation("twin8")

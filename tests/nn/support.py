@@ -1,5 +1,8 @@
 """The layers' recipes written out in float64, with ml_dtypes for the rounding, and small models."""
 
+import re
+from pydoc_data.topics import topics
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import twin8
+from tests.support import unavailable
 
 RECIPES = ["rowwise", "tensorwise", "delayed"]
 FORMATS = {"e4m3": (ml_dtypes.float8_e4m3fn, 448), "e5m2": (ml_dtypes.float8_e5m2, 57344)}
@@ -125,3 +129,14 @@ def every_layer(recipe, device, seed=0):
 
 def states_of(model):
     return [each for each in model.modules() if isinstance(each, twin8.DelayedScaling)]
+
+
+def gpt2_and_english(transformers):
+    """The pretrained model, and 512 tokens of Python's language reference."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+        model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    except OSError as error:
+        unavailable(f"GPT-2 could not be fetched: {str(error)[:100]}")
+    english = re.sub(r"\s+", " ", topics["objects"])
+    return model, tokenizer(english, return_tensors="pt").input_ids[:, :512]

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 import runpy
 from pydoc_data.topics import topics
 
@@ -10,8 +9,16 @@ import pytest
 import torch
 
 import twin8
-from tests.nn.support import RECIPES, assert_near, distance, each_recipe, step, unemulated
-from tests.support import ROOT, unavailable
+from tests.nn.support import (
+    RECIPES,
+    assert_near,
+    distance,
+    each_recipe,
+    gpt2_and_english,
+    step,
+    unemulated,
+)
+from tests.support import ROOT
 
 pytestmark = pytest.mark.xdist_group("transformers")
 
@@ -117,13 +124,7 @@ def test_layers_under_accelerates_hooks_really_change(llama):
 
 @pytest.mark.heavy
 def test_gpt2_keeps_its_predictions(transformers):
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-        plain = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-    except OSError as error:
-        unavailable(f"GPT-2 could not be fetched: {str(error)[:100]}")
-    english = re.sub(r"\s+", " ", topics["objects"])  # from Python's language reference
-    tokens = tokenizer(english, return_tensors="pt").input_ids[:, :512]
+    plain, tokens = gpt2_and_english(transformers)
     with torch.no_grad():
         expected = plain(tokens).logits.log_softmax(-1)
         for recipe, most in MOST_DIVERGENCE.items():
