@@ -122,6 +122,7 @@ def disagreement_raises_on_every_rank(device, folder):
         ([usual[0].clone().requires_grad_(), *usual[1:]], {}, "gradients=True"),
         (usual, {"is_causal": True}, "is_causal=True"),
         (usual, {"state": states(device)}, r"state=\['grad'"),
+        (usual, {"scale": 10**400}, "scale must be finite"),
         ([None, *usual[1:]], {}, "q must be a float32"),
         ([*usual[:2], usual[2][:, :, 1:]], {}, "k and v must have one shape"),
     ]:
@@ -133,6 +134,18 @@ def disagreement_raises_on_every_rank(device, folder):
         shard_sequence(usual[0][:, :, 1:], world)
     with pytest.raises(ValueError, match="like arguments"):
         unshard_sequence(usual[0][:, :, 2 * is_odd :], world)
+
+
+@scenario
+def in_a_compiled_model(device, folder):
+    def attend(*given, **options):
+        out, lse = twin8.attention(*given, group=dist.group.WORLD, **options)
+        return unshard_sequence(out, dist.group.WORLD)[:, :, :16] * 2, lse
+
+    given, compiled = operands(device, 16), torch.compile(attend, backend="aot_eager")
+    got, expected = (both_passes(*given, each, is_causal=True) for each in (compiled, attend))
+    assert torch.equal(got[0], expected[0])
+    assert max(errors(got, expected)) < 1e-2
 
 
 @scenario

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import twin8
-from tests.attention.support import both_passes, errors, in_float64
+from tests.attention.support import both_passes, errors, exact, in_float64, operands
 from tests.checkpoint.support import TOKENS, in_one_process, llama
 from tests.nn.support import distance, gpt2_and_english, unemulated
 from tests.support import python
@@ -99,8 +99,63 @@ def test_what_it_cannot_honour_is_never_ignored(transformers, calls):
         assert torch.equal(got, plain(TOKENS, attention_mask=mask).logits)
     assert not calls
     config = transformers.Gemma2Config(**sizes, head_dim=64, attn_implementation="twin8")
-    with pytest.raises(ValueError, match="cannot apply a soft cap"):
+    with pytest.raises(ValueError, match='use attn_implementation="eager"'):
         transformers.Gemma2ForCausalLM(config)(TOKENS)
+
+
+def test_models_that_would_misread_its_masks_are_refused(transformers):
+    config = transformers.BloomConfig(vocab_size=64, n_layer=1, attn_implementation="twin8")
+    with pytest.raises(ValueError, match='supports "sdpa", and those of BloomConfig do not'):
+        transformers.BloomForCausalLM(config)(TOKENS)
+
+
+@pytest.mark.parametrize(
+    "name", ["softcap", "indices", "block_indices", "sinks", "s_aux", "position_bias"]
+)
+def test_other_ways_to_change_the_scores_are_refused(transformers, name):
+    attend, x = transformers.AttentionInterface()["twin8"], torch.ones(1, 1, 2, 64)
+    with pytest.raises(ValueError, match="cannot apply"):
+        attend(torch.nn.Identity(), x, x, x, None, **{name: x})
+
+
+def test_keys_may_share_a_large_part_and_no_token_sees_ahead(transformers):
+    def attend(q, k, v):
+        return transformers.AttentionInterface()["twin8"](None, q, k, v, None, is_causal=True)[0]
+
+    q, k, v, shared = operands("cpu", 40, heads=(2, 2), dtype=torch.float32)
+    k += 100 * shared[:, :, :1]
+    got, expected = attend(q, k, v), exact(q.double(), k.double(), v.double(), is_causal=True)[0]
+    assert distance(got, expected.transpose(1, 2)) < 0.07
+    for first in (1, 2, 30):
+        later = torch.arange(40)[:, None] >= first
+        changed = attend(q, k + later * shared[:, :, 1:2], v)
+        assert torch.equal(changed[:, :first], got[:, :first])
+
+
+def test_a_callers_mask_is_read_afresh_and_may_be_learned(calls):
+    model, plain = with_and_without(llama())
+    size = TOKENS.shape[1]
+    causal = torch.full((len(TOKENS), 1, size, size), -torch.inf).triu(1)
+    with torch.inference_mode():
+        mask = causal.clone()
+        model(TOKENS, attention_mask=mask)
+        mask[1, :, 2:, :2] = -torch.inf
+        with pytest.warns(UserWarning, match="cannot apply a mask"):
+            got = model(TOKENS, attention_mask=mask).logits
+        assert torch.equal(got, plain(TOKENS, attention_mask=mask).logits)
+    with pytest.warns(UserWarning, match="cannot apply a mask"):
+        model(TOKENS, attention_mask=causal.requires_grad_(), labels=TOKENS).loss.backward()
+    assert causal.grad.any()
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("mask", [None, torch.ones_like(TOKENS)], ids=["plain", "masked"])
+@torch.no_grad()
+def test_a_compiled_model(mask):
+    model, _ = with_and_without(llama(num_hidden_layers=1))
+    compiled = torch.compile(model, backend="eager", fullgraph=mask is None)
+    got, expected = (each(TOKENS, attention_mask=mask).logits for each in (compiled, model))
+    assert torch.equal(got, expected)
 
 
 @pytest.mark.heavy
@@ -116,12 +171,15 @@ def test_importing_twin8_registers_it(order):
 
 
 @pytest.mark.heavy
-def test_gpt2s_real_operands(transformers, calls):
+def test_gpt2s_real_operands(transformers, calls, monkeypatch):
     model, tokens = gpt2_and_english(transformers)
     with torch.no_grad():
         expected = model(tokens).logits.log_softmax(-1)
         model.set_attn_implementation("twin8")
         divergence = (expected.exp() * (expected - model(tokens).logits.log_softmax(-1))).sum(-1)
+        calls.clear()
+        monkeypatch.setattr(hf_attention, "_centred", lambda key: key)
+        model(tokens)
     grad = torch.randn(calls[0][0].shape, generator=torch.Generator().manual_seed(0))
     passes = ([run(*x, grad, is_causal=True) for run in (both_passes, in_float64)] for x in calls)
     by_layer = torch.tensor([errors(*pair) for pair in passes])

@@ -15,6 +15,7 @@ from twin8.backends.interface import GpuCompiler
 from twin8.backends.launcher import Device
 from twin8.common.errors import REFERENCE_HINT, SetupError
 from twin8.common.target import Target, UnknownTargetError, computes_in_fnuz
+from twin8.common.tracing import constant_when_compiled
 
 
 class _Emulation(threading.local):
@@ -109,9 +110,6 @@ def _amd_arch(index: int) -> str:
     return str(torch.cuda.get_device_properties(index).gcnArchName).partition(":")[0]
 
 
+@constant_when_compiled
 def _is_fnuz(index: int) -> bool:
     return computes_in_fnuz(_amd_arch(index))
-
-
-# What torch.compiler.assume_constant_result does, without its second of importing Dynamo.
-_is_fnuz._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -24,7 +24,7 @@ def check_on_every_rank(check: Callable[[], str], group: "dist.ProcessGroup") ->
     fault = None
     try:
         told = check()
-    except (TypeError, ValueError, RuntimeError) as error:
+    except Exception as error:  # any that escaped would leave the other ranks waiting
         fault, told = error, f"an error: {error}"
     # By the group alone, since a wrong argument may be on any device.
     device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"

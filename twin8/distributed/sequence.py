@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from twin8.common.tensor import describe
+from twin8.common.tracing import never_compiled
 from twin8.distributed.ranks import check_group, check_on_every_rank
 
 Tensor = torch.Tensor
@@ -22,6 +23,7 @@ def shard_sequence(x: Tensor, group: "dist.ProcessGroup", dim: int = 2) -> Tenso
     return torch.cat([chunks[i] for i in chunks_of(group.rank(), group.size())], dim)
 
 
+@never_compiled
 def unshard_sequence(x: Tensor, group: "dist.ProcessGroup", dim: int = 2) -> Tensor:
     """The whole sequence in its order, on every rank. A gradient flows to this rank's share."""
     check_group(group)

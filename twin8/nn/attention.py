@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from twin8.common.formats import dtype_name
 from twin8.common.tensor import describe
+from twin8.common.tracing import never_compiled
 from twin8.distributed.ranks import check_group, check_on_every_rank
 from twin8.distributed.ring import Ring, RingAttention
 from twin8.nn import attention_state
@@ -50,13 +51,29 @@ def attention(
     """
     if torch._C._is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    if group is None:
-        _check(q, k, v, is_causal, scale, state, q_offset, k_offset)
-    else:
-        check_group(group)
-        given = q, k, v, is_causal, scale, state, q_offset, k_offset
-        check_on_every_rank(lambda: _described(group, *given), group)
+    given = q, k, v, is_causal, scale, state, q_offset, k_offset
+    if group is not None:
+        return _on_every_rank(group, return_lse, *given)
+    _check(*given)
+    return _attend(None, return_lse, *given)
 
+
+@never_compiled
+def _on_every_rank(group: "dist.ProcessGroup", return_lse: bool, *given: Any) -> Any:
+    check_group(group)
+    check_on_every_rank(lambda: _described(group, *given), group)
+    return _attend(group, return_lse, *given)
+
+
+def _attend(
+    group: "dist.ProcessGroup | None",
+    return_lse: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *others: Any,
+) -> Any:
+    is_causal, scale, state, q_offset, k_offset = others
     scale = q.shape[3] ** -0.5 if scale is None else float(scale)
     if scale <= 0:  # the kernels find the largest score before they scale it
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
@@ -119,7 +136,7 @@ def _check(
     if scale is not None:
         if isinstance(scale, bool) or not isinstance(scale, (float, int, numbers.Real)):
             raise TypeError(f"scale must be a number or None, got {describe(scale)}")
-        if not -_LARGEST_SCALE <= float(scale) <= _LARGEST_SCALE:
+        if not -_LARGEST_SCALE <= scale <= _LARGEST_SCALE:  # type: ignore[operator]
             raise ValueError(f"scale must be finite, and at most 2**100 in size; got {scale}")
     for offset in offsets:
         if isinstance(offset, bool) or not isinstance(offset, (int, torch.SymInt)):

@@ -2,6 +2,7 @@
 
 import importlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
 from twin8.common.imports import when_imported
+from twin8.common.tracing import constant_when_compiled, never_compiled
 from twin8.nn.attention import attention
 from twin8.ops.attention.tiles import HEAD_SIZES
 from twin8.ops.conformance.check import is_capturing
@@ -16,7 +18,12 @@ from twin8.ops.conformance.check import is_capturing
 Tensor = torch.Tensor
 
 _NAME = "twin8"
-_NEVER_HONOURED = {"softcap": "a soft cap", "s_aux": "sinks", "position_bias": "a position bias"}
+_NEVER_HONOURED = {
+    "softcap": "a soft cap",
+    "position_bias": "a position bias",
+    **dict.fromkeys(("s_aux", "sinks"), "sinks"),
+    **dict.fromkeys(("indices", "block_indices"), "a sparse choice of keys"),
+}
 
 _shifts = WeakIdKeyDictionary()  # every layer of a model is given the same mask
 
@@ -31,8 +38,41 @@ def _register(modeling: Any) -> None:
         masks = importlib.import_module("transformers.masking_utils")
     except ImportError:  # an old release, which could not say what a mask hides
         return
-    masks.AttentionMaskInterface.register(_NAME, masks.sdpa_mask)
+
+    def mask(*arguments: Any, **options: Any) -> Any:
+        _check_family(type(options.get("config")), modeling.PreTrainedModel)
+        made = masks.sdpa_mask(*arguments, **options)
+        if made is not None and not torch.compiler.is_compiling():
+            _shifts[made] = None, None
+        return made
+
+    masks.AttentionMaskInterface.register(_NAME, mask)
     modeling.AttentionInterface.register(_NAME, _forward)
+
+
+def _check_family(config: type, base: type) -> None:
+    """Models without "sdpa" misread its masks, and most would never call `_forward`."""
+    if not _takes_sdpa(config, base):
+        raise ValueError(
+            f'twin8\'s attention needs a model that supports "sdpa", and those of '
+            f'{config.__name__} do not; use attn_implementation="eager"'
+        )
+
+
+@constant_when_compiled
+def _takes_sdpa(config: type, base: type) -> bool:
+    flags = [
+        getattr(model, "_supports_sdpa", False)
+        for model in _descendants(base)
+        if getattr(model, "config_class", None) is config
+    ]
+    return any(flags) or not flags
+
+
+def _descendants(base: Any) -> Iterator[type]:
+    for child in base.__subclasses__():
+        yield child
+        yield from _descendants(child)
 
 
 def _forward(
@@ -76,6 +116,7 @@ def _forward(
         settings = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal, **others}
         return sdpa.sdpa_attention_forward(module, query, key, value, attention_mask, **settings)
 
+    key = _centred(key)
     widest = max(query.shape[3], value.shape[3])
     size = next((each for each in HEAD_SIZES if each >= widest), widest)
     padded = [
@@ -86,10 +127,24 @@ def _forward(
     return out[..., : value.shape[3]].transpose(1, 2).contiguous(), None
 
 
+def _centred(key: Tensor) -> Tensor:
+    """What all keys share leaves the softmax alone, but in some models takes all of FP8's digits.
+
+    The second key stands for it. The first is often unlike the rest, and a mean would let a token
+    depend on later ones. The first query sees one key, and so does not depend on the second.
+    """
+    return key - key[:, :, 1:2].detach() if key.shape[2] > 1 else key
+
+
+@never_compiled
 def _shift_of(mask: Tensor, rows: int, keys: int) -> int | None:
     """If the mask lets query i see just the keys up to i + shift. It waits for the GPU to know."""
     if mask.ndim != 4 or mask.shape[3] != keys or not mask.numel() or is_capturing(mask.device):
         return None
+    if mask.requires_grad:
+        return None
+    if mask.is_inference() and mask not in _shifts:  # the caller's, whose changes leave no trace
+        return _read_shift(mask, rows, keys)
     version = None if mask.is_inference() else mask._version
     if mask not in _shifts or _shifts[mask][0] != (version, rows):
         _shifts[mask] = (version, rows), _read_shift(mask, rows, keys)
