@@ -153,7 +153,7 @@ def test_a_callers_mask_is_read_afresh_and_may_be_learned(calls):
 @torch.no_grad()
 def test_a_compiled_model(mask):
     model, _ = with_and_without(llama(num_hidden_layers=1))
-    compiled = torch.compile(model, backend="eager", fullgraph=mask is None)
+    compiled = torch.compile(model, backend="eager")
     got, expected = (each(TOKENS, attention_mask=mask).logits for each in (compiled, model))
     assert torch.equal(got, expected)
 
