@@ -232,6 +232,7 @@ class TestAtFullSize:
             )
             assert_exact_sum(twin8.linear(x, w, out_dtype=F32, kernel=kernel), x.double() @ real.T)
 
+    @pytest.mark.heavy
     def test_it_replays_in_a_graph(self, backend):
         (w, real), x = random_weight(backend, 256, 4096, 4), backend.randn(3, 4096)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
