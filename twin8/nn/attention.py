@@ -13,6 +13,7 @@ from twin8.common.tracing import never_compiled
 from twin8.distributed.ranks import check_group, check_on_every_rank
 from twin8.distributed.ring import Ring, RingAttention
 from twin8.nn import attention_state
+from twin8.nn.operands import autocast_dtype
 from twin8.nn.scaling import DelayedScaling
 from twin8.ops import checks
 from twin8.ops.attention import op
@@ -106,12 +107,10 @@ def _has_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 def _autocast(x: Tensor) -> Tensor:
-    if not (isinstance(x, Tensor) and x.is_floating_point() and x.itemsize in (2, 4)) or x.is_meta:
+    if not (isinstance(x, Tensor) and x.is_floating_point() and x.itemsize in (2, 4)):
         return x
-    device_type = "cuda" if x.is_cuda else "cpu"
-    return (
-        x.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else x
-    )
+    dtype = autocast_dtype(x)
+    return x if dtype is None else x.to(dtype)
 
 
 def _check(

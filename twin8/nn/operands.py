@@ -7,6 +7,14 @@ from twin8.ops import checks
 Tensor = torch.Tensor
 
 
+def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
+    """None unless autocast is on for its device."""
+    device_type = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type) and not x.is_meta:
+        return torch.get_autocast_dtype(device_type)
+    return None
+
+
 def result_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
     checks.check_input("the input", x)
     if type(weight) is not torch.nn.Parameter and hasattr(weight, "device_mesh"):
@@ -14,9 +22,8 @@ def result_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
             "the weight is a DTensor during the call, and twin8's layers have no tensor "
             "parallelism; leave this one out with convert(skip=...)"
         )
-    device_type = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type) and not x.is_meta:
-        return torch.get_autocast_dtype(device_type)
+    if (dtype := autocast_dtype(x)) is not None:
+        return dtype
     if x.dtype != weight.dtype:
         checks.check_input("the weight", weight)
         raise TypeError(

@@ -11,6 +11,7 @@ from twin8.common.tensor import Block, Fp8Tensor, block_of, scaling_of, unchecke
 from twin8.nn.frozen import products, save_guard, stored
 from twin8.nn.frozen.stored import Quantized, Scheme
 from twin8.nn.frozen.view import WeightView, refuse_write
+from twin8.nn.operands import autocast_dtype
 from twin8.ops import checks
 from twin8.ops.ints.packing import Layout
 from twin8.ops.ints.weight import of_parts
@@ -100,9 +101,8 @@ class FrozenLinear(torch.nn.Linear):
         checks.check_device("the weight", self._buffers["_codes"], x.device)  # type: ignore[arg-type]
         if (bias := self.bias) is not None:
             checks.check_beside("the bias", bias, (self.out_features,), x)
-        device_type = "cuda" if x.is_cuda else "cpu"
-        casting = torch.is_autocast_enabled(device_type) and not x.is_meta
-        return bias, torch.get_autocast_dtype(device_type) if casting else x.dtype
+        dtype = autocast_dtype(x)
+        return bias, x.dtype if dtype is None else dtype
 
     def _scheme(self) -> Scheme:
         return stored.scheme_of(self.quantized_weight, self._inputs, self._bound)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from twin8.common.formats import ENCODINGS, LEAST_AMAX, given_scale_factor, resolve_format
+from twin8.common.tensor import ceil_div
 from twin8.ops.attention.problem import Gradients, Operands, Options, Result
 from twin8.ops.attention.tiles import TOKENS, Tiles, places
 from twin8.ops.reference import cast
@@ -114,7 +115,7 @@ def _scores(
     run = max(_SCORES_AT_ONCE // (q.shape[0] * q.shape[1] * keys), 16)
     for first in range(max(-shift, 0), q.shape[2], run):
         rows = torch.arange(first, min(first + run, q.shape[2]), device=q.device)
-        seen = min(-(-(first + len(rows) + shift) // TOKENS) * TOKENS, k.shape[2])
+        seen = min(ceil_div(first + len(rows) + shift, TOKENS) * TOKENS, k.shape[2])
         scores = _by_group(q[:, :, first : first + run], k[:, :, :seen].mT) * scale
         hidden = torch.arange(seen, device=q.device) > (rows[:, None] + shift).clamp(max=keys - 1)
         yield slice(first, first + run), scores.masked_fill_(hidden, -torch.inf)
