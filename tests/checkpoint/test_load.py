@@ -165,6 +165,26 @@ def test_a_name_on_the_hub(tmp_path, monkeypatch):
         twin8.load("maker/model")
 
 
+@pytest.mark.parametrize("size", [64, 96, 160, 256])
+def test_integer_groups_of_any_multiple_of_32(size, tmp_path):
+    def quantize(weight):
+        group_of_column = torch.arange(weight.shape[1]) // size
+        grid = len(weight), int(group_of_column[-1]) + 1
+        codes, zero = (torch.randint(-128, 128, shape) for shape in (weight.shape, grid))
+        scale = torch.rand(grid)
+        own = {"weight": codes.char(), "weight_scale": scale, "weight_zero_point": zero.char()}
+        return own, (codes - zero[:, group_of_column]) * scale[:, group_of_column]
+
+    weights = {"type": "int", "num_bits": 8, "group_size": size, "symmetric": False}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    told = {"quant_method": "compressed-tensors", "format": "int-quantized"}
+    # Wide enough to be read in several runs of rows, and with a partial last group.
+    real = write_foreign(
+        tmp_path, {**told, "config_groups": groups}, quantize, intermediate_size=2200, **ONE_LAYER
+    )
+    assert_identical(real_weights(twin8.load(tmp_path)), real)
+
+
 def group_of(config):
     return config["quantization_config"]["config_groups"]["group_0"]
 

@@ -130,18 +130,21 @@ class LayerReader:
 
         grid = channels, ceil_div(depth, scheme.group) if scheme.group else 1
         scale = self._scale("weight_scale", {grid: grid} if grid[1] > 1 else _by_row(channels))
-        terms = [scale, self._zeros(scheme, grid, is_packed) if scheme.has_zeros else None]
-        # A wider group repeats its terms over several of the kernels' own.
+        zero = self._zeros(scheme, grid, is_packed) if scheme.has_zeros else None
         fitting = (size for size in GROUP_SIZES if scheme.group and scheme.group % size == 0)
         group = max(fitting, default=None)
-        starts = torch.arange(0, depth, group or depth, device=self._device)
-        places = starts // (scheme.group or depth)
-        scale, zero = (None if t is None else t.expand(grid)[:, places] for t in terms)  # type: ignore[assignment]
+
+        def of_run(terms: Tensor, rows: slice) -> Tensor:
+            """A wider group repeats its terms over several of the kernels' own."""
+            terms = terms.expand(grid)[rows]
+            if group is None or group == scheme.group:
+                return terms
+            return terms[:, torch.arange(0, depth, group, device=self._device) // scheme.group]
 
         def run(rows: slice) -> IntWeight:
             own = _unpacked(codes[rows], bits, depth) if is_packed else codes[rows]
-            zeros = None if zero is None else zero[rows]
-            return IntWeight.from_codes(own, scale[rows], bits, zero=zeros, group_size=group)
+            scales, zeros = of_run(scale, rows), None if zero is None else of_run(zero, rows)
+            return IntWeight.from_codes(own, scales, bits, zero=zeros, group_size=group)
 
         try:
             return from_runs(run, channels, depth, self._device)
