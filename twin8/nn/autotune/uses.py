@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from twin8.nn.autotune.dry_run import DryRun
+from twin8.nn.operands import autocast_dtype
 from twin8.nn.replacement import Unit
 
 Tensor = torch.Tensor
@@ -34,8 +35,7 @@ def uses_of(run: DryRun, units: Sequence[Unit]) -> dict[str, list[Use]]:
 
     def record(name: str, _: object, args: Sequence[Tensor], kwargs: dict[str, Tensor]) -> None:
         x, training = [*args, *kwargs.values()][0], run.model.training
-        casting = torch.is_autocast_enabled(x.device.type)
-        autocast = torch.get_autocast_dtype(x.device.type) if casting else None
+        autocast = autocast_dtype(x)
         # Reentrant checkpointing runs its first pass without gradients.
         gradient = training and (x.requires_grad or not torch.is_grad_enabled())
         tokens = x.numel() // max(x.shape[-1], 1)
