@@ -76,6 +76,33 @@ def test_the_command_equals_freeze(scheme, twin8_command, tmp_path):
     assert not (out / "chat_template.jinja").exists()
 
 
+@pytest.mark.parametrize("place", ["folder", "hub"])
+def test_the_command_keeps_named_chat_templates(
+    place, transformers, twin8_command, tmp_path, monkeypatch
+):
+    tokenizers, hub = pytest.importorskip("tokenizers"), pytest.importorskip("huggingface_hub")
+    source, out = tmp_path / ("c" * 40), tmp_path / "out"
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    for folder, name in (out, "of_another_model"), (source, "tool_use"):
+        tokenizer.chat_template = {"default": "plain", name: "other"}
+        tokenizer.save_pretrained(folder)
+    llama().save_pretrained(source)
+
+    def download(name, file, revision):
+        if not (source / file).exists():
+            raise hub.errors.EntryNotFoundError(file)
+        return source / file
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    monkeypatch.setattr(
+        "transformers.utils.hub.list_repo_templates", lambda *_, **__: ["tool_use.jinja"]
+    )
+    assert twin8_command("quantize", "maker/model" if place == "hub" else source, out)[0] == 0
+    copied = transformers.AutoTokenizer.from_pretrained(out)
+    assert copied.chat_template == {"default": "plain", "tool_use": "other"}
+
+
 def test_experts_are_left_and_that_is_said(transformers, twin8_command, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 64}
     config = transformers.MixtralConfig(**sizes, num_attention_heads=8, num_local_experts=2)

@@ -7,19 +7,11 @@ from typing import Any
 
 from twin8.cli.console import UsageError, check_writable, progress, writing
 from twin8.common.errors import first_line
-from twin8.common.files import write_atomically
 from twin8.nn import freeze
-from twin8.nn.checkpoint import methods, skeleton
+from twin8.nn.checkpoint import companions, methods, skeleton
 from twin8.nn.checkpoint.save import check_expressible, save
 from twin8.nn.checkpoint.source import CONFIG, WEIGHTS_KEY, Source
 from twin8.nn.frozen.making import SCHEMES
-
-_COMPANIONS = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "vocab.json"),
-    *("sentencepiece.bpe.model", "vocab.txt", "merges.txt", "special_tokens_map.json"),
-    *("added_tokens.json", "chat_template.jinja", "chat_template.json", "processor_config.json"),
-    "preprocessor_config.json",
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,14 +49,10 @@ def _quantize(name: str, out: Path, scheme: str, skip: list[str] | None) -> None
     report = freeze.freeze_chosen(
         model, scheme, fates, {}, lambda each: progress(each, "quantizing")
     )
-    companions = {each: path.read_bytes() for each in _COMPANIONS if (path := source.file(each))}
-    stale = {*_COMPANIONS} - {*companions} if companions else ()  # of another model's tokenizer
+    files = companions.read(source)
     with writing(out):
         save(model, out)
-        for each, content in companions.items():
-            write_atomically(out / each, content)
-        for each in stale:
-            (out / each).unlink(missing_ok=True)
+        companions.write(out, files)
 
     print(f"Froze {len(report.converted)} of {len(fates)} linear layers to {scheme}.")
     for reason, count in Counter(report.skipped.values()).items():

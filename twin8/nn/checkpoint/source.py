@@ -27,7 +27,7 @@ class Source:
     def __init__(self, place: object) -> None:
         if not isinstance(place, (str, os.PathLike)) or not os.fspath(place):
             raise TypeError(f"expected a folder or a name on the hub, got {describe(place)}")
-        self.name, self._revision = os.fsdecode(place), None
+        self.name, self.revision = os.fsdecode(place), None
         self.folder = Path(os.path.expanduser(self.name))
         if self.folder.is_file():
             raise ValueError(f"{self.name} is a file; give the folder that has {CONFIG}")
@@ -38,10 +38,10 @@ class Source:
             if config is None:
                 raise MissingError(f"{self.name} on the hub has no {CONFIG}")
             self.folder = config.parent
-            self._revision = self.folder.name  # all its files must be of one commit
+            self.revision = self.folder.name  # all its files must be of one commit
 
     def file(self, name: str) -> Path | None:
-        if self._revision is not None:
+        if self.revision is not None:
             return self._download(name)
         return self.folder / name if (self.folder / name).is_file() else None
 
@@ -98,10 +98,10 @@ class Source:
     def _download(self, name: str) -> Path | None:
         hub = importlib.import_module("huggingface_hub")
         try:
-            return Path(hub.hf_hub_download(self.name, name, revision=self._revision))
+            return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
         except Exception as error:  # its errors have no common class
             offline = isinstance(error, hub.errors.LocalEntryNotFoundError)
-            if isinstance(error, hub.errors.EntryNotFoundError) and (self._revision or not offline):
+            if isinstance(error, hub.errors.EntryNotFoundError) and (self.revision or not offline):
                 return None
             raise MissingError(
                 f"{self.name} is no folder, and its {name} could not be fetched from the hub: "

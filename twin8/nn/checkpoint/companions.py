@@ -1,0 +1,44 @@
+"""The files that travel with a model's weights: its tokenizer, processors and chat templates."""
+
+import importlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from twin8.common.files import write_atomically
+from twin8.nn.checkpoint.source import Source
+
+_NAMES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "sentencepiece.model"),
+    *("spm.model", "spm_char.model", "source.spm", "target.spm", "tekken.json", "tiktoken.model"),
+    *("vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "dict.txt", "prophetnet.tokenizer"),
+    *("vocab-src.json", "vocab-tgt.json", "target_vocab.json", "entity_vocab.json", "emoji.json"),
+    *("normalizer.json", "byte_maps.json", "word_shape.json", "word_pronunciation.json"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("audio_tokenizer_config.json", "chat_template.jinja", "chat_template.json"),
+)
+_NAMED_TEMPLATES = "additional_chat_templates"
+
+
+def read(source: Source) -> dict[str, bytes]:
+    return {name: path.read_bytes() for name in _candidates(source) if (path := source.file(name))}
+
+
+def write(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Any others that the folder has are of another model, and would be mixed with these."""
+    stale = {*_candidates(Source(folder))} - {*files} if files else ()
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+    for name in stale:
+        (folder / name).unlink(missing_ok=True)
+
+
+def _candidates(source: Source) -> list[str]:
+    if source.revision is None:
+        listed = [path.name for path in (source.folder / _NAMED_TEMPLATES).glob("*.jinja")]
+    else:
+        hub = importlib.import_module("transformers.utils.hub")
+        options = {"revision": source.revision, "local_files_only": False}
+        listed = hub.list_repo_templates(source.name, **options)
+    stems = (Path(name).name.removesuffix(".jinja") for name in listed)  # offline, it gives stems
+    return [*_NAMES, *(f"{_NAMED_TEMPLATES}/{stem}.jinja" for stem in stems)]
