@@ -182,7 +182,9 @@ def test_integer_groups_of_any_multiple_of_32(size, tmp_path):
     real = write_foreign(
         tmp_path, {**told, "config_groups": groups}, quantize, intermediate_size=2200, **ONE_LAYER
     )
-    assert_identical(real_weights(twin8.load(tmp_path)), real)
+    assert_identical(real_weights(model := twin8.load(tmp_path)), real)
+    with pytest.raises(ValueError, match="down_proj has 2200 columns, which groups of"):
+        twin8.save(model, tmp_path / "again")
 
 
 def group_of(config):
@@ -204,6 +206,9 @@ CONFIG_FAULTS = {
     "has no quantization_config": lambda c: c.pop("quantization_config"),
     "kv_cache_scheme": lambda c: c["quantization_config"].update(kv_cache_scheme={"num_bits": 8}),
     "type of weights is 'fp4'": lambda c: group_of(c)["weights"].update(num_bits=4),
+    f"group_size is {2**70}": lambda c: group_of(c)["weights"].update(
+        type="int", strategy="group", group_size=2**70
+    ),
     "actorder": lambda c: group_of(c)["weights"].update(actorder="group"),
     "format is 'marlin-24'": lambda c: group_of(c).update(format="marlin-24"),
     "input_activations": lambda c: group_of(c)["input_activations"].update(type="int"),

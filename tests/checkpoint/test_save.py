@@ -175,10 +175,13 @@ def test_a_failed_save_leaves_the_folder_as_it_was(error, tmp_path, monkeypatch)
 def test_what_the_format_cannot_express_is_refused_by_name(transformers, tmp_path):
     sizes = {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 8, "n_positions": 8}
     gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 8}
+    llama4 = transformers.Llama4ForCausalLM(transformers.Llama4TextConfig(**sizes, head_dim=2))
     grown, resized = llama(), llama()
     grown.model.extra, resized.model.layers[0].mlp.up_proj = (torch.nn.Linear(32, 8) for _ in "ab")
     for model, words in [
         (gpt2, r"transformer\.h\.0\.attn\.c_attn is a Conv1D"),
+        (llama4, r"feed_forward\.experts is a Llama4TextExperts"),
         (grown, r"model\.extra is not in the model"),
         (resized, rf"{UP} has the shape \[8, 32\]"),
         (llama().to("meta"), "is on the meta device"),

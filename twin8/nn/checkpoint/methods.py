@@ -16,9 +16,10 @@ Json = dict[str, Any]
 SchemeOf = Callable[[str, torch.nn.Module], Scheme | None]  # for a layer and its name
 
 KEY = "quantization_config"
-_OURS = "compressed-tensors"
+OURS = "compressed-tensors"
 _FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
 _STRATEGIES = {"row": "token", "block": "group", "tensor": "tensor", "static": "tensor"}
+_GROUP_SIZES = range(GROUP_SIZES[0], 2**31, GROUP_SIZES[0])
 _FBGEMM_BOUND = 1200.0  # where a config gives none
 
 
@@ -29,7 +30,7 @@ def told_in(config: Json) -> Any:
 
 
 def is_ours(config: Json) -> bool:
-    return isinstance(told := told_in(config), dict) and told.get("quant_method") == _OURS
+    return isinstance(told := told_in(config), dict) and told.get("quant_method") == OURS
 
 
 def read(config: Json) -> SchemeOf | None:
@@ -38,7 +39,7 @@ def read(config: Json) -> SchemeOf | None:
         return None
     told = _object(KEY, told)
     method = told.get("quant_method") or _object("producer", told.get("producer", {})).get("name")
-    readers = {_OURS: _compressed_tensors, "fbgemm_fp8": _fbgemm, "fp8": _fp8}
+    readers = {OURS: _compressed_tensors, "fbgemm_fp8": _fbgemm, "fp8": _fp8}
     if not isinstance(method, str) or method.lower() not in readers:
         raise ValueError(
             f"the checkpoint's quant_method is {method!r:.80}, and twin8 reads only "
@@ -127,8 +128,8 @@ def _group_scheme(group: Json, common_format: object) -> Scheme:
         raise _unsupported(f"strategy for {kind}", scaling, ", ".join(allowed))
     if scaling == "block" and block not in (list(BLOCK), "128x128"):
         raise _unsupported("block_structure", block, "128x128 blocks")
-    if scaling == "group" and (type(size) is not int or size <= 0 or size % GROUP_SIZES[0]):
-        raise _unsupported("group_size", size, "multiples of 32")
+    if scaling == "group" and (type(size) is not int or size not in _GROUP_SIZES):
+        raise _unsupported("group_size", size, "multiples of 32 below 2^31")
     if weights.get("actorder") in (True, "group", "dynamic"):
         raise _unsupported("actorder", weights["actorder"], "groups of neighbouring columns")
     has_zeros = kind != "fp8" and not weights.get("symmetric", True)
@@ -184,7 +185,7 @@ def written(schemes: Mapping[str, Scheme], other_layers: Sequence[str]) -> Json:
     ]
     formats = {group["format"] for group in groups}
     return {
-        "quant_method": _OURS,
+        "quant_method": OURS,
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},

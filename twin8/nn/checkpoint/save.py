@@ -1,6 +1,7 @@
 """`save`."""
 
 import copy
+import importlib
 import json
 import os
 from collections.abc import Iterator
@@ -66,13 +67,18 @@ def _architecture(model: Any) -> str:
 def check_expressible(model: Any, frozen: list[str], remedy: str) -> None:
     """Readers build the model from its config, and quantize only its `nn.Linear`s."""
     built = skeleton.on_meta(type(model), copy.deepcopy(model.config), _dtype(model))
-    theirs, faults = dict(built.named_modules(remove_duplicate=False)), {}
+    theirs, rebuilt = dict(built.named_modules(remove_duplicate=False)), _rebuilt_by_readers()
+    faults = {
+        name: f"is a {kind}, which readers replace with other layers"
+        for name, module in theirs.items()
+        if (kind := type(module).__name__) in rebuilt
+    }
     for name in frozen:
         layer = model.get_submodule(name)
         if name in theirs and not isinstance(theirs[name], torch.nn.Linear):
             faults[name] = f"is a {type(theirs[name]).__name__}, which readers would misread"
-        elif getattr(layer, "_bound", None) is not None:
-            faults[name] = "bounds its input, as only fbgemm_fp8 can say"
+        elif isinstance(layer, FrozenLinear) and (fault := _scheme_fault(layer)):
+            faults[name] = fault
     expected = {key: tuple(slot.shape) for key, slot in built.state_dict().items()}
     own = dict(_slots(model))
     for key in dict.fromkeys([*own, *expected]):
@@ -85,6 +91,22 @@ def check_expressible(model: Any, frozen: list[str], remedy: str) -> None:
             "the compressed-tensors format cannot express this model: "
             f"{'; '.join(told[:_MOST_NAMED])}{more}. {remedy}"
         )
+
+
+def _rebuilt_by_readers() -> set[str]:
+    """The classes that transformers swaps for ones with other tensors, on seeing this format."""
+    quantizers = importlib.import_module("transformers.quantizers.base")
+    swaps = getattr(quantizers, "MODULES_TO_PATCH_FOR_QUANTIZATION", {})
+    return {kind for kind, swap in swaps.items() if methods.OURS in swap["quantization_methods"]}
+
+
+def _scheme_fault(layer: FrozenLinear) -> str | None:
+    scheme = layer._scheme()
+    if scheme.bound is not None:
+        return "bounds its input, as only fbgemm_fp8 can say"
+    if scheme.group and layer.in_features % scheme.group:
+        return f"has {layer.in_features} columns, which groups of {scheme.group} do not divide"
+    return None
 
 
 def _slot_fault(own: Tensor | None, expected: tuple[int, ...] | None) -> str | None:
