@@ -36,6 +36,20 @@ def saved(folder, scheme="fp8", **options):
     return model
 
 
+def put_on_hub(folder, monkeypatch):
+    """Any name on the hub gives the folder's files. This gives the list of what is asked for."""
+    hub, asked = pytest.importorskip("huggingface_hub"), []
+
+    def download(name, file, revision):
+        asked.append((name, revision))
+        if not (folder / file).exists():
+            raise hub.errors.EntryNotFoundError(file)
+        return folder / file
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    return asked
+
+
 def real_weights(model):
     """Of a model that twin8 holds, in fp32 on the CPU."""
     weights = {name: p.detach().float().cpu() for name, p in model.named_parameters()}

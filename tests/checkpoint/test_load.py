@@ -14,6 +14,7 @@ from tests.checkpoint.support import (
     in_one_process,
     llama,
     logits,
+    put_on_hub,
     real_weights,
     saved,
     write_foreign,
@@ -149,15 +150,8 @@ def test_json_as_windows_saves_it(encoding, tmp_path, monkeypatch):
 
 def test_a_name_on_the_hub(tmp_path, monkeypatch):
     hub = pytest.importorskip("huggingface_hub")
-    model, asked = saved(commit := tmp_path / ("c" * 40)), []
-
-    def download(name, file, revision):
-        asked.append((name, revision))
-        if not (commit / file).exists():
-            raise hub.errors.EntryNotFoundError(file)
-        return commit / file
-
-    monkeypatch.setattr(hub, "hf_hub_download", download)
+    model = saved(commit := tmp_path / ("c" * 40))
+    asked = put_on_hub(commit, monkeypatch)
     assert_identical(logits(twin8.load("maker/model")), logits(model))
     assert {*asked[1:]} == {("maker/model", commit.name)}
     monkeypatch.setattr(hub, "hf_hub_download", lambda *_, **__: {}["offline"])

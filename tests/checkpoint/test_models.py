@@ -15,6 +15,7 @@ from tests.checkpoint.support import (
     in_one_process,
     llama,
     logits,
+    put_on_hub,
     real_weights,
     saved,
 )
@@ -80,7 +81,7 @@ def test_the_command_equals_freeze(scheme, twin8_command, tmp_path):
 def test_the_command_keeps_named_chat_templates(
     place, transformers, twin8_command, tmp_path, monkeypatch
 ):
-    tokenizers, hub = pytest.importorskip("tokenizers"), pytest.importorskip("huggingface_hub")
+    tokenizers = pytest.importorskip("tokenizers")
     source, out = tmp_path / ("c" * 40), tmp_path / "out"
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
@@ -88,13 +89,7 @@ def test_the_command_keeps_named_chat_templates(
         tokenizer.chat_template = {"default": "plain", name: "other"}
         tokenizer.save_pretrained(folder)
     llama().save_pretrained(source)
-
-    def download(name, file, revision):
-        if not (source / file).exists():
-            raise hub.errors.EntryNotFoundError(file)
-        return source / file
-
-    monkeypatch.setattr(hub, "hf_hub_download", download)
+    put_on_hub(source, monkeypatch)
     monkeypatch.setattr(
         "transformers.utils.hub.list_repo_templates", lambda *_, **__: ["tool_use.jinja"]
     )
