@@ -16,7 +16,7 @@ from twin8.common.target import Target
 
 _NEWEST_CUDA = 13
 _FIRST_NVRTC_WITH_A_CACHE = (12, 9)
-_FIRST_DRIVER_TO_CAPTURE_EARLY_STARTS = (12, 3)
+_FIRST_DRIVER_TO_CAPTURE_PDL = (12, 3)
 _MOST_CONFIGS = 1024  # kept for each kernel: one takes longer to fill in than a launch
 
 
@@ -148,8 +148,10 @@ class CudaRuntime:
         device = self._check(driver.cuDeviceGet(index), "find the device")
         self._context = self._check(driver.cuDevicePrimaryCtxRetain(device), "open the device")
         self._context_address = int(self._context)
-        self._can_start_early = (
-            self.target.sm >= 90 and self.driver_version >= _FIRST_DRIVER_TO_CAPTURE_EARLY_STARTS
+        self._uses_pdl = (
+            self.target.sm >= 90
+            and self.driver_version >= _FIRST_DRIVER_TO_CAPTURE_PDL
+            and os.environ.get("TWIN8_PDL") != "0"
         )
 
     def load(self, code: CodeObject, spec: KernelSpec) -> _Function:
@@ -223,7 +225,7 @@ class CudaRuntime:
         if spec.cluster != 1:
             size = attribute("CLUSTER_DIMENSION").clusterDim
             size.x, size.y, size.z = spec.cluster, 1, 1
-        if spec.starts_early and self._can_start_early:
+        if spec.starts_early and self._uses_pdl:
             attribute(
                 "PROGRAMMATIC_STREAM_SERIALIZATION"
             ).programmaticStreamSerializationAllowed = 1
