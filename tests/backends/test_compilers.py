@@ -151,6 +151,19 @@ def test_nvrtc_too_old_for_the_target():
         compiler_for(Target("sm_990"))
 
 
+@pytest.mark.parametrize(("arch", "built_for"), [("sm_103", 100), ("sm_121", 120), ("sm_89", 89)])
+def test_a_minor_that_nvrtc_predates_gets_its_majors_code(monkeypatch, arch, built_for):
+    require_toolchain("sm_120")
+    of_cuda_12_8 = [80, 86, 87, 89, 90, 100, 101, 120]
+    monkeypatch.setattr(
+        cuda._bindings("nvrtc"), "nvrtcGetSupportedArchs", lambda: (0, of_cuda_12_8)
+    )
+    code = compiler_for(Target(arch)).compile('extern "C" __global__ void probe() {}')
+    assert f"for 'sm_{built_for}'" in code.log
+    with pytest.raises(SetupError, match="cannot compile for sm_110"):
+        compiler_for(Target("sm_110"))
+
+
 def test_nvrtc_too_new_for_the_driver():
     cuda.check_driver_runs((12, 9), (12, 2))
     with pytest.raises(SetupError, match=r"NVRTC 13.0 is too new .* CUDA 12.8"):

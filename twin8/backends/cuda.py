@@ -61,15 +61,17 @@ class Nvrtc:
         self.version: tuple[int, int] = tuple(self._check(nvrtc.nvrtcVersion()))
         self.name = "NVRTC {}.{}".format(*self.version)
         (known,) = self._check(nvrtc.nvrtcGetSupportedArchs())
-        if target.sm not in known:
+        # A cubin also runs on later minors of its major. Not the nearest one: sm_101 is a Tegra.
+        sm = target.sm if target.sm in known else target.sm // 10 * 10
+        if sm not in known:
             raise SetupError(
                 f"{self.name} cannot compile for {target.arch}: it knows "
                 f"{', '.join(f'sm_{sm}' for sm in known)}. A newer GPU needs a PyTorch built for a "
                 "newer CUDA, which brings its own NVRTC."
             )
         self.flags: tuple[str, ...] = (
-            # wgmma needs the suffix, and a cubin runs only on its own architecture anyway.
-            f"--gpu-architecture={target.arch}{'a' if target.sm == 90 else ''}",
+            # WGMMA needs the suffix, which ties a cubin to that one architecture.
+            f"--gpu-architecture=sm_{sm}{'a' if target.sm == 90 else ''}",
             "--std=c++17",
             "--fmad=false",
             "--ptxas-options=--verbose",
