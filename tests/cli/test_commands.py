@@ -48,6 +48,18 @@ def test_compile_writes_each_code_object(twin8_command, tmp_path, monkeypatch, a
     assert written == {f"{name}.{arch}.{suffix}": b"\x7fELF" for name in listed}
 
 
+@pytest.mark.parametrize("command", [("compile", "--target", "gfx942"), ("tune",)], ids=str)
+def test_a_missing_package_is_reported_before_any_work(
+    twin8_command, emulator, no_gpu, tmp_path, monkeypatch, command
+):
+    monkeypatch.setitem(sys.modules, "msgpack", None)
+    monkeypatch.setattr(conformance, "kernels_of", lambda *_: pytest.fail("the work began"))
+    with twin8.emulate("gfx942"):
+        status, out, err = twin8_command(*command, "--out", tmp_path / "new/out")
+    assert (status, out, [*tmp_path.iterdir()]) == (1, "", [])
+    assert "Run: pip install hip-python msgpack" in err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

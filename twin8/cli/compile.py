@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from twin8.backends import cache
+from twin8.backends import cache, rocm
 from twin8.backends.devices import compiler_for
 from twin8.backends.interface import KernelSpec
 from twin8.cli.console import build_all, check_writable, format_table, writing
@@ -55,6 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     target = Target(options.target.partition(":")[0])  # ROCm prints gfx942:sramecc+:xnack-
+    if target.is_amd:
+        rocm.require("msgpack")  # only the table of resources needs it, after every compile
     compiler = compiler_for(target)
     if options.out:
         check_writable(options.out / "kernel")

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from twin8.backends import rocm
 from twin8.backends.devices import device_for
 from twin8.cli import int_products, products, tune_casts, tune_gemm
 from twin8.cli.console import UsageError, best_device, check_writable, format_table, writing
@@ -44,6 +45,8 @@ def run(options: argparse.Namespace) -> int:
     target = device.target
     if ops == ("gemm",) and not target.multiplies_fp8:
         raise UsageError(f"{target.card} has no FP8 matrix units, so gemm has nothing to tune")
+    if "cast-transpose" in ops and target.is_amd:
+        rocm.require("msgpack")  # for the tiles' registers
     path = options.out or tuning.user_file(target)
     check_writable(path)
     earlier = _earlier_entries(path, target, tunes_all=ops == _OPS)
