@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.support import KERNELS, llvm_tool, require_toolchain
-from twin8.backends import amdgpu, cuda
+from twin8.backends import amdgpu, cuda, source
 from twin8.backends.arguments import POINTER, Arguments
 from twin8.backends.devices import compiler_for
 from twin8.cli.compile import every_kernel, label
@@ -105,6 +105,7 @@ def test_gfx942_code_is_what_was_planned(tmp_path):
                 f"f32_16x16x16_{defines['INPUT'].lower()}"
             }
         assert "flat_" not in text, label(spec)
+        assert not re.search("v_fma_mix(lo|hi)", text), label(spec)
         assert metadata[".wavefront_size"] == 64
         assert "scratch_" not in text
         if "LOAD_BYTES" in defines:
@@ -128,6 +129,41 @@ def test_other_amd_targets_convert_in_hardware_only_what_they_can(arch, native, 
         name: re.search("v_cvt_pk_(fp|bf)8", disassembly(c, tmp_path)) for name, c in flat.items()
     }
     assert {name for name, found in converts.items() if found} == native
+
+
+def amd_code(compiler, folder, body, preamble=""):
+    """The disassembly of one statement over the platform's functions."""
+    header = source.joined(source.COMMON / "platform/platform.cuh")
+    kernel = f"using namespace twin8; TWIN8_KERNEL(64) probe(int* out, float* in) {{ {body} }}"
+    text = "\n".join(["#define TWIN8_AMD 1", preamble, header, kernel])
+    return disassembly(compiler.compile(text), folder)
+
+
+@pytest.fixture(params=["gfx942", "clang"])
+def gfx942_compiler(request):
+    require_toolchain(request.param)
+    target = Target("gfx942")
+    if request.param == "clang":
+        return amdgpu.Clang(target, amdgpu.find_clang())
+    return compiler_for(target)
+
+
+def test_a_product_is_rounded_to_fp16_by_an_instruction_that_keeps_minus_zero(
+    gfx942_compiler, tmp_path
+):
+    body = "in += 4 * thread_index(); *out = floats_to_halves(in[0] * in[1], in[2] * in[3]);"
+    text = amd_code(gfx942_compiler, tmp_path, body)
+    assert "v_fma_mix" not in text
+    assert text.count("v_cvt_f16_f32") == 2
+
+
+def test_the_atomic_max_needs_only_one_of_clangs_two_builtins(gfx942_compiler, tmp_path):
+    newer = "#define __hip_atomic_fetch_max deprecated"
+    older = "#undef __MEMORY_SCOPE_DEVICE\n#define __scoped_atomic_fetch_max unknown"
+    body = "atomic_max(out + thread_index(), 7);"
+    by_newer, by_older = (amd_code(gfx942_compiler, tmp_path, body, c) for c in (newer, older))
+    assert "global_atomic_smax" in by_newer
+    assert by_newer == by_older
 
 
 def test_packed_arguments_lie_where_gfx942_code_reads_them():

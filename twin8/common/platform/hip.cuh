@@ -47,6 +47,12 @@ TWIN8_DEVICE float fast_reciprocal(float value) { return __builtin_amdgcn_rcpf(v
 
 TWIN8_DEVICE u32 half_bits(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
 TWIN8_DEVICE u32 floats_to_halves(float low, float high) {
+#if !defined(TWIN8_HOST)
+  // Or the compiler folds a multiply and the conversion into v_fma_mixlo_f16, whose addend of 0
+  // turns -0 into 0.
+  asm("" : "+v"(low));
+  asm("" : "+v"(high));
+#endif
   return half_bits(low) | half_bits(high) << 16;
 }
 
@@ -59,9 +65,10 @@ TWIN8_DEVICE u32 floats_to_bfloats(float low, float high) {
   return bfloat_bits(low) | bfloat_bits(high) << 16;
 }
 
+// With no barrier, so that it becomes a subtraction in fp16.
 TWIN8_DEVICE u32 subtract_halves(u32 a, u32 b) {
-  return floats_to_halves(half_to_float(a) - half_to_float(b),
-                          half_to_float(a >> 16) - half_to_float(b >> 16));
+  return half_bits(half_to_float(a) - half_to_float(b)) |
+         half_bits(half_to_float(a >> 16) - half_to_float(b >> 16)) << 16;
 }
 
 TWIN8_DEVICE u32 subtract_bfloats(u32 a, u32 b) {
@@ -94,7 +101,11 @@ TWIN8_DEVICE u32 wave_max(u32 value) {
 }
 
 TWIN8_DEVICE void atomic_max(int* address, int value) {
+#if defined(__MEMORY_SCOPE_DEVICE)
+  __scoped_atomic_fetch_max(address, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+#else  // before clang 18; newer ones deprecate this form
   __hip_atomic_fetch_max(address, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+#endif
 }
 
 template <u32 kByte0, u32 kByte1, u32 kByte2, u32 kByte3>

@@ -132,5 +132,8 @@ inline int ds_bpermute(u32 byte_address, int value) {
 #define __builtin_amdgcn_ds_bpermute ::twin8::host::amd::ds_bpermute
 #define __builtin_nontemporal_store(value, address) \
   ::twin8::store(address, __builtin_bit_cast(::twin8::Words<sizeof(value) / 4>, value))
-#define __hip_atomic_fetch_max(address, value, order, scope) \
+#if !defined(__MEMORY_SCOPE_DEVICE)
+#define __MEMORY_SCOPE_DEVICE 1
+#endif
+#define __scoped_atomic_fetch_max(address, value, order, scope) \
   ::twin8::host::raise_integer(address, value)
