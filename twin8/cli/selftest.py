@@ -14,6 +14,7 @@ from twin8.cli import info
 from twin8.cli.console import UsageError, best_device, build_all, format_table, progress
 from twin8.common.errors import REFERENCE_HINT, KernelError
 from twin8.ops import conformance, tuning
+from twin8.ops.conformance.library_cases import library_cases
 
 _MOST_FAULTS_SHOWN = 10
 
@@ -41,6 +42,7 @@ def _check(device: Device, where: torch.device) -> int:
     with contextlib.suppress(KernelError):  # its own case reports a kernel that does not compile
         build_all(specs, target, device.compiler)
 
+    cases += library_cases(target)
     faults = {}
     for case in progress(cases, "checking"):
         try:

@@ -29,6 +29,8 @@ def first_difference(results: Outputs, expected: Outputs, exact: bool = True) ->
             wrong = _beyond_a_sums_error(got, want)
         elif name in ("attention", "lse"):
             wrong = _beyond_a_weights_error(got, want)
+        elif name.endswith("gradient"):
+            wrong = _beyond_16_bit_error(got, want)
         else:
             relative = 0 if exact else max(1e-4, torch.finfo(want.dtype).eps)
             absolute = 0 if exact else 1e-4 * want.abs().nan_to_num(0, 0).median().item()
@@ -62,6 +64,12 @@ def _beyond_a_weights_error(got: Tensor, want: Tensor) -> Tensor:
     typical = want.float().nan_to_num(0, 0, 0).square().mean(-1, keepdim=True).sqrt()
     is_rare = (error.abs() > 0.01 * typical).float().mean() < 0.05
     return ~(error.abs() <= typical * (0.3 if is_rare else 0.01))
+
+
+def _beyond_16_bit_error(got: Tensor, want: Tensor) -> Tensor:
+    """Fused attention rounds its probabilities to 16 bits, so an error follows its row's size."""
+    squares = want.square()
+    return ~((got - want).abs() <= 0.05 * (squares.mean(-1, keepdim=True) + squares.mean()).sqrt())
 
 
 def _in_order(codes: Tensor) -> Tensor:

@@ -1,0 +1,72 @@
+"""The base of the LSE that PyTorch's flash backward takes, against a stand-in for that op."""
+
+import math
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.attention.support import assert_within, both_passes, in_float64, operands
+from twin8.ops import conformance
+from twin8.ops.attention import backward, flash
+
+
+@pytest.fixture
+def library(monkeypatch):
+    """CPU tensors take a GPU's way, to an op whose probabilities are exp(score) / base ** lse."""
+    state = SimpleNamespace(base=math.e, calls=0, factor=1)
+
+    def stand_in(grad, q, k, v, out, lse, _, __, rows, keys, dropout, is_causal, *seeds, scale):
+        state.calls += 1
+        dtype, group = q.dtype, q.shape[1] // k.shape[1]
+        grad, q, k, v, out = (x.double() for x in (grad, q, k, v, out))
+        k, v = (x.repeat_interleave(group, 1) for x in (k, v))
+        p = (q @ k.mT * scale).exp() / state.base ** lse.double()[..., None]
+        p = p.tril() if is_causal else p
+        of_scores = p * (grad @ v.mT - (grad * out).sum(3, keepdim=True)) * scale
+        of_scores, p = (x.to(dtype).double() for x in (of_scores, p))
+        of_k, of_v = (x.unflatten(1, (-1, group)).sum(2) for x in (of_scores.mT @ q, p.mT @ grad))
+        return (of_scores @ k).to(dtype), (of_k * state.factor).to(dtype), of_v.to(dtype)
+
+    monkeypatch.setattr(backward.reference, "gradients", backward._by_pytorch)
+    monkeypatch.setattr(flash, "_lse_factors", {})
+    with torch.library._scoped_library("aten", "IMPL") as aten:
+        aten.impl("_scaled_dot_product_flash_attention_backward", stand_in, "CPU")
+        yield state
+
+
+@pytest.mark.parametrize("base", [math.e, 2])
+def test_gradients_are_right_in_either_base_after_one_probe(library, base):
+    library.base, given = base, operands("cpu", 150)
+    for _ in range(2):
+        assert_within(both_passes(*given, is_causal=True), in_float64(*given, is_causal=True))
+    assert library.calls == 3
+
+
+def test_a_probe_in_a_capture_is_neither_read_by_the_host_nor_kept(library, monkeypatch):
+    library.base, given = 2, operands("cpu", 150)
+    with monkeypatch.context() as capture:
+        capture.setattr(flash, "is_capturing", lambda _: True)
+        capture.setattr(torch.Tensor, "item", lambda _: pytest.fail("the host waited"))
+        found = both_passes(*given)
+    assert_within(found, in_float64(*given))
+    assert_within(both_passes(*given), in_float64(*given))
+    assert library.calls == 4
+
+
+def test_any_other_base_is_an_error(library):
+    library.base = 10
+    with pytest.raises(RuntimeError, match="neither in base e nor in base 2"):
+        both_passes(*operands("cpu", 150))
+
+
+@pytest.mark.parametrize(("factor", "status", "counts"), [(1, 0, "2 +0"), (1.1, 1, "0 +2")])
+def test_selftest_covers_the_backward_pass(
+    library, emulator, twin8_command, monkeypatch, factor, status, counts
+):
+    library.base, library.factor = 2, factor
+    monkeypatch.setattr(conformance, "cases", lambda *_: [])
+    found, out, _ = twin8_command("selftest", "--emulate", "gfx942")
+    assert found == status
+    assert re.search(f"attention, backward +{counts}", out)
