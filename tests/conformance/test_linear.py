@@ -8,7 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import twin8
-from tests.support import E4M3, E4M3FNUZ, INF, NAN, assert_product, exact_product, in_float64
+from tests.support import (
+    INF,
+    NAN,
+    assert_product,
+    exact_product,
+    in_float64,
+)
 from twin8.backends.devices import device_for
 from twin8.common.formats import ENCODINGS
 from twin8.ops.gemm.kernel import tiles_of
@@ -191,17 +197,6 @@ def test_the_other_vendors_encoding_is_recoded(backend):
     other_x, other_w = (q.recode(ENCODINGS[q.dtype].twin) for q in (x, w))
     for pair in ((other_x, w), (x, other_w), (other_x, other_w)):
         assert torch.equal(twin8.linear(*pair), twin8.linear(x, w))
-
-
-@pytest.mark.parametrize("dtype", [E4M3, E4M3FNUZ])
-def test_no_finite_code_gives_nan(backend, dtype):
-    codes = torch.arange(256, dtype=torch.uint8)
-    finite = codes[codes.view(dtype).float().isfinite()].view(dtype)
-    w = twin8.Fp8Tensor(finite[:, None], torch.ones(()), "tensor")
-    y = twin8.linear(ones(backend, 1, 1), w.to(backend.device), out_dtype=F32).cpu().double()
-    expected = in_float64(w).T
-    saturates = dtype == E4M3FNUZ and not backend.fnuz and backend.name != "reference"
-    assert torch.equal(y, expected.clamp(-224, 224) if saturates else expected)
 
 
 @pytest.mark.parametrize("bad", [NAN, INF])

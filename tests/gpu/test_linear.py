@@ -144,3 +144,40 @@ def test_offsets_past_32_bits(gpu, kernel):
     ] * 2
     del x, y, codes
     torch.cuda.empty_cache()
+
+
+def test_an_operand_in_the_other_encoding_makes_nothing_wait(gpu):
+    values = gpu.tensor([-torch.inf if gpu.fnuz else 57344, 1])
+    data = values[:, None].to(torch.float8_e5m2 if gpu.fnuz else torch.float8_e5m2fnuz)
+    x, w = twin8.Fp8Tensor(data, gpu.tensor(1.0), "tensor"), ones(gpu, 1, 1)
+    twin8.linear(x, w)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        y = twin8.linear(x, w)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(y[:, 0].float(), values)
+
+
+@pytest.mark.heavy
+def test_captures_that_no_warm_up_has_prepared_and_without_pdl(gpu):
+    """The vendor GEMM is warm only in another thread, and flash backward has not been probed."""
+    script = """
+import threading, torch, twin8
+from tests.attention.support import assert_within, both_passes, in_float64, operands
+from twin8.ops.gemm import plan
+plan._families = lambda target: ("vendor", "portable")
+q, given = twin8.quantize(torch.ones(32, 64)).to("cuda"), operands("cuda", 150)
+twin8.linear(q, q)
+def capture():
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y, found = twin8.linear(q, q), both_passes(*given)
+    graph.replay()
+    assert_within(found, in_float64(*given))
+    print(y[3, 5].item())
+thread = threading.Thread(target=capture)
+thread.start(), thread.join()
+"""
+    done = python("-c", script, TWIN8_PDL=0)
+    assert done.stdout == "64.0\n", done.stderr

@@ -1,8 +1,12 @@
 """`linear`'s arguments, and which kernel a product gets on each target."""
 
 import dataclasses
+import functools
 import re
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,10 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import twin8
-from tests.support import E4M3, E5M2, assert_product, exact_product, forget_devices
+from tests.support import E4M3, E4M3FNUZ, E5M2, INF, assert_product, exact_product, forget_devices
 from twin8.backends.devices import device_for
+from twin8.backends.launcher import Device
 from twin8.common.target import Target
-from twin8.ops import tuning
+from twin8.ops import conformance, tuning
 from twin8.ops.gemm import op, plan, steps
 from twin8.ops.gemm.kernel import parse
 from twin8.ops.gemm.problem import MODES, GemmProblem, Operand
@@ -163,11 +168,11 @@ def test_a_plan_covers_its_problem_and_can_be_named(shape, mode, target):
 
 
 @pytest.fixture
-def pretend(emulator):
+def pretend(emulator, request):
     """Plans as for other hardware, while the emulator runs the kernels."""
     forget_devices()
     op._say_once.cache_clear()
-    with twin8.emulate("gfx942"):
+    with twin8.emulate(getattr(request, "param", "gfx942")):
         yield device_for(torch.device("cpu")).target
     forget_devices()
 
@@ -188,16 +193,111 @@ def test_without_fp8_matrix_units_it_dequantizes_and_says_so_once(pretend, monke
     assert twin8.linear_kernel(x, w) == "dequantize"
 
 
-def test_what_the_vendor_turns_down_goes_to_our_kernel_with_a_warning(pretend, monkeypatch):
-    def refuse(*_):
-        raise RuntimeError("no algorithm found")
+@pytest.fixture
+def vendor(pretend, monkeypatch):
+    """Plans choose the vendor GEMM. Its stand-in runs the hooks in this list on each result."""
+    hooks = []
+
+    def scaled_mm(a, b, a_scale, b_scale, bias, _, dtype, fast_accum):
+        out = (a.double() * a_scale) @ (b.double() * b_scale) + (0 if bias is None else bias)
+        for hook in hooks:
+            hook(out)
+        return out.to(dtype)
 
     as_hardware = dataclasses.replace(pretend, arch="sm_89", emulated=False)
     monkeypatch.setattr(op, "ranked", lambda p, _, *rest: plan.ranked(p, as_hardware, *rest))
-    monkeypatch.setattr(torch, "_scaled_mm", refuse)
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    op._refused_by_vendor.clear()
+    yield hooks
+    op._refused_by_vendor.clear()
+
+
+def test_what_the_vendor_turns_down_goes_to_our_kernel_with_a_warning(vendor):
+    def refuse(_):
+        raise RuntimeError("no algorithm found")
+
+    vendor.append(refuse)
     assert twin8.linear_kernel(X, W) == "vendor"
     with pytest.raises(RuntimeError, match="refused the product: no algorithm found"):
         twin8.linear(X, W, kernel="vendor")
     with pytest.warns(UserWarning, match="no algorithm found. twin8.linear uses its own kernel"):
         assert twin8.linear(X, W).tolist() == [[32] * 16] * 4
     assert twin8.linear_kernel(X, W).startswith("portable")
+
+
+def test_a_vendor_gemm_that_fails_its_first_check_gives_way_with_a_warning(vendor, monkeypatch):
+    monkeypatch.setattr(Target, "is_unproven", True)
+    vendor.append(lambda out: out.mul_(2))
+    with pytest.raises(RuntimeError, match="first check"):
+        twin8.linear(X, W, kernel="vendor")
+    with pytest.warns(UserWarning, match="_scaled_mm failed its first check: .* its own kernel"):
+        assert twin8.linear(X, W).tolist() == [[32] * 16] * 4
+    assert twin8.linear_kernel(X, W).startswith("portable")
+
+
+@pytest.mark.parametrize("pretend", ["gfx942", "sm_90"], indirect=True)
+def test_the_vendor_gemm_changes_no_value_of_either_encoding(vendor):
+    calls = []
+    vendor.append(calls.append)
+    w = twin8.quantize(torch.ones(16, 1))
+    for dtype, values in ((E4M3FNUZ, [240, 1]), (E5M2, [-INF, 1])):
+        x = twin8.Fp8Tensor(torch.tensor(values)[:, None].to(dtype), torch.ones(()), "tensor")
+        assert twin8.linear(x, w, kernel="vendor").T.tolist() == [values] * 16
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("pretend", ["gfx942", "sm_90"], indirect=True)
+@pytest.mark.parametrize("caller", ["linear", "layer", "integers"])
+def test_a_capture_never_makes_the_vendors_handle(pretend, vendor, monkeypatch, caller):
+    """PyTorch has one for each thread, and on ROCm for each stream too."""
+    now, handles, calls = SimpleNamespace(stream=0, capturing=False), set(), []
+
+    def use_handle(out):
+        handle = threading.current_thread(), now.stream * pretend.is_amd
+        assert handle in handles or not now.capturing, "it allocated during a capture"
+        handles.add(handle)
+        calls.append(handle)
+        return out
+
+    vendor.append(use_handle)
+    monkeypatch.setattr(op, "is_capturing", lambda _: now.capturing)
+    monkeypatch.setattr(op, "stream_of", lambda _: now.stream, raising=False)
+    x = torch.ones(300 if caller == "integers" else 4, 32, dtype=torch.bfloat16)
+    if caller == "layer":  # which is played back from its third call
+        gemm = twin8.nn.Linear(32, 16, False, dtype=x.dtype).requires_grad_(False)
+        gemm.weight.fill_(1)
+    elif caller == "integers":
+        codes = torch.ones(16, 32, dtype=torch.int8)
+        gemm = functools.partial(
+            twin8.linear, w=twin8.IntWeight.from_codes(codes, torch.ones(16, 1), 8)
+        )
+        monkeypatch.setattr(torch, "mm", lambda *a, mm=torch.mm, **k: use_handle(mm(*a, **k)))
+    else:
+        gemm = functools.partial(twin8.linear, w=twin8.quantize(torch.ones(16, 32), scaling="row"))
+
+    def calls_vendor(stream, capturing):
+        now.stream, now.capturing, before = stream, capturing, len(calls)
+        with twin8.emulate(pretend.arch):
+            assert (gemm(x) == 32).all()
+        return len(calls) > before
+
+    assert not calls_vendor(0, capturing=True)
+    assert all(calls_vendor(0, capturing=False) for _ in range(3))
+    assert calls_vendor(0, capturing=True)
+    assert calls_vendor(1, capturing=True) == (not pretend.is_amd)
+    with ThreadPoolExecutor(1) as other_thread:
+        assert not other_thread.submit(calls_vendor, 0, capturing=True).result()
+    assert calls_vendor(1, capturing=False)
+    assert calls_vendor(1, capturing=True)
+
+
+def test_selftest_covers_the_vendor_gemm(vendor, twin8_command, no_gpu, monkeypatch):
+    device = device_for(torch.device("cpu"))
+    monkeypatch.setattr(device, "target", dataclasses.replace(device.target, emulated=False))
+    monkeypatch.setattr(device, "load", Device(device.runtime, device.compiler).load)
+    monkeypatch.setattr(conformance, "cases", lambda *_: [])
+    status, out, _ = twin8_command("selftest", "--emulate", "gfx942")
+    assert (status, bool(re.search(r"linear, vendor +5 +0", out))) == (0, True)
+    vendor.append(lambda out: out.mul_(2))  # as if it read FNUZ as OCP
+    status, out, _ = twin8_command("selftest", "--emulate", "gfx942")
+    assert (status, bool(re.search(r"linear, vendor +0 +5", out))) == (1, True)

@@ -58,6 +58,11 @@ def device_of(tensor: torch.Tensor) -> Device | None:
     return _gpu(tensor.get_device()) if tensor.is_cuda else _emulation.device
 
 
+def stream_of(tensor: torch.Tensor) -> int:
+    """PyTorch's current stream on the tensor's device."""
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
+
+
 def stores_fnuz(device: torch.device) -> bool:
     """Whether portable formats are FNUZ there. torch.compile can trace this."""
     if torch.version.hip is None and not _emulation.fnuz:  # `device.type` is slow to read

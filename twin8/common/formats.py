@@ -21,6 +21,11 @@ class Encoding(NamedTuple):
     def nan_code(self) -> int:
         return 0x80 if self.fnuz else 0x7F
 
+    @property
+    def last_shared_code(self) -> int:
+        """The largest magnitude's code that is finite both here and in the twin."""
+        return 0x7E if self.kernel_name.startswith("E4M3") else 0x7B
+
 
 ENCODINGS = {
     torch.float8_e4m3fn: Encoding(448.0, False, torch.float8_e4m3fnuz, "E4M3"),

@@ -104,7 +104,7 @@ class Fp8Tensor:
                 f"dtype must be {source.twin} or {self.dtype} to recode {self.dtype}, got "
                 f"{dtype!r}; for another precision, dequantize and quantize again"
             )
-        largest = 0x7E if dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz) else 0x7B
+        largest = source.last_shared_code
         codes = self._data.view(torch.uint8)
         sign, magnitude = codes & 0x80, codes & 0x7F
         if source.fnuz:

@@ -28,6 +28,12 @@ class Case(Protocol):
     def __hash__(self) -> int: ...
 
 
+class MismatchError(KernelError):
+    """A failed check at first use."""
+
+    fault = ""
+
+
 def mismatch(case: Case, device: Device, where: torch.device) -> str | None:
     """How the kernels' results differ from the reference's on the CPU, or None."""
     results = case.outputs(device, device.target, where)
@@ -72,11 +78,13 @@ def passes_first_use(device: Device, where: torch.device, case: Case) -> bool:
 def _check_once(device: Device, where: torch.device, case: Case) -> None:
     """A pass is remembered. A failure is not, so it stops every later call too."""
     if fault := mismatch(case, device, where):
-        raise KernelError(
+        error = MismatchError(
             f"twin8's kernels failed their first check on {device.target.card} "
             f"({device.target.arch}): {case}: {fault}. {REFERENCE_HINT} Please report this with "
             "the output of `twin8 selftest`."
         )
+        error.fault = fault
+        raise error
 
 
 def is_capturing(where: torch.device) -> bool:

@@ -108,8 +108,8 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.data_ptr() % WIDEST_LOAD == 0
 
 
-def readable(tensors: Tensors, options: Options, target: Target) -> Tensors:
-    """The same product in the target's encoding, with aligned rows. It copies only what it must."""
+def readable(tensors: Tensors, options: Options, target: Target, recodes: bool = True) -> Tensors:
+    """With aligned rows, and recoded to the target's encoding. It copies only what it must."""
     x, x_scale, w, w_scale, bias = tensors
     w_shape = list(w.shape if options.ints is None else options.ints[:2])
     if max(*matrix_shape(x.shape), w_shape[0]) > _LARGEST_SIDE:
@@ -122,14 +122,28 @@ def readable(tensors: Tensors, options: Options, target: Target) -> Tensors:
             w = repacked(w, options.ints, target.wave)
         return Tensors(_with_aligned_rows(x), x_scale, w, w_scale, bias)
     return Tensors(
-        *_readable(x, x_scale, options.x_block, target),
-        *_readable(w, w_scale, options.w_block, target),
+        *_readable(x, x_scale, options.x_block, recodes and _is_foreign(x, target)),
+        *_readable(w, w_scale, options.w_block, recodes and _is_foreign(w, target)),
         bias,
     )
 
 
-def _readable(data: Tensor, scale: Tensor, block: Block, target: Target) -> tuple[Tensor, Tensor]:
-    if ENCODINGS[data.dtype].fnuz != computes_in_fnuz(target.arch):
+def recoding_may_change(data: Tensor, target: Target) -> bool:
+    """Only e4m3fn has no value that its twin lacks."""
+    return _is_foreign(data, target) and data.dtype != torch.float8_e4m3fn
+
+
+def rows_changed_by_recoding(data: Tensor) -> Tensor:
+    """Those with an Inf, or with one of FNUZ's largest values. A NaN may count too."""
+    return (data.view(torch.uint8) & 0x7F).amax(-1) > ENCODINGS[data.dtype].last_shared_code
+
+
+def _is_foreign(data: Tensor, target: Target) -> bool:
+    return data.dtype in ENCODINGS and ENCODINGS[data.dtype].fnuz != computes_in_fnuz(target.arch)
+
+
+def _readable(data: Tensor, scale: Tensor, block: Block, recodes: bool) -> tuple[Tensor, Tensor]:
+    if recodes:
         recoded = unchecked(data, scale, scaling_of(block)).recode(ENCODINGS[data.dtype].twin)
         data, scale = recoded.data, recoded.scale
     return _with_aligned_rows(data), scale.contiguous() if scale.ndim > 2 else scale

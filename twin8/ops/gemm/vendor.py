@@ -10,7 +10,7 @@ _E5M2 = (torch.float8_e5m2, torch.float8_e5m2fnuz)
 
 
 class VendorError(KernelError):
-    """It turned down a problem in which `fault` finds nothing."""
+    """It turned down a problem in which `fault` finds nothing, or failed its first check."""
 
 
 def fault(problem: GemmProblem) -> str | None:
