@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import twin8
 from tests.attention.support import both_passes, errors, exact, in_float64, operands
@@ -101,6 +102,88 @@ def test_what_it_cannot_honour_is_never_ignored(transformers, calls):
     config = transformers.Gemma2Config(**sizes, head_dim=64, attn_implementation="twin8")
     with pytest.raises(ValueError, match='use attn_implementation="eager"'):
         transformers.Gemma2ForCausalLM(config)(TOKENS)
+
+
+PACKINGS = {
+    "positions": {},
+    "bounds": {"return_flash_attn_kwargs": True},
+    "bounds alone": {"return_flash_attn_kwargs": True, "return_position_ids": False},
+    "indices alone": {"return_seq_idx": True, "return_position_ids": False},
+}
+DOCUMENTS = TOKENS[:1].split([5, 1, 6], 1)
+
+
+def packed(transformers, packing, device="cpu"):
+    collator = transformers.DataCollatorWithFlattening(**PACKINGS[packing])
+    batch = collator([{"input_ids": each[0].tolist()} for each in DOCUMENTS])
+    return {k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items() if k != "labels"}
+
+
+@unemulated
+@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_packed_documents_equal_each_alone(backend, packing, window, use_cache, transformers):
+    settings = {**llama().config.to_diff_dict(), "sliding_window": window}
+    del settings["model_type"]
+    plain = transformers.MistralForCausalLM(transformers.MistralConfig(**settings))
+    model, plain = with_and_without(plain, backend.device)
+    with pytest.warns(UserWarning, match="cannot apply a mask"):
+        got = model(**packed(transformers, packing, backend.device), use_cache=use_cache).logits
+    alone = torch.cat([plain(each.to(backend.device)).logits for each in DOCUMENTS], 1)
+    assert distance(got, alone) < 1e-4
+
+
+@torch.inference_mode()
+def test_packing_with_a_cache(transformers, calls):
+    warnings.simplefilter("ignore")  # of the fallback, and of the name that older releases need
+    (model, plain), batch = with_and_without(llama()), packed(transformers, "positions")
+    alone = torch.cat([plain(each).logits for each in DOCUMENTS], 1)
+    positions = torch.arange(12)[None]
+    model(TOKENS[:1], position_ids=positions)
+    assert len(calls) == 2
+    positions.copy_(batch["position_ids"])
+    cache = transformers.StaticCache(config=model.config, max_cache_len=20)
+    got = model(TOKENS[:1], position_ids=positions, past_key_values=cache).logits
+    assert distance(got, alone) < 1e-4
+    cache = plain(TOKENS[:1, :2]).past_key_values
+    got = model(TOKENS[:1, 2:], position_ids=positions[:, 2:], past_key_values=cache).logits
+    assert distance(got, alone[:, 2:]) < 1e-4
+    with pytest.raises(ValueError, match="no earlier keys in a cache"):
+        model(**packed(transformers, "bounds"), past_key_values=cache)
+
+
+def test_the_positions_of_padding_start_no_document():
+    (model, plain), mask = with_and_without(llama()), torch.ones_like(TOKENS)
+    mask[0, :3] = mask[1, 4:6] = 0
+    given = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1) * mask}
+    with pytest.warns(UserWarning, match="cannot apply a mask"):
+        assert torch.equal(model(TOKENS, **given).logits, plain(TOKENS, **given).logits)
+
+
+@torch.no_grad()
+def test_a_compiled_graph_does_not_miss_packed_documents(transformers):
+    attend, x = transformers.AttentionInterface()["twin8"], torch.randn(1, 1, 4, 64)
+    compiled = torch.compile(attend, fullgraph=True, backend="eager")
+    got = compiled(None, x, x, x, None, is_causal=True, position_ids=torch.arange(4)[None])[0]
+    assert torch.equal(got, attend(None, x, x, x, None, is_causal=True)[0])
+    with pytest.raises(RuntimeError, match="cannot find packed documents"):
+        compiled(None, x, x, x, None, is_causal=True, position_ids=torch.arange(4)[None] % 2)
+
+
+def test_pytorchs_context_parallel_is_refused():
+    from torch.distributed.tensor.experimental import context_parallel
+
+    model, _ = with_and_without(llama())
+    refused = pytest.raises(ValueError, match="only this rank's keys")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh, tokens = dist.DeviceMesh("cpu", [0]), TOKENS.clone()
+        with context_parallel(mesh, buffers=[tokens], buffer_seq_dims=[1]), refused:
+            model(tokens)
+    finally:
+        dist.destroy_process_group()
+    model(TOKENS)
 
 
 def test_models_that_would_misread_its_masks_are_refused(transformers):

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from twin8.common.imports import when_imported
 from twin8.common.tracing import constant_when_compiled, never_compiled
+from twin8.nn import hf_packing
 from twin8.nn.attention import attention
 from twin8.ops.attention.tiles import HEAD_SIZES
 from twin8.ops.conformance.check import is_capturing
@@ -42,8 +43,10 @@ def _register(modeling: Any) -> None:
     def mask(*arguments: Any, **options: Any) -> Any:
         _check_family(type(options.get("config")), modeling.PreTrainedModel)
         made = masks.sdpa_mask(*arguments, **options)
-        if made is not None and not torch.compiler.is_compiling():
-            _shifts[made] = None, None
+        if not torch.compiler.is_compiling():
+            hf_packing.begin_pass()
+            if made is not None:
+                _shifts[made] = None, None
         return made
 
     masks.AttentionMaskInterface.register(_NAME, mask)
@@ -91,21 +94,29 @@ def _forward(
             raise ValueError(
                 f'twin8\'s attention cannot apply {what}; use attn_implementation="eager"'
             )
+    if _is_context_parallel(F.scaled_dot_product_attention):
+        raise ValueError(
+            "under PyTorch's context_parallel, twin8's attention would see only this rank's keys; "
+            'use attn_implementation="sdpa", or call twin8.attention with group='
+        )
     keys, shift = key.shape[2], None
-    if attention_mask is not None:
-        shift = _shift_of(attention_mask, query.shape[2], keys)
-    elif keys > (window := others.get("sliding_window") or keys):
+    if attention_mask is None and keys > (window := others.get("sliding_window") or keys):
         raise ValueError(
             f"twin8's attention cannot apply a sliding window of {window} to {keys} keys"
         )
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    packed = hf_packing.packed_mask(query, keys, attention_mask, causal, others)
+    if packed is not None:
+        attention_mask = packed
+    elif attention_mask is not None:
+        shift = _shift_of(attention_mask, query.shape[2], keys)
     else:  # as for "sdpa", whose masks these are: one query sees the whole cache
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         shift = 0 if causal and query.shape[2] > 1 else keys
     if shift is None or dropout:
         why = (
             "dropout"
             if dropout
-            else "a mask that is not plainly causal, as with padding or a window"
+            else "a mask that is not plainly causal, as with padding, a window or packing"
         )
         warnings.warn(
             f"twin8's FP8 attention cannot apply {why}. Such calls run PyTorch's "
@@ -118,13 +129,19 @@ def _forward(
 
     key = _centred(key)
     widest = max(query.shape[3], value.shape[3])
-    size = next((each for each in HEAD_SIZES if each >= widest), widest)
+    size = min([each for each in HEAD_SIZES if each >= widest] or [widest])
     padded = [
         x if x.shape[3] == size else F.pad(x, (0, size - x.shape[3])) for x in (query, key, value)
     ]
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     out = attention(*padded, is_causal=True, scale=scale, q_offset=shift)
     return out[..., : value.shape[3]].transpose(1, 2).contiguous(), None
+
+
+@constant_when_compiled
+def _is_context_parallel(sdpa: object) -> bool:
+    """`context_parallel` shards the tokens, and puts a ring in the place of that function."""
+    return str(sdpa.__module__).startswith("torch.distributed.")
 
 
 def _centred(key: Tensor) -> Tensor:
