@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import weakref
 
 import pytest
@@ -238,6 +239,54 @@ def test_the_weight_can_be_read_but_not_written():
     ):
         with pytest.raises(TypeError, match="cannot be changed"):
             write()
+
+
+VIEWS = {
+    "row": lambda w: w[0],
+    "block": lambda w: w[1:3, ::2],
+    "transpose": lambda w: w.T,
+    "reshaped": lambda w: w.reshape(-1),
+    "a view's view": lambda w: w.data.t()[2].unsqueeze(0).detach(),
+    "chunk": lambda w: w.chunk(2)[1],
+    "unsafe chunk": lambda w: w.unsafe_chunk(2)[1],
+    "iterated": lambda w: next(iter(w)),
+    "bits": lambda w: w.view(torch.int16),
+}
+
+
+@unemulated
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("inference", [False, True])
+def test_no_view_of_the_weight_can_be_written(backend, view, inference):
+    layer = frozen("fp8", backend.device)[0]
+    weight, expected = layer.weight, VIEWS[view](layer.quantized_weight.dequantize(BF16))
+    with torch.inference_mode(inference):
+        for part in (VIEWS[view](weight), VIEWS[view](layer.weight)):
+            assert torch.equal(part, expected)
+            for write in (
+                lambda t: t.zero_(),
+                lambda t: t.data.copy_(expected),
+                lambda t: t.__setitem__(0, 1),
+                lambda t: torch.neg(expected, out=t),
+            ):
+                with pytest.raises(TypeError, match="cannot be changed"):
+                    write(part)
+            assert not part.clone().zero_().any()
+            assert not part.to(F32).zero_().any()
+
+
+def test_a_view_of_the_weight_reads_as_a_tensor_does():
+    layer = frozen("int8", dtype=F32)[0]
+    row, real = layer.weight[1], layer.weight.dequantize()
+    assert row.tolist() == row.numpy().tolist() == real[1].tolist()
+    assert (f"{row[2]:.3f}", str(row)) == (f"{real[1, 2]:.3f}", str(real[1]))
+    for other in (copy.deepcopy(row), pickle.loads(pickle.dumps(row))):
+        assert torch.equal(other.neg_(), -real[1])
+    with pytest.raises(ValueError, match="read-only"):
+        row.numpy()[0] = 0
+    x = torch.randn(3, 128, requires_grad=True)
+    (x @ layer.weight.T).sum().backward()
+    torch.testing.assert_close(x.grad[0], real.sum(0))
 
 
 def test_a_transformer_layer_calls_its_frozen_layers():

@@ -20,8 +20,81 @@ def refuse_write(*_: object) -> NoReturn:
     )
 
 
-class WeightView(Tensor):
-    """Read-only, and without memory. Its shape and dtype cost nothing; an op dequantizes it."""
+class ReadOnly(Tensor):
+    """A view of a frozen weight, such as a row. Its own views are read-only too."""
+
+    _plain: Tensor
+
+    def __new__(cls, plain: Tensor) -> "ReadOnly":
+        view = Tensor._make_subclass(cls, plain)
+        view._plain = plain
+        return view
+
+    def _read(self) -> Tensor:
+        return self._plain
+
+    data = property(lambda self: self, refuse_write)
+    __setitem__ = refuse_write
+
+    # PyTorch has these only for plain tensors.
+    def tolist(self) -> Any:
+        return self._read().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._read().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._read())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._read(), spec) if self.ndim == 0 or spec else str(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._read().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self._read().clone()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Having one keeps PyTorch's transformer layers off the fast path that reads weights."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        parameters = op._schema.arguments
+        given = dict(zip((each.name for each in parameters), args, strict=False), **kwargs or {})
+        for each in parameters:
+            if each.alias_info and each.alias_info.is_write:
+                tree_map_only(ReadOnly, refuse_write, given.get(each.name))
+        if op in _ALIASES and isinstance(args[0], WeightView):
+            return WeightView(args[0].quantized, args[0].dtype)
+        storages = []
+
+        def read(view: ReadOnly) -> Tensor:
+            # PyTorch ties a view to its base's version counter, which an inference tensor lacks.
+            with torch.inference_mode(view.is_inference()):
+                plain = view._read()
+            storages.append(plain.untyped_storage())
+            return plain
+
+        def guarded(result: Tensor) -> Tensor:
+            """A schema cannot tell: `reshape` and `to` may give a view or a copy."""
+            is_dense = type(result) is Tensor and result.layout == torch.strided
+            if is_dense and any(result.untyped_storage() is each for each in storages):
+                with torch.inference_mode(result.is_inference()):
+                    return ReadOnly(result)
+            return result
+
+        args, kwargs = tree_map_only(ReadOnly, read, (args, kwargs))
+        return tree_map_only(Tensor, guarded, op(*args, **kwargs or {}))
+
+
+class WeightView(ReadOnly):
+    """The whole weight, without memory. Its shape and dtype cost nothing; an op dequantizes it."""
 
     quantized: Fp8Tensor | IntWeight
 
@@ -32,29 +105,11 @@ class WeightView(Tensor):
         view.quantized = quantized
         return view
 
-    data = property(lambda self: self, refuse_write)
-    __setitem__ = refuse_write
+    def _read(self) -> Tensor:
+        return self.quantized.dequantize(self.dtype)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.quantized.dequantize(dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{self.quantized!r} as {self.dtype}"
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Having one keeps PyTorch's transformer layers off the fast path that reads weights."""
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs or {})
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if op in _ALIASES:
-            return cls(args[0].quantized, args[0].dtype)
-        parameters = op._schema.arguments
-        given = dict(zip((each.name for each in parameters), args, strict=False), **kwargs or {})
-        for each in parameters:
-            if each.alias_info and each.alias_info.is_write:
-                tree_map_only(cls, refuse_write, given.get(each.name))
-        args, kwargs = tree_map_only(cls, lambda view: view.dequantize(view.dtype), (args, kwargs))
-        return op(*args, **kwargs or {})
