@@ -130,7 +130,7 @@ def test_what_is_skipped():
     assert groups == {"a": 128, "b": 64, "c": 32}
     assert list(report.skipped) == ["odd", "named", "lm_head", "tied", "small", "normed"]
     assert "divides its width of 48" in report.skipped["odd"]
-    assert str(report).startswith("twin8 froze 3 of 9 linear layers to int4\n")
+    assert str(report).startswith("twin8 froze 3 of 9 linear layers to int4, 73.8% of the")
     assert twin8.freeze(model).converted == ["odd", "named", "small"]
     for again in (twin8.freeze, twin8.convert):
         with pytest.raises(ValueError, match=r"6 skipped \(already frozen\)"):

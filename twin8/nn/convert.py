@@ -28,8 +28,8 @@ def convert(
 ) -> Report:
     """Makes a model's `nn.Linear` and `Conv1D` layers compute in FP8, in place.
 
-    Modules and parameters stay the objects that they were. The output head, tied weights and
-    adapters are left alone. After an error, the model is unchanged.
+    Modules and parameters stay the objects that they were. The output head, tied weights, routers
+    and adapters are left alone. After an error, the model is unchanged.
 
     Args:
         recipe: "rowwise", "tensorwise", or "delayed", which needs `twin8.update_scales`.
@@ -61,7 +61,7 @@ def convert(
         fates |= losers
         units = [unit for unit in units if losers.keys().isdisjoint(unit.layers)]
     replacement.replace(units, recipe, fp8_all_gather)
-    return Report(recipe, fates, [unit.name for unit in units if unit.act], notes, times)
+    return Report(model, recipe, fates, [unit.name for unit in units if unit.act], notes, times)
 
 
 def _check_fp8_all_gather(model: Module, names: list[str], recipe: str) -> None:

@@ -27,8 +27,9 @@ def freeze(
 ) -> Report:
     """Quantizes the weights of a plain or converted model's linear layers once, in place.
 
-    Each original is freed as its layer is done. The output head, tied weights and adapters are left
-    alone. A wrong argument or a weight that is not finite changes nothing.
+    Each original is freed as its layer is done. The output head, tied weights, routers and adapters
+    are left alone. Layers that serving engines join, as q, k and v, are frozen or left as one,
+    unless `skip` splits them. A wrong argument or a weight that is not finite changes nothing.
 
     Args:
         scheme: "fp8", by row and with inputs rounded likewise; "int8", by channel; or "int4", with
@@ -48,6 +49,7 @@ def freeze(
                 _units(model, fates),
                 scheme,
                 lambda units: _apply(model, units, scheme),
+                selection.joined_sets(model),
             )
         fates |= losers
     return freeze_chosen(model, scheme, fates, times)
@@ -61,9 +63,7 @@ def fates_of(
         raise TypeError(f"model must be a torch.nn.Module, got {describe(model)}")
     if not isinstance(scheme, str) or scheme not in making.SCHEMES:
         raise ValueError(f'scheme must be "fp8", "int8" or "int4", got {scheme!r}')
-    fates = selection.fates(model, skip, min_features, freezing=True)
-    for name, reason in fates.items():
-        fates[name] = reason or _obstacle(model.get_submodule(name), scheme)
+    fates = selection.fates(model, skip, min_features, lambda layer: _obstacle(layer, scheme))
     selection.check_any(fates, "freeze")
     for unit in _units(model, fates):
         _check_finite(unit)
@@ -79,7 +79,7 @@ def freeze_chosen(
 ) -> Report:
     units = _units(model, fates)
     fused = _apply(model, progress(units), scheme) if units else []
-    return Report(scheme, fates, fused, {}, times)
+    return Report(model, scheme, fates, fused, {}, times)
 
 
 def _apply(model: Module, units: Iterable[Unit], scheme: str) -> list[str]:

@@ -1,9 +1,13 @@
 """What became of each of a model's linear layers."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
 
 from twin8.nn.casts import RECIPES
+from twin8.nn.experts import stacked_experts
+from twin8.nn.frozen.layer import FrozenLinear
 
 
 class Times(NamedTuple):
@@ -28,32 +32,50 @@ class Report:
 
     Attributes:
         converted: the names of the layers that were converted or frozen.
-        skipped: the reason for each of the others.
+        skipped: the reason for each of the others, and for each module of stacked experts.
         fused: the names of the MLPs that were given the fused path.
         times: what `autotune` measured, by layer.
     """
 
     def __init__(
         self,
+        model: torch.nn.Module,
         recipe: str,
         fates: Mapping[str, str | None],
         fused: Sequence[str],
         notes: Mapping[str, str],
         times: Mapping[str, Times],
     ) -> None:
+        modules, experts = dict(model.named_modules()), stacked_experts(model)
+        self._layers = len(fates)
+        fates = {**fates, **dict.fromkeys(experts, "stacked experts, which are not linear layers")}
+        fates = {name: fates[name] for name in modules if name in fates}
         self.converted = [name for name, reason in fates.items() if reason is None]
         self.skipped = {name: reason for name, reason in fates.items() if reason is not None}
         self.fused, self.times = list(fused), dict(times)
         self._recipe, self._names, self._notes = recipe, list(fates), dict(notes)
 
+        frozen = (each for each in modules.values() if isinstance(each, FrozenLinear))
+        total = _count(model.parameters()) + _count(layer.weight for layer in frozen)
+        done = _count(modules[name].weight for name in self.converted)
+        left = _count(p for name in experts for p in modules[name].parameters(recurse=False))
+        self._share, self._experts_share = done / max(total, 1), left / max(total, 1)
+
     def __repr__(self) -> str:
-        counts = f"{len(self.converted)} of {len(self._names)} linear layers"
-        fused = f"; fused MLPs: {len(self.fused)}" * bool(self.fused)
         width = max(len(shown(name)) for name in self._names)
         lines = (f"  {shown(name):{width}}  {self._fate(name)}" for name in self._names)
+        return "\n".join([self._summary(), *lines])
+
+    def _summary(self) -> str:
         result = f"{self._recipe} FP8" if self._recipe in RECIPES else self._recipe
         verb = "converted" if self._recipe in RECIPES else "froze"
-        return "\n".join([f"twin8 {verb} {counts} to {result}{fused}", *lines])
+        counts = f"{len(self.converted)} of {self._layers} linear layers"
+        parts = [f"twin8 {verb} {counts} to {result}, {self._share:.1%} of the parameters"]
+        if self._experts_share:
+            parts.append(f"left {self._experts_share:.1%} in stacked experts")
+        if self.fused:
+            parts.append(f"fused MLPs: {len(self.fused)}")
+        return "; ".join(parts)
 
     def _fate(self, name: str) -> str:
         done = "converted" if self._recipe in RECIPES else "frozen"
@@ -62,6 +84,10 @@ class Report:
             fate += f", {self._notes[name]}"
         times = self.times.get(name)
         return f"{fate} ({times._told(precision_of(self._recipe))})" if times else fate
+
+
+def _count(tensors: Iterable[Any]) -> int:
+    return sum(each.numel() for each in tensors if not torch.nn.parameter.is_lazy(each))
 
 
 def precision_of(recipe: str) -> str:

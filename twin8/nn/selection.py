@@ -11,7 +11,10 @@ import torch
 from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.tensor import describe
 from twin8.distributed.fsdp import local_part, unwrapped
+from twin8.nn.experts import routers as routers
+from twin8.nn.experts import stacked_experts as stacked_experts
 from twin8.nn.frozen.layer import FrozenLinear
+from twin8.nn.joined import joined_sets as joined_sets
 from twin8.nn.layer import Fp8Layer
 from twin8.ops.registry import PLAIN_TYPES
 
@@ -23,7 +26,10 @@ _TASK_HEADS = ("score", "classifier", "qa_outputs")  # as Hugging Face names the
 
 
 def fates(
-    model: Module, skip: Skip, min_features: int, freezing: bool = False
+    model: Module,
+    skip: Skip,
+    min_features: int,
+    obstacle_to_freezing: Callable[[Module], str | None] | None = None,
 ) -> dict[str, str | None]:
     """For each linear layer by name: None, or the reason to leave it."""
     if type(min_features) is not int:
@@ -32,14 +38,23 @@ def fates(
         raise ValueError(f"min_features must not be negative, got {min_features}")
     modules = dict(model.named_modules())
     layers = {name: module for name, module in modules.items() if _is_linear(module)}
+    freezing = obstacle_to_freezing is not None
     by_role, by_user = _roles(modules), _user_rule(skip, model, 5 if freezing else 4)
-    return {
+    reasons = {
         name: _unfit(layer, freezing)
         or by_role.get(layer)
         or by_user(name, layer)
         or _too_small(layer, min_features)
+        or (obstacle_to_freezing(layer) if obstacle_to_freezing else None)
         for name, layer in layers.items()
     }
+    for members in joined_sets(model) if freezing else ():
+        # Only the user splits a set: by `skip`, now or in an earlier call.
+        left = [n for n in members if reasons[n] and not isinstance(layers[n], FrozenLinear)]
+        if cause := next((name for name in left if not by_user(name, layers[name])), None):
+            reason = f"serving engines join it with {cause.rpartition('.')[2]}: {reasons[cause]}"
+            reasons |= {name: reason for name in members if reasons[name] is None}
+    return reasons
 
 
 def check_any(fates: Mapping[str, str | None], verb: str) -> None:
@@ -107,8 +122,9 @@ def _too_small(layer: Any, min_features: int) -> str | None:
 def _roles(modules: dict[str, Module]) -> dict[Module, str]:
     """Later reasons win."""
     roles = dict(_ties(modules))
+    roles |= {modules[name]: "a router" for name in routers(modules[""])}
     for name, module in modules.items():
-        for adapter in _adapters(name, module):
+        for adapter in adapters_in(name, module):
             roles |= dict.fromkeys(adapter.modules(), "an adapter")
     for name, module in modules.items():
         for head in _heads(name, module):
@@ -127,7 +143,7 @@ def _ties(modules: dict[str, Module]) -> Iterator[tuple[Module, str]]:
             yield module, f"its weight is tied to {others[0]}"
 
 
-def _adapters(name: str, module: Module) -> list[Module]:
+def adapters_in(name: str, module: Module) -> list[Module]:
     """PEFT's layers list the children that are theirs. Other LoRA code only names them."""
     if name.rpartition(".")[2].startswith("lora_"):
         return [module]

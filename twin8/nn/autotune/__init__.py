@@ -23,11 +23,17 @@ Replace = Callable[[Sequence[Unit]], object]
 
 
 def compare(
-    model: torch.nn.Module, example: object, units: Sequence[Unit], recipe: str, replace: Replace
+    model: torch.nn.Module,
+    example: object,
+    units: Sequence[Unit],
+    recipe: str,
+    replace: Replace,
+    sets: Sequence[Sequence[str]] = (),
 ) -> tuple[dict[str, str], dict[str, Times]]:
     """The reason to leave each layer that loses, and the times of all that ran.
 
-    The recipe may be a scheme of `freeze`.
+    The recipe may be a scheme of `freeze`. The units of each of the `sets` win or lose as one, by
+    the sum of their times.
     """
     run = DryRun(model, example)
     uses, own = uses_of(run, units), {}
@@ -36,22 +42,27 @@ def compare(
             if trials := [Trial.of(unit, use, recipe, model.training) for use in uses[unit.name]]:
                 own[unit.name] = Costs.total(map(store.costs_of, trials))
     costs = _slowest(from_every_rank(own))
+    wins = {name: _wins(each) for name, each in costs.items()}
+    for members in sets:
+        if timed := [costs[name] for name in members if name in costs]:
+            wins |= dict.fromkeys(members, _wins(Costs.total(timed)))
 
-    winners = [unit for unit in units if unit.name in costs and _wins(costs[unit.name])]
-    timed_here = [unit for unit in winners if unit.name in own]
+    timed_here = [unit for unit in units if unit.name in own and wins[unit.name]]
     pays = not timed_here or _pays(run, timed_here, [own[u.name] for u in timed_here], replace)
     pays = all(from_every_rank(pays))
 
     losers, times = dict[str, str](), dict[str, Times]()
     for unit in units:
-        if unit.name not in costs:
+        if cost := costs.get(unit.name):
+            once = None if model.training or recipe in SCHEMES else cost.cast_once
+            times |= dict.fromkeys(unit.layers, Times(cost.own_step, cost.fp8_step, once))
+        if unit.name not in wins:
             losers |= dict.fromkeys(unit.layers, "the example inputs never call it")
-            continue
-        cost = costs[unit.name]
-        once = None if model.training or recipe in SCHEMES else cost.cast_once
-        times |= dict.fromkeys(unit.layers, Times(cost.own_step, cost.fp8_step, once))
-        if not _wins(cost):
-            losers |= dict.fromkeys(unit.layers, f"not faster in {precision_of(recipe)}")
+        elif not wins[unit.name]:
+            joined = ", with the layers that serving engines join to it" * bool(
+                cost and _wins(cost)
+            )
+            losers |= dict.fromkeys(unit.layers, f"not faster in {precision_of(recipe)}{joined}")
         elif not pays:
             losers |= dict.fromkeys(unit.layers, "faster alone, but the whole model is not")
     return losers, times
