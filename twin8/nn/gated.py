@@ -16,6 +16,9 @@ Tensor = torch.Tensor
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
+# The fused path stands in for these, and so may run only while nobody has patched them.
+_LINEAR_FORWARD, _FROZEN_FORWARD = Linear.forward, FrozenLinear.forward
+
 
 class GatedMLP(torch.nn.Module):
     """`down_proj(act(gate_proj(x)) * up_proj(x))`, of three `Linear`s without bias.
@@ -58,7 +61,10 @@ class GatedMLP(torch.nn.Module):
     def _can_fuse(self) -> bool:
         gate, up, down = _children(self._modules)
         if type(down) is FrozenLinear:  # the other two are then called as they are
-            return down._can_gate() and not (is_intercepted(down) or _has_global_hooks())
+            is_bare = FrozenLinear.forward is _FROZEN_FORWARD and not is_intercepted(down)
+            return is_bare and down._can_gate() and not _has_global_hooks()
+        if Linear.forward is not _LINEAR_FORWARD:
+            return False
         for child in (gate, up, down):
             if type(child) is not Linear or is_intercepted(child) or child._recipe != gate._recipe:
                 return False

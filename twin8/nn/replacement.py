@@ -7,6 +7,8 @@ import torch
 
 from twin8.distributed import fsdp
 from twin8.nn import fusing
+from twin8.nn.formula import Formula
+from twin8.nn.formula_trace import formula_of
 from twin8.nn.gated import PROJECTIONS, GatedMLP, is_intercepted
 from twin8.nn.linear import Linear
 from twin8.nn.selection import has_foreign_forward, is_conv1d
@@ -20,7 +22,7 @@ class Unit(NamedTuple):
     name: str
     module: Module
     layers: Mapping[str, Module]
-    formula: fusing.Formula | None = None  # of an MLP
+    formula: Formula | None = None  # of an MLP
 
     @property
     def act(self) -> str | None:
@@ -37,9 +39,9 @@ def units_of(model: Module, names: Sequence[str], fuse: bool) -> tuple[list[Unit
         inner = [f"{name}.{each}".lstrip(".") for each in PROJECTIONS]
         formula = None
         if not (obstacle := _obstacle(module, all(each in alone for each in inner))):
-            formula = fusing.formula_of(module)
+            formula = formula_of(module)
             obstacle = None if formula else "its MLP is not just down(act(gate) * up), act known"
-        hooked = any(map(is_intercepted, module.children()))
+        hooked = any(is_intercepted(each) for each in module.modules() if each is not module)
         fused = "fused once its MLP's children have no hooks" if hooked else "fused"
         notes |= dict.fromkeys(inner, f"not fused: {obstacle}" if obstacle else fused)
         if formula:

@@ -6,6 +6,7 @@ import torch
 
 from twin8.distributed import fsdp
 from twin8.nn import fusing
+from twin8.nn.formula_trace import formula_of
 from twin8.nn.frozen import save_guard
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.frozen.stored import Quantized
@@ -69,7 +70,7 @@ def finish(model: Module) -> list[str]:
         if not (fusing.has_projections(module) and type(down) is FrozenLinear and down._can_gate()):
             continue
         is_free = not (isinstance(module, GatedMLP) or has_foreign_forward(module))
-        if is_free and (formula := fusing.formula_of(module)):
+        if is_free and (formula := formula_of(module)):
             fusing.fuse(module, formula)
             rebind_forward(module)
         if isinstance(module, GatedMLP):
