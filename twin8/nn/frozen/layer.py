@@ -120,7 +120,10 @@ class FrozenLinear(torch.nn.Linear):
             self._layout, parts = weight._layout, (weight._blocks, weight._channel_scale)  # type: ignore[assignment]
         self.out_features, self.in_features = weight.shape
         self._buffers = self._buffers | dict(zip(_BUFFERS, (*parts, input_scale), strict=True))
-        self._non_persistent_buffers_set = self._non_persistent_buffers_set | {*_BUFFERS}
+        # Accelerate takes each name in this set for a tensor.
+        held = {name for name in _BUFFERS if self._buffers[name] is not None}
+        self._non_persistent_buffers_set = self._non_persistent_buffers_set - {*_BUFFERS} | held
+        save_guard.guard_against(FrozenLinear)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -144,7 +147,6 @@ class FrozenLinear(torch.nn.Linear):
         return stored.tensors_of(self.quantized_weight, self._buffers["_input_scale"])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        save_guard.check_caller()
         destination.update({prefix + name: tensor for name, tensor in self._stored().items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 

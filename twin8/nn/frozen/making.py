@@ -7,7 +7,7 @@ import torch
 from twin8.distributed import fsdp
 from twin8.nn import fusing
 from twin8.nn.formula_trace import formula_of
-from twin8.nn.frozen import save_guard
+from twin8.nn.frozen import fine_tuning
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.frozen.stored import Quantized
 from twin8.nn.gated import GatedMLP
@@ -63,9 +63,9 @@ def install(
 
 def finish(model: Module) -> list[str]:
     """Once its layers are frozen. Gives the names of the MLPs that have the fused path."""
+    fine_tuning.watch(model)
     fused = []
     for name, module in model.named_modules():
-        save_guard.guard(module)
         down = module._modules.get("down_proj")
         if not (fusing.has_projections(module) and type(down) is FrozenLinear and down._can_gate()):
             continue

@@ -1,9 +1,11 @@
 """Stops transformers from saving frozen layers as if they were plain ones."""
 
-import traceback
-from typing import NoReturn
+import functools
+from typing import Any, NoReturn
 
 import torch
+
+from twin8.common.imports import when_imported
 
 
 def refuse(*_: object, **__: object) -> NoReturn:
@@ -14,14 +16,22 @@ def refuse(*_: object, **__: object) -> NoReturn:
     )
 
 
-def guard(module: torch.nn.Module) -> None:
-    if hasattr(type(module), "save_pretrained") and hasattr(module, "base_model_prefix"):
-        vars(module).setdefault("save_pretrained", refuse)
+@functools.cache
+def guard_against(frozen: type[torch.nn.Module]) -> None:
+    """Wraps the method of the base class, since a layer cannot tell which models hold it."""
 
+    def wrap(modeling: Any) -> None:
+        save = modeling.PreTrainedModel.save_pretrained
 
-def check_caller() -> None:
-    """For a model of which only a part was given to `freeze`, which then could not guard it."""
-    for frame, _ in traceback.walk_stack(None):
-        is_saving = frame.f_code.co_name == "save_pretrained"
-        if is_saving and frame.f_globals.get("__name__") == "transformers.modeling_utils":
-            refuse()
+        @functools.wraps(save)
+        def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+            names = [name for name, module in self.named_modules() if isinstance(module, frozen)]
+            if getattr(self, "_hf_peft_config_loaded", False):  # it then writes only the adapter
+                names = [name for name in names if "modules_to_save" in name.split(".")]
+            if names:
+                refuse()
+            return save(self, *args, **kwargs)
+
+        modeling.PreTrainedModel.save_pretrained = save_pretrained
+
+    when_imported("transformers.modeling_utils", wrap)
