@@ -1,6 +1,7 @@
 """A small Llama, and checkpoints of it as other programs write them."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -24,6 +25,46 @@ def llama(dtype=torch.float32, seed=0, **changes):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 1}
     config = transformers.LlamaConfig(**{"vocab_size": 64, **sizes, **heads, **changes})
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+# More than ten experts, so that the order of their numbers is not that of their names.
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 64}
+_SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
+FAMILIES = {
+    "mixtral": {"num_local_experts": 12},
+    "qwen2_moe": {**_EXPERTS, "num_experts": 12, "shared_expert_intermediate_size": 32},
+    "qwen3_moe": {**_EXPERTS, "num_experts": 12},
+    "olmoe": {"num_experts": 12},
+    "phimoe": {"num_local_experts": 12},
+    "hunyuan_v1_moe": {"num_experts": 12, "moe_topk": 2},
+    "gpt_oss": {"num_local_experts": 12},
+    "granitemoe": {"num_local_experts": 12},
+    "deepseek_v3": {
+        **{**_EXPERTS, "n_routed_experts": 12, "first_k_dense_replace": 0, "n_group": 1},
+        **{"topk_group": 1, "kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16},
+    },
+    "llava": {},
+}
+
+
+def of_family(family, **changes):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = _SIZES | FAMILIES[family] | changes
+    if family == "llava":
+        vision = {**sizes, "image_size": 14}
+        config = transformers.LlavaConfig(text_config=sizes, vision_config=vision)
+        return transformers.LlavaForConditionalGeneration(config).eval()
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def is_ignored(folder, layer):
+    """By the rule that vLLM and compressed-tensors share."""
+    ignore = json.loads((folder / "config.json").read_text())["quantization_config"]["ignore"]
+    return any(re.match(e[3:], layer) if e.startswith("re:") else e == layer for e in ignore)
 
 
 def frozen(scheme, device="cpu", **options):

@@ -1,10 +1,12 @@
 """Both ways between twin8 and transformers with the real compressed-tensors package."""
 
 import importlib
+import json
 import warnings
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import twin8
 from tests.checkpoint.support import (
@@ -14,6 +16,7 @@ from tests.checkpoint.support import (
     in_one_process,
     llama,
     logits,
+    of_family,
     real_weights,
     saved,
 )
@@ -71,6 +74,15 @@ def test_it_reads_shards_with_every_scheme_and_a_plain_layer(read, tmp_path, mon
     assert_identical(logits(twin8.load(tmp_path)), logits(model))
 
 
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "deepseek_v3", "hunyuan_v1_moe"])
+@each_scheme
+def test_it_reads_a_mixture_of_experts(family, scheme, read, tmp_path):
+    twin8.freeze(model := of_family(family), scheme)
+    twin8.save(model, tmp_path)
+    theirs, real = dict(read(tmp_path).named_parameters()), real_weights(model)
+    assert_identical({name: theirs[name].detach() for name in real}, real)
+
+
 def write_by(package, folder, scheme, dtype):
     """As llm-compressor does, with the least and the largest weight as its observer."""
     quantization = package.quantization
@@ -104,6 +116,10 @@ def ints(bits, **terms):
 THEIRS = {
     **{name: name for name in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W8A16", "W4A16")},
     "W4A16_ASYM": "W4A16_ASYM",
+    "static W8A8": {
+        **ints(8, strategy="channel"),
+        "input_activations": {"type": "int", "num_bits": 8, "strategy": "tensor", "dynamic": False},
+    },
     "int4 by channel": ints(4, strategy="channel", symmetric=False),
     "int8 by tensor": ints(8, strategy="tensor"),
     "int8 in groups": ints(8, strategy="group", group_size=32, symmetric=False),
@@ -128,6 +144,20 @@ def test_twin8_reads_what_it_writes_and_writes_it_again(name, package, read, tmp
     x = torch.randn(2, 5, 128) * 8  # past a static scale's range
     ours, expected = (each.get_submodule(UP)(x) for each in (model.float(), theirs))
     assert distance(ours, expected) < (0.02 if name == "W8A8" else 2e-3)
+
+
+def test_static_w8a8_keeps_its_scheme(package, tmp_path):
+    write_by(package, first := tmp_path / "first", THEIRS["static W8A8"], torch.float32)
+    twin8.save(twin8.load(first), second := tmp_path / "second")
+    assert_identical(*(load_file(side / "model.safetensors") for side in (first, second)))
+    theirs, ours = (
+        json.loads((side / "config.json").read_text())["quantization_config"]
+        for side in (first, second)
+    )
+    assert ours["format"] == theirs["format"] == "int-quantized"
+    for part in ("weights", "input_activations"):
+        own = ours["config_groups"]["group_0"][part]
+        assert own.items() <= theirs["config_groups"]["group_0"][part].items()
 
 
 def test_it_reads_a_save_that_was_cut_short(read, tmp_path, monkeypatch):

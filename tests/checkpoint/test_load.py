@@ -198,7 +198,8 @@ CONFIG_FAULTS = {
     "activation_scale_ub is -1": method(**FBGEMM, activation_scale_ub=-1),
     "input_scale is missing": method(**FP8, activation_scheme="static"),
     "has no quantization_config": lambda c: c.pop("quantization_config"),
-    "kv_cache_scheme": lambda c: c["quantization_config"].update(kv_cache_scheme={"num_bits": 8}),
+    "transform_config": lambda c: c["quantization_config"].update(transform_config={"a": 1}),
+    "version 3.*update twin8": lambda c: c["quantization_config"].update(twin8_version=3),
     "type of weights is 'fp4'": lambda c: group_of(c)["weights"].update(num_bits=4),
     f"group_size is {2**70}": lambda c: group_of(c)["weights"].update(
         type="int", strategy="group", group_size=2**70
@@ -217,9 +218,7 @@ SCALE = f"{UP}.weight_scale"
 TENSOR_FAULTS = {
     f"{SCALE} is missing": lambda t: t.pop(SCALE),
     f"{UP}.input_scale of the checkpoint would go unused": {f"{UP}.input_scale": torch.ones(())},
-    "k_scale of the checkpoint would go unused": {
-        "model.layers.0.self_attn.k_scale": torch.ones(1)
-    },
+    f"{UP}.output_scale of the checkpoint would go unused": {f"{UP}.output_scale": torch.ones(1)},
     "lm_head.weight must be float8_e4m3fn": {"lm_head.weight_scale": torch.ones(1)},
     rf"{SCALE} must be floats of shape .*\[192, 1\], but": {SCALE: torch.ones(192, 2)},
     f"{SCALE} has a NaN": {SCALE: torch.full((192, 1), NAN)},

@@ -85,6 +85,7 @@ def test_the_command_keeps_named_chat_templates(
     source, out = tmp_path / ("c" * 40), tmp_path / "out"
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    saved(out)
     for folder, name in (out, "of_another_model"), (source, "tool_use"):
         tokenizer.chat_template = {"default": "plain", name: "other"}
         tokenizer.save_pretrained(folder)
@@ -102,21 +103,20 @@ def test_experts_are_left_and_that_is_said(transformers, twin8_command, tmp_path
     sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 64}
     config = transformers.MixtralConfig(**sizes, num_attention_heads=8, num_local_experts=2)
     transformers.MixtralForCausalLM(config).save_pretrained(tmp_path / "plain")
-    assert (
-        "49.2 kB of experts" in twin8_command("quantize", tmp_path / "plain", tmp_path / "out")[1]
-    )
+    told = twin8_command("quantize", tmp_path / "plain", tmp_path / "out")[1]
+    assert "49.2 kB of experts" in told
+    assert "They hold 44.1% of the parameters." in told  # 16,384 of 37,184
     assert logits(twin8.load(tmp_path / "out")).isfinite().all()
-    with pytest.raises(ValueError, match="tensors for each expert"):
-        twin8.load(tmp_path / "plain")
 
 
 def test_the_command_refuses_what_would_lose_a_model(twin8_command, tmp_path):
-    plain, done = tmp_path / "plain", tmp_path / "done"
+    plain, other, done = tmp_path / "plain", tmp_path / "other", tmp_path / "done"
     llama().save_pretrained(plain)
+    llama().save_pretrained(other)
     saved(done)
-    before = (plain / "model.safetensors").read_bytes()
+    before = (other / "model.safetensors").read_bytes()
     for source, out, words in [
-        (plain, plain, "another format, which would be lost"),
+        (plain, other, "another format, which would be lost"),
         (done, tmp_path / "new", "already quantized"),
         (plain, plain / "config.json", "is a file"),
         (tmp_path / "absent", tmp_path / "new", "there is no folder"),
@@ -124,7 +124,7 @@ def test_the_command_refuses_what_would_lose_a_model(twin8_command, tmp_path):
         status, _, error = twin8_command("quantize", source, out)
         assert status == 2
         assert words in error
-    assert (plain / "model.safetensors").read_bytes() == before
+    assert (other / "model.safetensors").read_bytes() == before
     assert not (tmp_path / "new").exists()
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import twin8
 from tests.checkpoint.support import TOKENS, in_one_process
-from twin8.nn import selection
+from twin8.nn import experts as moe
 
 pytestmark = in_one_process
 
@@ -53,8 +53,7 @@ def test_routers_and_stacked_experts_are_left_and_named(family, make):
     assert f"of {len(layers)} linear layers" in first_line
     assert f" {done:.1%} of the parameters" in first_line
     assert (f"left {left:.1%} in stacked experts" in first_line) == bool(experts)
-    assert first_line == report._summary()
-    assert (selection.routers(model), selection.stacked_experts(model)) == (routers, experts)
+    assert (moe.routers(model), moe.stacked_experts(model)) == (routers, experts)
 
 
 def test_a_frozen_block_sends_tokens_to_the_same_experts():

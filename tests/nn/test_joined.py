@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 import twin8
-from twin8.nn import autotune, selection
+from twin8.nn import autotune
 from twin8.nn.autotune.trial import Costs, Trial
+from twin8.nn.joined import joined_sets
 
 QKV = ["q_proj", "k_proj", "v_proj"]
 
@@ -40,7 +41,7 @@ def test_min_features_leaves_a_set_whole(names):
     assert report.converted == ["0.out"]
     assert f"join it with {names[1]}: a side of 16" in report.skipped[f"0.{names[0]}"]
     twin8.freeze(model, "int8")
-    assert selection.joined_sets(model) == [[f"0.{name}" for name in names]]
+    assert joined_sets(model) == [[f"0.{name}" for name in names]]
 
 
 def test_so_does_any_other_obstacle_and_under_an_adapter_too():

@@ -3,14 +3,17 @@
 import argparse
 from collections import Counter
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from twin8.cli.console import UsageError, check_writable, progress, writing
-from twin8.common.errors import first_line
+from twin8.common.errors import some_of
 from twin8.nn import freeze
-from twin8.nn.checkpoint import companions, methods, skeleton
-from twin8.nn.checkpoint.save import check_expressible, save
-from twin8.nn.checkpoint.source import CONFIG, WEIGHTS_KEY, Source
+from twin8.nn.checkpoint import companions, destination, methods, skeleton
+from twin8.nn.checkpoint.load import config_of, read_model
+from twin8.nn.checkpoint.save import check_expressible, write_model
+from twin8.nn.checkpoint.source import CONFIG, Source
+from twin8.nn.experts import stacked_experts
 from twin8.nn.frozen.making import SCHEMES
 
 
@@ -28,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     try:
-        _quantize(options.model, options.out.expanduser(), options.scheme, options.skip)
+        _quantize(options.model, destination.resolved(options.out), options.scheme, options.skip)
     except ValueError as error:
         raise UsageError(str(error)) from None
     return 0
@@ -37,61 +40,50 @@ def run(options: argparse.Namespace) -> int:
 def _quantize(name: str, out: Path, scheme: str, skip: list[str] | None) -> None:
     skeleton.library()
     source = Source(name)
-    told = source.config()
-    if methods.told_in(told):
-        raise UsageError(f"{name} is already quantized; give the original model")
-    _check_out(out)
-    entries = source.entries(told)
-    model = _original(source, told, len(entries))
+    with source.unchanged():
+        told = config_of(source)
+        if methods.told_in(told):
+            raise UsageError(f"{name} is already quantized; give the original model")
+        files = companions.read(source)
+        _check_out(out, source, files)
+        before = sum(
+            path.stat().st_size for path in {e.path for e in source.entries(told).values()}
+        )
+        model, unread = read_model(source, told, torch.device("cpu"))
+        carried = {each.name: each.read() for each in unread}
     fates = freeze.fates_of(model, scheme, skip, 0)
     chosen = [layer for layer, reason in fates.items() if reason is None]
     check_expressible(model, chosen, "twin8.freeze can still quantize it in memory.")
     report = freeze.freeze_chosen(
         model, scheme, fates, {}, lambda each: progress(each, "quantizing")
     )
-    files = companions.read(source)
     with writing(out):
-        save(model, out)
-        companions.write(out, files)
+        write_model(model, out, carried, files)
 
     print(f"Froze {len(report.converted)} of {len(fates)} linear layers to {scheme}.")
+    print(f"They hold {report._share:.1%} of the parameters.")
     for reason, count in Counter(report.skipped.values()).items():
         print(f"Skipped {count}: {reason}")
-    if experts := sum(
-        p.nbytes for n, p in model.named_parameters() if p.ndim == 3 and "expert" in n
-    ):
-        print(f"Left {_size(experts)} of experts, which are not linear layers.")
-    before = sum(path.stat().st_size for path in {entry.path for entry in entries.values()})
+    stacked = (model.get_submodule(each) for each in stacked_experts(model))
+    if experts := sum(p.nbytes for each in stacked for p in each.parameters(recurse=False)):
+        print(f"Left {_size(experts)} of experts in their own precision.")
+    if carried:
+        print(
+            f"Carried over {some_of(sorted(carried))}, which {type(model).__name__} does not read."
+        )
     after = sum(path.stat().st_size for path in out.glob("model*.safetensors"))
     print(f"Wrote {out}: {_size(before)} before, {_size(after)} after ({after / before:.0%}).")
 
 
-def _check_out(out: Path) -> None:
-    if out.exists() and not out.is_dir():
-        raise UsageError(f"{out} is a file, and a checkpoint is a folder")
-    has_weights = any(out.glob("model*.safetensors")) or (out / CONFIG).exists()
-    if has_weights and not methods.is_ours(Source(out).json(CONFIG) or {}):
-        raise UsageError(f"{out} holds a model in another format, which would be lost")
-    nearest = next(each for each in (out, *out.absolute().parents) if each.exists())
+def _check_out(out: Path, source: Source, files: dict[str, bytes]) -> None:
+    with writing(out):
+        if out.exists() and out.samefile(source.folder):
+            raise UsageError(f"{out} is the original model's own folder; choose another")
+        earlier = destination.earlier_in(out, files, with_companions=True)
+        if earlier.config and not methods.is_ours(earlier.config):
+            raise UsageError(f"{out} holds a model in another format, which would be lost")
+        nearest = next(each for each in (out, *out.parents) if each.exists())
     check_writable(nearest / CONFIG)
-
-
-def _original(source: Source, told: dict[str, Any], tensors: int) -> Any:
-    """By transformers, which knows how to rearrange every model's older checkpoints."""
-    model_class, config = skeleton.architecture(told, tensors)
-    if named := told.get(WEIGHTS_KEY):
-        setattr(config, WEIGHTS_KEY, named)
-    options = {"use_safetensors": True, "output_loading_info": True, "dtype": "auto"}
-    try:
-        model, found = model_class.from_pretrained(source.folder, config=config, **options)
-    except (OSError, RuntimeError) as error:
-        raise UsageError(f"transformers cannot load {source.name}: {first_line(error)}") from None
-    if missing := sorted(found["missing_keys"]):
-        raise UsageError(f"{source.name} is missing {len(missing)} tensors, such as {missing[0]}")
-    if scales := sorted(key for key in found["unexpected_keys"] if "scale" in key):
-        raise UsageError(f"{source.name} is already quantized: it has {scales[0]}")
-    skeleton.give_generation_config(model, source)
-    return model
 
 
 def _size(count: int) -> str:

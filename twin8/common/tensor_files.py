@@ -12,6 +12,7 @@ _DTYPES = {
     **{"I32": torch.int32, "I64": torch.int64, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"F32": torch.float32, "F64": torch.float64, "F8_E8M0": torch.float8_e8m0fnu},
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
+    **{"U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64, "C64": torch.complex64},
 }
 _OTHER_KINDS = {
     b"PK\x03\x04": "a zip archive, as torch.save writes; twin8 never unpickles",

@@ -11,6 +11,7 @@ from twin8.distributed import fsdp
 from twin8.nn import autotune as autotuning
 from twin8.nn import selection
 from twin8.nn.frozen import making
+from twin8.nn.joined import joined_sets
 from twin8.nn.replacement import Unit
 from twin8.nn.report import Report, Times, shown
 
@@ -49,7 +50,7 @@ def freeze(
                 _units(model, fates),
                 scheme,
                 lambda units: _apply(model, units, scheme),
-                selection.joined_sets(model),
+                joined_sets(model),
             )
         fates |= losers
     return freeze_chosen(model, scheme, fates, times)

@@ -11,10 +11,9 @@ import torch
 from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.tensor import describe
 from twin8.distributed.fsdp import local_part, unwrapped
-from twin8.nn.experts import routers as routers
-from twin8.nn.experts import stacked_experts as stacked_experts
+from twin8.nn.experts import routers
 from twin8.nn.frozen.layer import FrozenLinear
-from twin8.nn.joined import joined_sets as joined_sets
+from twin8.nn.joined import joined_sets
 from twin8.nn.layer import Fp8Layer
 from twin8.ops.registry import PLAIN_TYPES
 

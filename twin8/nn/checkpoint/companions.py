@@ -1,10 +1,8 @@
 """The files that travel with a model's weights: its tokenizer, processors and chat templates."""
 
 import importlib
-from collections.abc import Mapping
 from pathlib import Path
 
-from twin8.common.files import write_atomically
 from twin8.nn.checkpoint.source import Source
 
 _NAMES = (
@@ -24,13 +22,11 @@ def read(source: Source) -> dict[str, bytes]:
     return {name: path.read_bytes() for name in _candidates(source) if (path := source.file(name))}
 
 
-def write(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Any others that the folder has are of another model, and would be mixed with these."""
-    stale = {*_candidates(Source(folder))} - {*files} if files else ()
-    for name, content in files.items():
-        write_atomically(folder / name, content)
-    for name in stale:
-        (folder / name).unlink(missing_ok=True)
+def names_in(folder: Path) -> list[str]:
+    """Those that a folder may have. A linked folder counts as one: its files belong elsewhere."""
+    if (folder / _NAMED_TEMPLATES).is_symlink():
+        return [*_NAMES, _NAMED_TEMPLATES]
+    return _candidates(Source(folder))
 
 
 def _candidates(source: Source) -> list[str]:

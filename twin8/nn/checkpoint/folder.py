@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import json
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,44 +18,62 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from twin8.nn.checkpoint.source import CONFIG, INDEX, WEIGHTS, WEIGHTS_KEY
+from twin8.nn.checkpoint.destination import earlier_in
+from twin8.nn.checkpoint.source import (
+    CONFIG,
+    GENERATION_CONFIG,
+    HIDDEN,
+    INDEX,
+    WEIGHTS,
+    WEIGHTS_KEY,
+    unfinished_prefix,
+)
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 
 SHARD_BYTES = 2**32  # a shard is held in memory while it is written
-_HIDDEN = ".saving-"
-_USUAL = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def write_checkpoint(
-    folder: Path, config: dict[str, Any], tensors: Tensors, others: Mapping[str, bytes]
+    folder: Path,
+    config: dict[str, Any],
+    tensors: Tensors,
+    others: Mapping[str, bytes],
+    with_companions: bool,
 ) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"{folder} is a file, and a checkpoint is a folder")
+    """A file that is a link is replaced, and never written through."""
+    earlier_in(folder, others, with_companions)
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
+        earlier = earlier_in(folder, others, with_companions)  # another rank may have saved since
+        _remove_hidden(folder, unfinished_prefix(earlier.config))  # they may have filled the disk
         stage = _Stage(folder)
         try:
-            usual_names = stage.write_weights(tensors)
-            usual_names |= {stage.write(name, content): name for name, content in others.items()}
+            weights = stage.write_weights(tensors)
+            small = {stage.write(name, content): name for name, content in others.items()}
             pointing = stage.write("pointing", _as_json(config | {WEIGHTS_KEY: stage.index}))
             final = stage.write("final", _as_json(config))
+            # After a kill, a missing tokenizer is noticed, and another model's is not.
+            stage.set_aside(name for name in earlier.others if name != GENERATION_CONFIG)
             os.replace(folder / pointing, folder / CONFIG)
         except BaseException:
             stage.discard()
             raise
-        _remove(path for path in folder.iterdir() if _USUAL.fullmatch(path.name))
-        for hidden, name in usual_names.items():
+        for hidden, name in small.items():
+            stage.publish(hidden, name)
+        _remove(folder / name for name in (*earlier.weights, *earlier.others) if name not in others)
+        for hidden, name in weights.items():
             stage.publish(hidden, name)
         os.replace(folder / final, folder / CONFIG)
-        _remove(folder.glob(f"{_HIDDEN}*"))  # those of interrupted saves too
+        _remove_hidden(folder)
 
 
 class _Stage:
     """The hidden files of one save."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._prefix = folder, f"{_HIDDEN}{uuid.uuid4().hex[:12]}-"
+        self._folder, self._prefix = folder, f"{HIDDEN}{uuid.uuid4().hex[:12]}-"
+        self._set_aside: dict[Path, Path] = {}
         self.index = self._prefix + INDEX
 
     def write_weights(self, tensors: Tensors) -> dict[str, str]:
@@ -77,10 +94,16 @@ class _Stage:
         return names | {self.write("usual-index", usual_index): INDEX}
 
     def write(self, name: str, content: bytes) -> str:
-        path = self._folder / (self._prefix + name)
+        path = self._hidden(name)
         path.write_bytes(content)
         _flush(path)
         return path.name
+
+    def set_aside(self, names: Iterable[str]) -> None:
+        for name in names:
+            path, hidden = self._folder / name, self._hidden(f"earlier-{name}")
+            self._set_aside[hidden] = path
+            os.replace(path, hidden)
 
     def publish(self, hidden: str, name: str) -> None:
         """It keeps its hidden name too, which the config still gives."""
@@ -90,17 +113,25 @@ class _Stage:
         except OSError:  # not every file system has links
             shutil.copyfile(source, second)
             _flush(second)
+        (self._folder / name).parent.mkdir(exist_ok=True)
         os.replace(second, self._folder / name)
 
     def discard(self) -> None:
         """Unless an interrupt came just after the rename, which made them the checkpoint."""
         config = self._folder / CONFIG
         if not (config.is_file() and self.index.encode() in config.read_bytes()):
+            for hidden, path in self._set_aside.items():
+                if os.path.lexists(hidden):
+                    os.replace(hidden, path)
             _remove(self._folder.glob(f"{self._prefix}*"))
 
+    def _hidden(self, name: str) -> Path:
+        return self._folder / (self._prefix + name.replace("/", "-"))
+
     def _write_shard(self, name: str, shard: dict[str, torch.Tensor]) -> None:
-        path = self._folder / name
-        path.touch()
+        """In a hidden folder, so that the temporary file of safetensors is known to be ours."""
+        (scratch := self._hidden("scratch")).mkdir(exist_ok=True)
+        (path := scratch / name).touch()
         mode = path.stat().st_mode  # safetensors may leave a file that only its owner can read
         try:
             save_file(shard, path, {"format": "pt"})
@@ -109,6 +140,7 @@ class _Stage:
         with contextlib.suppress(OSError):
             path.chmod(mode)
         _flush(path)
+        os.replace(path, self._folder / name)
 
 
 def _in_shards(tensors: Tensors) -> Iterator[dict[str, torch.Tensor]]:
@@ -149,6 +181,15 @@ def _flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def _remove_hidden(folder: Path, spared_prefix: str = "") -> None:
+    """Those of interrupted saves too."""
+    hidden = folder.glob(f"{HIDDEN}*")
+    _remove(path for path in hidden if not (spared_prefix and path.name.startswith(spared_prefix)))
+
+
 def _remove(paths: Iterable[Path]) -> None:
     for path in list(paths):
-        path.unlink(missing_ok=True)
+        if path.name.startswith(HIDDEN) and path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        elif not path.is_dir() or path.is_symlink():
+            path.unlink(missing_ok=True)

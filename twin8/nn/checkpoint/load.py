@@ -2,29 +2,27 @@
 
 import ctypes
 import os
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from twin8.common.errors import some_of
 from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.tensor import checked_device
 from twin8.common.tensor_files import Entry
-from twin8.nn.checkpoint import methods, skeleton
-from twin8.nn.checkpoint.source import Source
+from twin8.nn.checkpoint import limits, methods, names, skeleton, unread
+from twin8.nn.checkpoint.names import Stored
+from twin8.nn.checkpoint.source import ADAPTER_CONFIG, MODELOPT_CONFIG, Source
 from twin8.nn.frozen import making
 from twin8.nn.frozen.stored import LayerReader, Scheme
 
 Tensor = torch.Tensor
-Entries = dict[str, Entry]
+Entries = Mapping[str, Stored]
 
 _PLAIN_FLOATS = (*INPUT_KERNEL_NAMES, torch.float64)
 _OF_QUANTIZED = ("weight_packed", "weight_scale", "weight_scale_inv", "qweight")
-# Older checkpoints hold these, which models now work out for themselves.
-_OUTDATED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.attn\.(masked_)?bias$")
-_MOST_NAMED = 4
 
 
 def load(source: str | os.PathLike[str], device: torch.device | str | int = "cpu") -> Any:
@@ -44,19 +42,40 @@ def load(source: str | os.PathLike[str], device: torch.device | str | int = "cpu
         )
     skeleton.library()
     files = Source(source)
-    told = files.config()
+    with files.unchanged():
+        told = config_of(files)
+        model, passed_over = read_model(files, told, device)
+    unread.warn(model, passed_over, told)
+    return model
+
+
+def config_of(files: Source) -> dict[str, Any]:
+    if files.file(ADAPTER_CONFIG):
+        raise ValueError(
+            f"{files.name} holds a PEFT adapter ({ADAPTER_CONFIG}), which twin8 would not apply. "
+            "Merge it into the weights; or keep it in a folder of its own, and give that to "
+            "load_adapter() of the loaded model."
+        )
+    return files.config()
+
+
+def read_model(
+    files: Source, told: dict[str, Any], device: torch.device
+) -> tuple[Any, list[Stored]]:
+    """The model, and the tensors that it has no place for but other programs may use."""
     scheme_of = methods.read(told)  # before the weights are fetched
-    if scheme_of is None and files.file("hf_quant_config.json"):
+    if scheme_of is None and files.file(MODELOPT_CONFIG):
         raise ValueError("the checkpoint was quantized by ModelOpt, which twin8 does not read")
     entries = files.entries(told)
-    model_class, config = skeleton.architecture(told, len(entries))
+    limits.check_counts(told, entries.values())
+    model_class, config = skeleton.architecture(told)
     with torch.inference_mode(False), torch.no_grad():
-        model = skeleton.on_meta(model_class, config, _dtype(config, entries))
-        skeleton.fill_unsaved_buffers(model)
-        skeleton.give_generation_config(model, files)
-        _fill(model, _renamed(model, entries), scheme_of, device)
+        with limits.TensorBudget(len(entries)):
+            model = skeleton.on_meta(model_class, config, _dtype(config, entries))
+        skeleton.give_generation_config(model, files.generation_config(told))
+        passed_over = _fill(model, _by_key(model, told, entries), scheme_of, device)
     model.config.name_or_path = model.name_or_path = files.name
-    return model.eval()
+    return model.eval(), passed_over
 
 
 def _dtype(config: Any, entries: Entries) -> torch.dtype:
@@ -66,31 +85,33 @@ def _dtype(config: Any, entries: Entries) -> torch.dtype:
     return next((dtype for dtype in weights if dtype in _PLAIN_FLOATS), torch.float32)
 
 
-def _renamed(model: Any, entries: Entries) -> Entries:
-    rename, renamed = skeleton.renamer(model), Entries()
-    for name, entry in entries.items():
-        if (other := renamed.setdefault(rename(name), entry)) is not entry:
-            raise ValueError(f"the checkpoint has one tensor twice, as {name} and {other.name}")
-    return renamed
+def _by_key(model: Any, told: dict[str, Any], entries: Mapping[str, Entry]) -> Entries:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    if methods.may_be_version_1(told) and all(names.owner_of(key) in modules for key in entries):
+        return entries  # that version has the model's own names and layouts
+    return names.in_model(model, entries)
 
 
 def _fill(
     model: Any, entries: Entries, scheme_of: methods.SchemeOf | None, device: torch.device
-) -> None:
+) -> list[Stored]:
     """It matches all names first, so that most faults are found before anything large is read."""
     schemes = _schemes(model, entries, scheme_of)
     slots = model.state_dict(keep_vars=True)
     slots = {key: t for key, t in slots.items() if key.removesuffix(".weight") not in schemes}
-    of_layers: dict[str, Entries] = {name: {} for name in schemes}
-    unused = []
-    for key in entries.keys() - slots.keys():
+    of_layers: dict[str, dict[str, Stored]] = {name: {} for name in schemes}
+    placeless = {}
+    for key in sorted(entries.keys() - slots.keys()):
         owner, _, own_name = key.rpartition(".")
         if owner in schemes:
             of_layers[owner][own_name] = entries[key]
         else:
-            unused.append(key)
-    _check_used(model, unused)
-    ties = _ties(slots, entries)
+            placeless[key] = entries[key]
+    passed_over = unread.worth_keeping(model, placeless)
+    ties, unsaved = _ties(model, slots, entries)
+    unsaved |= skeleton.unsaved_buffers(model)
+    limits.check_unsaved(unsaved, sum(entry.size for entry in entries.values()))
+    skeleton.compute(model, unsaved)
 
     # Their temporaries come and go while most memory is still free.
     for name in sorted(schemes, key=lambda name: -sum(e.size for e in of_layers[name].values())):
@@ -99,13 +120,15 @@ def _fill(
         weight = reader.weight(scheme, (layer.out_features, layer.in_features))
         layer.to(_dtype_of(model, f"{name}.weight", layer.weight))
         making.install(layer, weight, scheme.inputs, scheme.bound, reader.input_scale(scheme))
-        _check_used(model, [f"{name}.{each}" for each in reader.unread])
+        placeless = {f"{name}.{each}": of_layers[name][each] for each in reader.unread}
+        passed_over += unread.worth_keeping(model, placeless)
         _release_freed_memory()
     for keys in ties:
         _fill_plain(model, keys, slots[keys[0]], entries, device)
     model.to(device)
     if schemes:
         making.finish(model)
+    return passed_over
 
 
 def _release_freed_memory() -> None:
@@ -119,8 +142,10 @@ def _schemes(model: Any, entries: Entries, scheme_of: methods.SchemeOf | None) -
     schemes = {}
     for name, layer in model.named_modules():
         weight, own = entries.get(f"{name}.weight"), getattr(layer, "weight", None)
-        has_codes = weight is not None and _would_drop_scale(weight, own)
-        if not (has_codes or any(f"{name}.{each}" in entries for each in _OF_QUANTIZED)):
+        signs = [entries[key] for each in _OF_QUANTIZED if (key := f"{name}.{each}") in entries]
+        if weight is not None and _would_drop_scale(weight, own):
+            signs.append(weight)
+        if not signs:
             continue
         if scheme_of is None:
             raise ValueError(f"{name} is quantized, but config.json has no {methods.KEY}")
@@ -128,39 +153,25 @@ def _schemes(model: Any, entries: Entries, scheme_of: methods.SchemeOf | None) -
             raise ValueError(
                 f"{name} is a quantized {type(layer).__name__}, and twin8 loads only nn.Linear so"
             )
-        if (scheme := scheme_of(name, layer)) is None:
+        if (scheme := scheme_of((name, names.owner_of(signs[0].name)), layer)) is None:
             raise ValueError(f"{name} is quantized, but no group of {methods.KEY} targets it")
         schemes[name] = scheme
     return schemes
 
 
-def _would_drop_scale(entry: Entry, slot: object) -> bool:
+def _would_drop_scale(entry: Stored, slot: object) -> bool:
     return (
         isinstance(slot, Tensor) and slot.is_floating_point() and entry.dtype not in _PLAIN_FLOATS
     )
 
 
-def _check_used(model: Any, keys: Iterable[str]) -> None:
-    harmless = (*_OUTDATED, *(model._keys_to_ignore_on_load_unexpected or ()))
-    unused = [key for key in keys if not any(re.search(each, key) for each in harmless)]
-    if experts := sorted(key for key in unused if re.search(r"experts\.\d+\.", key)):
-        raise ValueError(
-            f"the checkpoint has tensors for each expert, such as {experts[0]}, which "
-            f"{type(model).__name__} stacks into one; twin8 cannot load those"
-        )
-    if unused:
-        unused.sort(key=lambda key: ("scale" not in key, key))
-        raise ValueError(
-            f"{_some(unused)} of the checkpoint would go unused: neither {type(model).__name__} "
-            f"nor its {methods.KEY} has a place for that, and dropping a scale gives wrong results"
-        )
-
-
-def _ties(slots: dict[str, Tensor], entries: Entries) -> list[list[str]]:
-    """The names of each of the model's tensors. The checkpoint must have one of them."""
-    names = defaultdict(list)
+def _ties(
+    model: Any, slots: dict[str, Tensor], entries: Entries
+) -> tuple[list[list[str]], dict[str, Tensor]]:
+    """The keys of each tensor that the checkpoint has; and those that the model must work out."""
+    keys_of = defaultdict(list)
     for key, slot in slots.items():
-        names[id(slot)].append(key)
+        keys_of[id(slot)].append(key)
         if key not in entries:
             continue
         if entries[key].shape != slot.shape:
@@ -168,9 +179,11 @@ def _ties(slots: dict[str, Tensor], entries: Entries) -> list[list[str]]:
             raise ValueError(f"{key} has the shape {shapes}")
         if _would_drop_scale(entries[key], slot):
             raise ValueError(f"{key} is {entries[key].dtype}, and twin8 has no scale for it")
-    if missing := [keys[0] for keys in names.values() if entries.keys().isdisjoint(keys)]:
-        raise ValueError(f"the checkpoint is missing {_some(missing)}")
-    return list(names.values())
+    stored = [keys for keys in keys_of.values() if not entries.keys().isdisjoint(keys)]
+    absent = [key for keys in keys_of.values() if entries.keys().isdisjoint(keys) for key in keys]
+    if missing := [key for key in absent if not skeleton.may_be_missing(model, key)]:
+        raise ValueError(f"the checkpoint is missing {some_of(missing)}")
+    return stored, {key: slots[key] for key in absent}
 
 
 def _fill_plain(
@@ -199,8 +212,3 @@ def _dtype_of(model: Any, key: str, slot: Tensor) -> torch.dtype:
         in_fp32 += model._keep_in_fp32_modules or ()
     is_kept = slot.is_floating_point() and any(f".{each}." in f".{key}." for each in in_fp32)
     return torch.float32 if is_kept else slot.dtype
-
-
-def _some(names: Collection[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(list(names)[:_MOST_NAMED]) + f" and {more} more" * (more > 0)

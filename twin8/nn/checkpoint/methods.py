@@ -13,10 +13,13 @@ from twin8.nn.frozen.stored import BLOCK, Scheme
 from twin8.ops.ints.weight import GROUP_SIZES
 
 Json = dict[str, Any]
-SchemeOf = Callable[[str, torch.nn.Module], Scheme | None]  # for a layer and its name
+# For a layer and its names: a config may give the model's own, or the one that is published.
+SchemeOf = Callable[[Sequence[str], torch.nn.Module], Scheme | None]
 
 KEY = "quantization_config"
 OURS = "compressed-tensors"
+_VERSION_KEY, _VERSION = "twin8_version", 2
+_KEYS_OF_VERSION_1 = {"quant_method", "format", "quantization_status", "config_groups", "ignore"}
 _FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
 _STRATEGIES = {"row": "token", "block": "group", "tensor": "tensor", "static": "tensor"}
 _GROUP_SIZES = range(GROUP_SIZES[0], 2**31, GROUP_SIZES[0])
@@ -31,6 +34,15 @@ def told_in(config: Json) -> Any:
 
 def is_ours(config: Json) -> bool:
     return isinstance(told := told_in(config), dict) and told.get("quant_method") == OURS
+
+
+def may_be_version_1(config: Json) -> bool:
+    """It had no mark of its own, but fewer keys than the compressed-tensors package writes."""
+    return is_ours(config) and told_in(config).keys() == _KEYS_OF_VERSION_1
+
+
+def has_kv_cache_scheme(config: Json) -> bool:
+    return bool((told_in(config) or {}).get("kv_cache_scheme"))
 
 
 def read(config: Json) -> SchemeOf | None:
@@ -70,15 +82,20 @@ class _Target(NamedTuple):
     text: str
     scheme: Scheme
 
-    def rank(self, name: str, layer: torch.nn.Module) -> int:
+    def rank(self, names: Sequence[str], layer: torch.nn.Module) -> int:
         """A name comes before a pattern, and that before a class. 0 is no match."""
         if self.text.startswith("re:"):
-            return 2 * bool(re.match(self.text[3:], name))
-        return 3 if self.text == name else self.text in (c.__name__ for c in type(layer).__mro__)
+            return 2 * any(re.match(self.text[3:], name) for name in names)
+        return 3 if self.text in names else self.text in (c.__name__ for c in type(layer).__mro__)
 
 
 def _compressed_tensors(told: Json) -> SchemeOf:
-    for key in ("kv_cache_scheme", "transform_config", "moe_sparsity_config"):
+    if (version := told.get(_VERSION_KEY, _VERSION)) != _VERSION:
+        raise ValueError(
+            f"this checkpoint was saved in version {version!r:.80}, and this twin8 reads up to "
+            f"version {_VERSION}; update twin8"
+        )
+    for key in ("transform_config", "moe_sparsity_config"):
         if told.get(key):
             raise ValueError(f"the checkpoint has a {key}, which twin8 cannot honour")
     sparsity = _object("sparsity_config", told.get("sparsity_config") or {}).get("format", "dense")
@@ -90,11 +107,11 @@ def _compressed_tensors(told: Json) -> SchemeOf:
         targets += [_Target(text, scheme) for text in _patterns(group.get("targets"))]
     schemes = {target.scheme for target in targets}
 
-    def scheme_of(name: str, layer: torch.nn.Module) -> Scheme | None:
+    def scheme_of(names: Sequence[str], layer: torch.nn.Module) -> Scheme | None:
         if len(schemes) <= 1:  # then the tensors say which layers have it
             return next(iter(schemes), None)
-        best = max(targets, key=lambda target: target.rank(name, layer))
-        return best.scheme if best.rank(name, layer) else None
+        best = max(targets, key=lambda target: target.rank(names, layer))
+        return best.scheme if best.rank(names, layer) else None
 
     return scheme_of
 
@@ -175,8 +192,8 @@ def _unsupported(name: str, value: object, allowed: str) -> ValueError:
     return ValueError(f"the checkpoint's {name} is {value!r:.80}, and twin8 reads only {allowed}")
 
 
-def written(schemes: Mapping[str, Scheme], other_layers: Sequence[str]) -> Json:
-    """For the frozen layers and the other linear ones, by name."""
+def written(schemes: Mapping[str, Scheme], ignored: Sequence[str]) -> Json:
+    """For the frozen layers by name, and the names or patterns of those that are not quantized."""
     names = defaultdict(list)
     for name, scheme in schemes.items():
         names[scheme].append(name)
@@ -184,12 +201,18 @@ def written(schemes: Mapping[str, Scheme], other_layers: Sequence[str]) -> Json:
         _group(scheme, own if len(names) > 1 else ["Linear"]) for scheme, own in names.items()
     ]
     formats = {group["format"] for group in groups}
+    # transformers unpacks the experts that it stacks, ignored or not, unless the group that targets
+    # them is FP8. Every other reader lets `ignore` win, so this group quantizes nothing.
+    experts = [each for each in ignored if each.startswith("re:") and "experts" in each]
+    if experts and formats != {"float-quantized"}:
+        groups.append(_group(Scheme("fp8", "channel"), experts))
     return {
         "quant_method": OURS,
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
-        "ignore": list(other_layers),
+        "ignore": list(ignored),
+        _VERSION_KEY: _VERSION,
     }
 
 
@@ -206,5 +229,6 @@ def _group(scheme: Scheme, targets: list[str]) -> Json:
     inputs = None
     if how := scheme.inputs:
         inputs = terms(8, _STRATEGIES[how], BLOCK[1] * (how == "block"), how != "static")
-    stored = "float-quantized" if scheme.kind == "fp8" else "pack-quantized"
+    integers = "pack-quantized" if scheme.is_published_packed else "int-quantized"
+    stored = "float-quantized" if scheme.kind == "fp8" else integers
     return {"targets": targets, "format": stored, "weights": weights, "input_activations": inputs}

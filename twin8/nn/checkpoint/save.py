@@ -2,34 +2,38 @@
 
 import copy
 import importlib
+import itertools
 import json
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from twin8.common.errors import some_of
 from twin8.common.formats import dtype_name
 from twin8.common.tensor import describe
 from twin8.distributed import fsdp
-from twin8.nn.checkpoint import methods, skeleton
+from twin8.nn.checkpoint import destination, ignored, methods, skeleton
 from twin8.nn.checkpoint.folder import write_checkpoint
+from twin8.nn.checkpoint.names import Published, owner_of
 from twin8.nn.checkpoint.source import GENERATION_CONFIG
 from twin8.nn.frozen.layer import FrozenLinear
+from twin8.nn.frozen.stored import Scheme, tensors_of
+from twin8.nn.joined import joined_sets
 from twin8.nn.layer import LayerScaling
 
 Tensor = torch.Tensor
-
-_MOST_NAMED = 4
 
 
 def save(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
     """Writes a frozen transformers model as a folder in the compressed-tensors format.
 
     The files are the same whichever vendor holds the model. A layer that the format cannot express
-    is an error before anything is written. However a save ends, the folder holds a whole
-    checkpoint if it did before; its other files stay.
+    is an error before anything is written, and so is a file in the way that belongs to no
+    checkpoint. However a save ends, the folder holds a whole checkpoint if it did before.
     """
     if not isinstance(model, skeleton.library().PreTrainedModel):
         raise TypeError(
@@ -38,21 +42,55 @@ def save(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
         )
     if not isinstance(directory, (str, os.PathLike)) or not os.fspath(directory):
         raise TypeError(f"directory must be the path of a folder, got {describe(directory)}")
+    write_model(model, destination.resolved(directory), {}, None)
+
+
+def write_model(
+    model: Any, folder: Path, carried: Mapping[str, Tensor], companions: Mapping[str, bytes] | None
+) -> None:
+    """With `carried` tensors, which the model does not read, and its tokenizer's files if given."""
     modules = dict(model.named_modules(remove_duplicate=False))
     schemes = {name: m._scheme() for name, m in modules.items() if isinstance(m, FrozenLinear)}
     if not schemes:
         raise ValueError("the model has no frozen layer; call twin8.freeze(model) first")
     check_expressible(model, list(schemes), "Its state_dict() can, and is portable too.")
+    slots = dict(_slots(model))
+    published = Published(model, slots, schemes)
+    _warn_of_serving(model, schemes, published)
 
-    linear = [n for n, m in modules.items() if isinstance(m, torch.nn.Linear) and n not in schemes]
+    # transformers looks a layer up by the model's name for it, and vLLM by the published one.
+    targets = schemes | {owner_of(published.renamed[f"{n}.weight"]): s for n, s in schemes.items()}
+    plain = ignored.names_of(model, slots, published, carried, targets)
     config = skeleton.without_storage(json.loads(model.config.to_json_string()))
     config["architectures"], config["dtype"] = [_architecture(model)], dtype_name(_dtype(model))
-    config[methods.KEY] = methods.written(schemes, linear)
-    others = {}
-    if generation := copy.copy(getattr(model, "generation_config", None)):
-        generation.compile_config = None  # no reader takes one
-        others[GENERATION_CONFIG] = generation.to_json_string().encode()
-    write_checkpoint(Path(os.path.expanduser(directory)), config, _tensors(model), others)
+    config[methods.KEY] = methods.written(targets, plain)
+    tensors = itertools.chain(_tensors(model, slots, published), carried.items())
+    others = {**_generation_file(model), **(companions or {})}
+    write_checkpoint(folder, config, tensors, others, with_companions=companions is not None)
+
+
+def _generation_file(model: Any) -> dict[str, bytes]:
+    if not (generation := copy.copy(getattr(model, "generation_config", None))):
+        return {}
+    generation.compile_config = None  # no reader takes one
+    return {GENERATION_CONFIG: generation.to_json_string().encode()}
+
+
+def _warn_of_serving(model: Any, schemes: Mapping[str, Scheme], published: Published) -> None:
+    sets = joined_sets(model)
+    if split := [" + ".join(each) for each in sets if len({*map(schemes.get, each)}) > 1]:
+        warnings.warn(
+            "serving engines such as vLLM join these layers into one, and will refuse them because "
+            f"their schemes differ: {some_of(split, '; ')}. Freeze or skip each set as a whole.",
+            stacklevel=4,
+        )
+    if published.kept:
+        warnings.warn(
+            f"{some_of(published.kept)} keep the names that they have in memory, because this "
+            "model's published files join or reorder them. transformers and twin8.load read "
+            "that, but serving engines may not.",
+            stacklevel=4,
+        )
 
 
 def _architecture(model: Any) -> str:
@@ -86,10 +124,9 @@ def check_expressible(model: Any, frozen: list[str], remedy: str) -> None:
             faults.setdefault(key.removesuffix(".weight"), fault)
     if faults:
         told = [f"{name} {fault}" for name, fault in faults.items()]
-        more = f"; and {len(told) - _MOST_NAMED} more" * (len(told) > _MOST_NAMED)
         raise ValueError(
             "the compressed-tensors format cannot express this model: "
-            f"{'; '.join(told[:_MOST_NAMED])}{more}. {remedy}"
+            f"{some_of(told, '; ')}. {remedy}"
         )
 
 
@@ -134,15 +171,27 @@ def _slots(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
         yield from ((f"{prefix}.{k}".lstrip("."), t) for k, t in own.items() if t is not None)
 
 
-def _tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
+def _tensors(
+    model: Any, slots: Mapping[str, Tensor], published: Published
+) -> Iterator[tuple[str, Tensor]]:
     """One layer at a time, on the CPU. A tie that readers make for themselves is written once."""
-    slots, ties = dict(_slots(model)), model.get_expanded_tied_weights_keys(all_submodels=True)
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    group_of = {key: keys for keys in published.groups for key in keys}
     for key, slot in slots.items():
         owner, _, name = key.rpartition(".")
         if name == "weight" and isinstance(layer := model.get_submodule(owner), FrozenLinear):
-            yield from ((f"{owner}.{k}", _own_copy(t)) for k, t in layer._stored().items())
-        elif slots.get(ties.get(key)) is not slot:
-            yield key, _own_copy(fsdp.unwrapped(slot))
+            packed, prefix = layer._scheme().is_published_packed, owner_of(published.renamed[key])
+            own = tensors_of(layer.quantized_weight, layer._buffers["_input_scale"], packed)
+            made = {f"{prefix}.{each}": tensor for each, tensor in own.items()}
+        elif slots.get(ties.get(key)) is slot:
+            continue
+        elif key not in group_of:
+            made = {published.renamed[key]: fsdp.unwrapped(slot)}
+        elif key == group_of[key][0]:
+            made = published.rearrange({k: fsdp.unwrapped(slots[k]).cpu() for k in group_of[key]})
+        else:
+            continue
+        yield from ((each, _own_copy(tensor)) for each, tensor in made.items())
 
 
 def _own_copy(tensor: Tensor) -> Tensor:

@@ -1,15 +1,15 @@
-"""All that twin8 asks of transformers: a model without weights, and its names for tensors."""
+"""Has transformers build a model without weights."""
 
 import importlib
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from twin8.common.errors import SetupError, first_line
 from twin8.nn.checkpoint import methods
-from twin8.nn.checkpoint.source import CONFIG, GENERATION_CONFIG, WEIGHTS_KEY, Source
+from twin8.nn.checkpoint.source import CONFIG, GENERATION_CONFIG, WEIGHTS_KEY
 
 Json = dict[str, Any]
 
@@ -29,7 +29,7 @@ def library() -> Any:
     return transformers
 
 
-def architecture(told: Json, tensors: int) -> tuple[Any, Any]:
+def architecture(told: Json) -> tuple[Any, Any]:
     """The class and the config of a model. Only transformers' own code is used."""
     transformers, kind = library(), told.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
@@ -37,9 +37,6 @@ def architecture(told: Json, tensors: int) -> tuple[Any, Any]:
             f"{CONFIG} has the model_type {kind!r:.80}, which transformers "
             f"{transformers.__version__} does not know; twin8 never runs a checkpoint's own code"
         )
-    layers = told.get("num_hidden_layers")
-    if isinstance(layers, int) and layers > max(tensors, 1000):
-        raise ValueError(f"{CONFIG} asks for {layers} layers, but there are {tensors} tensors")
     try:
         config = transformers.CONFIG_MAPPING[kind].from_dict(without_storage(told, _CODE_KEYS))
     except Exception as error:  # each model checks its config in its own way
@@ -82,38 +79,35 @@ def on_meta(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
         ) from error
 
 
-def fill_unsaved_buffers(model: Any) -> None:
-    """Such as rotary frequencies. It must come while the parameters are on the meta device."""
-    for module in model.modules():
-        for name in module._non_persistent_buffers_set:
-            if (buffer := module._buffers.get(name)) is not None and buffer.is_meta:
-                module._buffers[name] = torch.zeros(buffer.shape, dtype=buffer.dtype, device="cpu")
+def unsaved_buffers(model: Any) -> dict[str, torch.Tensor]:
+    """Such as rotary frequencies."""
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for prefix, module in model.named_modules()
+        for name in module._non_persistent_buffers_set
+        if (buffer := module._buffers.get(name)) is not None and buffer.is_meta
+    }
+
+
+def may_be_missing(model: Any, key: str) -> bool:
+    """Whether the model works this tensor out itself, as Marian does its position tables."""
+    return any(re.search(pattern, key) for pattern in model._keys_to_ignore_on_load_missing or ())
+
+
+def compute(model: Any, slots: Mapping[str, torch.Tensor]) -> None:
+    """Has the model fill these tensors. It must come while the others are on the meta device."""
+    for key, slot in slots.items():
+        owner, _, name = key.rpartition(".")
+        tensor = torch.zeros(slot.shape, dtype=slot.dtype, device="cpu")
+        if isinstance(slot, torch.nn.Parameter):
+            tensor = torch.nn.Parameter(tensor, slot.requires_grad)
+        setattr(model.get_submodule(owner), name, tensor)
     with torch.random.fork_rng([]):
         model.initialize_weights()
 
 
-def renamer(model: Any) -> Callable[[str], str]:
-    """From a tensor's name in older checkpoints to the one that it has in the model."""
-    loading = importlib.import_module("transformers.core_model_loading")
-    mapping = importlib.import_module("transformers.conversion_mapping")
-    every = mapping.get_model_conversion_mapping(model)
-    renamings = [each for each in every if isinstance(each, loading.WeightRenaming)]
-    owners = {name for name, _ in model.named_modules(remove_duplicate=False)}
-    keys, base = model.state_dict().keys(), f"{model.base_model_prefix}."
-
-    def renamed(name: str) -> str:
-        new = name
-        for renaming in renamings:
-            new = renaming.rename_source_key(new)[0]
-        tried = (name, new, base + new)
-        known = [each for each in tried if each in keys]
-        return (known or [each for each in tried if each.rpartition(".")[0] in owners] or tried)[0]
-
-    return renamed
-
-
-def give_generation_config(model: Any, source: Source) -> None:
-    if model.can_generate() and (told := source.json(GENERATION_CONFIG)) is not None:
+def give_generation_config(model: Any, told: Json | None) -> None:
+    if model.can_generate() and told is not None:
         try:
             model.generation_config = type(model.generation_config).from_dict(told)
         except (TypeError, ValueError) as error:

@@ -1,9 +1,11 @@
 """The files of a checkpoint, in a folder or on the hub. Nothing in them is executed."""
 
+import contextlib
 import importlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,6 +16,8 @@ from twin8.common.tensor_files import Entry, entries_of
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHTS_KEY = "transformers_weights"  # in the config: a name that comes before those two
+ADAPTER_CONFIG, MODELOPT_CONFIG = "adapter_config.json", "hf_quant_config.json"
+HIDDEN = ".saving-"  # how the files of a save begin, until it ends
 
 _LARGEST_JSON = 2**27
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -29,6 +33,7 @@ class Source:
             raise TypeError(f"expected a folder or a name on the hub, got {describe(place)}")
         self.name, self.revision = os.fsdecode(place), None
         self.folder = Path(os.path.expanduser(self.name))
+        self._seen: dict[Path, object] = {}
         if self.folder.is_file():
             raise ValueError(f"{self.name} is a file; give the folder that has {CONFIG}")
         if not self.folder.is_dir():
@@ -43,7 +48,30 @@ class Source:
     def file(self, name: str) -> Path | None:
         if self.revision is not None:
             return self._download(name)
-        return self.folder / name if (self.folder / name).is_file() else None
+        path = self.folder / name
+        self._seen.setdefault(path, _identity(path))
+        return path if path.is_file() else None
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Raises at the end of the block if a file that was asked for has changed since.
+
+        A save replaces the config before it touches the weights, so no mix of two can pass.
+        """
+        try:
+            yield
+        except Exception:  # it may come of the change
+            self._check_unchanged()
+            raise
+        self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        for path, identity in self._seen.items():
+            if _identity(path) != identity:
+                raise ValueError(
+                    f"{path} changed while the checkpoint was being read; try again once the "
+                    "program that writes it has finished"
+                )
 
     def json(self, name: str) -> dict[str, Any] | None:
         if (path := self.file(name)) is None:
@@ -62,6 +90,10 @@ class Source:
         if (config := self.json(CONFIG)) is None:
             raise MissingError(f"{self.name} has no {CONFIG}, so it is no Hugging Face checkpoint")
         return config
+
+    def generation_config(self, config: dict[str, Any]) -> dict[str, Any] | None:
+        """Until a save ends, the one under the usual name may be the earlier checkpoint's."""
+        return self.json(unfinished_prefix(config) + GENERATION_CONFIG)
 
     def entries(self, config: dict[str, Any]) -> dict[str, Entry]:
         """Every tensor by its name. It reads only the files' headers."""
@@ -107,6 +139,20 @@ class Source:
                 f"{self.name} is no folder, and its {name} could not be fetched from the hub: "
                 f"{first_line(error)}"
             ) from error
+
+
+def unfinished_prefix(config: dict[str, Any]) -> str:
+    """Of the hidden files that a config names while a save runs, or after one was killed."""
+    named = re.fullmatch(rf"({re.escape(HIDDEN)}\w+-){INDEX}", str(config.get(WEIGHTS_KEY)))
+    return named[1] if named else ""
+
+
+def _identity(path: Path) -> tuple[int, int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _inside(name: object, named_by: str) -> str:

@@ -31,6 +31,11 @@ class Scheme(NamedTuple):
     def bits(self) -> int:
         return int(self.kind[-1])
 
+    @property
+    def is_published_packed(self) -> bool:
+        """Serving engines take packed integers to mean that inputs are not quantized."""
+        return self.kind != "fp8" and self.inputs is None
+
 
 def scheme_of(weight: Quantized, inputs: str | None, bound: float | None) -> Scheme:
     if isinstance(weight, Fp8Tensor):
@@ -48,23 +53,25 @@ def names_of(scheme: Scheme) -> list[str]:
     return [*weight, "weight_scale", *["weight_zero_point"] * zeros, *["input_scale"] * static]
 
 
-def tensors_of(weight: Quantized, input_scale: Tensor | None) -> dict[str, Tensor]:
-    """By their names within the layer."""
+def tensors_of(
+    weight: Quantized, input_scale: Tensor | None, packed: bool = True
+) -> dict[str, Tensor]:
+    """By their names within the layer. Integers that are not `packed` take a byte each."""
     tensors = {} if input_scale is None else {"input_scale": input_scale.reshape(1)}
     if isinstance(weight, Fp8Tensor):
         ocp = weight.recode(OCP)
         scale = ocp.scale if ocp.scale.ndim else ocp.scale.reshape(1)
         return {"weight": ocp.data, "weight_scale": scale, **tensors}
     by_group = len(weight), weight._layout.groups
+    tensors["weight_scale"] = weight.scale.reshape(by_group)
     if (zero := weight.zero) is not None:
-        down_columns = _packed(zero.reshape(by_group).T, weight.bits)
-        tensors["weight_zero_point"] = down_columns.T.contiguous()
-    return {
-        "weight_packed": _packed(weight.codes(), weight.bits),
-        "weight_scale": weight.scale.reshape(by_group),
-        "weight_shape": torch.tensor(weight.shape, device="cpu"),
-        **tensors,
-    }
+        zero = zero.reshape(by_group)
+        down_columns = _packed(zero.T, weight.bits).T.contiguous() if packed else zero
+        tensors["weight_zero_point"] = down_columns
+    if not packed:
+        return {"weight": weight.codes(), **tensors}
+    shape = torch.tensor(weight.shape, device="cpu")
+    return {"weight_packed": _packed(weight.codes(), weight.bits), "weight_shape": shape, **tensors}
 
 
 def _packed(codes: Tensor, bits: int) -> Tensor:

@@ -1,0 +1,60 @@
+"""The `ignore` list of a saved config: all that a reader might take for a quantized layer.
+
+Serving engines build routers and experts as linear layers, whatever transformers makes of them, and
+look for the scales of each one that the list does not name.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from twin8.nn.checkpoint.names import Published, owner_of
+from twin8.nn.experts import stacked_experts
+
+Tensor = torch.Tensor
+
+
+def names_of(
+    model: Any,
+    slots: Mapping[str, Tensor],
+    published: Published,
+    carried: Mapping[str, Tensor],
+    frozen: Collection[str],
+) -> list[str]:
+    """Each by the model's name for it, and by the published one."""
+    plain = {
+        key: slot
+        for key, slot in slots.items()
+        if not isinstance(model.get_submodule(owner_of(key)), torch.nn.Embedding)
+    }
+    tensors = plain | {published.renamed.get(key, key): slot for key, slot in plain.items()}
+    for keys in published.groups:
+        metas = {key: torch.empty(slots[key].shape, device="meta") for key in keys}
+        tensors |= published.rearrange(metas)
+    tensors |= carried
+
+    stacked = stacked_experts(model)
+    layers, experts = list[str](), list(stacked)
+    experts += [
+        owner_of(name) for key, name in published.renamed.items() if owner_of(key) in stacked
+    ]
+    for name, tensor in tensors.items():
+        holder = re.match(r"(.*\.experts)\.", name)
+        if holder and not any(layer.startswith(holder[0]) for layer in frozen):
+            experts.append(holder[1])
+        elif tensor.ndim == 2 and name.endswith(".weight") and owner_of(name) not in frozen:
+            layers.append(owner_of(name))
+    experts = list(dict.fromkeys(experts))
+    return list(dict.fromkeys([*layers, *experts, *(_all_inside(e, frozen) for e in experts)]))
+
+
+def _all_inside(module: str, frozen: Collection[str]) -> str:
+    """A pattern with no more of the name than it needs, since vLLM may change a name's start."""
+    parts = module.split(".")
+    for start in reversed(range(len(parts))):
+        ending = ".".join(parts[start:])
+        if not any(f".{ending}." in f".{layer}" for layer in frozen):
+            break
+    return rf"re:(.*\.)?{re.escape(ending)}\..*"

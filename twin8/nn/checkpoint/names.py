@@ -1,0 +1,218 @@
+"""Translates between a model's own tensors and those that its checkpoints publish.
+
+transformers renames, stacks and splits tensors as it loads: Mixtral's files have
+`block_sparse_moe.experts.3.w1.weight`, which becomes a part of `mlp.experts.gate_up_proj`. Its
+tables and operations are used here, on a few tensors at a time.
+"""
+
+import copy
+import functools
+import importlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from twin8.common.errors import first_line
+from twin8.common.tensor_files import Entry
+
+Tensor = torch.Tensor
+
+
+class Rearranged(NamedTuple):
+    """One of the model's tensors that is computed from stored ones. It is used like an `Entry`."""
+
+    name: str  # of the first stored tensor
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    size: int
+    read: Callable[[], Tensor]
+
+
+Stored = Entry | Rearranged
+
+
+def owner_of(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def existing_part(key: str, modules: Collection[str]) -> str:
+    """The name of the deepest module on the way to a tensor; the root's is empty."""
+    while key and (key := owner_of(key)) not in modules:
+        pass
+    return key
+
+
+class _Reader:
+    """Finds where `from_pretrained` would put a stored tensor."""
+
+    def __init__(self, model: Any) -> None:
+        self.transforms = _default_transforms(model, add_legacy=True)
+        self._renamings = [each for each in self.transforms if not _is_converter(each)]
+        self._converters = [each for each in self.transforms if _is_converter(each)]
+        self._modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+        self._keys, self._base = model.state_dict().keys(), f"{model.base_model_prefix}."
+
+    def place(self, name: str) -> tuple[str, Any, str | None]:
+        """Its key in the model; and the converter that takes it, with the pattern that matched."""
+        renamed = name
+        for renaming in self._renamings:
+            renamed = renaming.rename_source_key(renamed)[0]
+        converted, converter, pattern = _first_match(self._converters, renamed)
+        if converter is not None and (key := self._best(converted)) in self._keys:
+            return key, converter, pattern
+        return self._best(renamed, name), None, None
+
+    def _best(self, *names: str) -> str:
+        """A checkpoint may have the base model's prefix where the model has none, or lack it."""
+
+        def fit(key: str) -> tuple[bool, bool, int]:
+            part = existing_part(key, self._modules)
+            has_owner = part == owner_of(key)
+            return key in self._keys, has_owner, 0 if has_owner else len(part)
+
+        spellings = ((name, self._base + name, name.removeprefix(self._base)) for name in names)
+        return max((key for each in spellings for key in each), key=fit)
+
+
+def in_model(model: Any, entries: Mapping[str, Entry]) -> dict[str, Stored]:
+    """The stored tensors by the model's keys. Those that it has no place for are among them."""
+    reader, found = _Reader(model), list[tuple[str, Stored]]()
+    groups: dict[str, tuple[Any, dict[Any, list[Entry]]]] = {}
+    for name in sorted(entries, key=_loading().dot_natural_key):
+        key, converter, pattern = reader.place(name)
+        if converter is None:
+            found.append((key, entries[name]))
+        else:
+            groups.setdefault(key, (converter, defaultdict(list)))[1][pattern].append(entries[name])
+    for key, (converter, parts) in groups.items():
+        found += _rearranged(model, key, converter, parts).items()
+    # As from_pretrained leaves it, so that a save gives the names back.
+    model._weight_conversions = [each for each in reader.transforms if each.was_used()]
+
+    placed = dict[str, Stored]()
+    for key, each in found:
+        if (other := placed.setdefault(key, each)) is not each:
+            raise ValueError(
+                f"the checkpoint has one tensor twice, as {each.name} and {other.name}"
+            )
+    return placed
+
+
+def _rearranged(
+    model: Any, key: str, converter: Any, parts: Mapping[str, list[Entry]]
+) -> dict[str, Rearranged]:
+    def converted(read: Callable[[Entry], Tensor]) -> dict[str, Tensor]:
+        own = copy.deepcopy(converter)
+        for pattern, entries in parts.items():
+            for entry in entries:
+                own.add_tensor(key, entry.name, pattern, read(entry))
+        made = own.convert(key, model=model, config=model.config)
+        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+
+    def read(name: str) -> Tensor:
+        tensor = converted(Entry.read)[name]
+        is_alone = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+        return tensor if is_alone else tensor.clone(memory_format=torch.contiguous_format)
+
+    first = next(iter(parts.values()))[0].name
+    for entries in parts.values():
+        _check_parts(entries, key)
+    try:
+        metas = converted(lambda e: torch.empty(e.shape, dtype=e.dtype, device="meta"))
+    except Exception as error:  # each operation fails in its own way
+        raise ValueError(
+            f"{key} cannot be made of {first} and the tensors beside it: {first_line(error)}"
+        ) from error
+    return {
+        name: Rearranged(first, t.dtype, tuple(t.shape), t.nbytes, functools.partial(read, name))
+        for name, t in metas.items()
+    }
+
+
+def _check_parts(entries: list[Entry], key: str) -> None:
+    for entry in entries:
+        if entry.dtype.itemsize == 1 or not entry.dtype.is_floating_point:
+            raise ValueError(
+                f"{entry.name} is quantized, and transformers rearranges it into {key}; twin8 "
+                "loads such tensors, like those of each expert, only if they are not quantized"
+            )
+    # Stacking would close a gap in the numbers, and give tokens to the wrong experts.
+    for numbers in zip(*(re.findall(r"\d+", entry.name) for entry in entries), strict=False):
+        if len({*numbers}) > 1 and (gaps := {*range(len(numbers))} - {*map(int, numbers)}):
+            raise ValueError(
+                f"the checkpoint has {entries[-1].name}, but is missing number {min(gaps)} of those"
+            )
+
+
+class Published:
+    """The tensors that `save_pretrained` would write for a model's own.
+
+    Attributes:
+        renamed: the published name of each key that is only renamed.
+        groups: the keys that are rearranged together, by `rearrange`.
+        kept: the frozen layers that keep the model's names, because codes and scales cannot be
+            rearranged as a plain weight is.
+    """
+
+    def __init__(self, model: Any, slots: Mapping[str, Tensor], frozen: Collection[str]) -> None:
+        self._model, groups = model, _reverse_groups(model, slots)
+        self.groups = [keys for keys in groups if not any(owner_of(k) in frozen for k in keys)]
+        grouped = {key for keys in groups for key in keys}
+        marks = {key: torch.empty(0, device="meta") for key in slots if key not in grouped}
+        name_of = {id(mark): name for name, mark in self.rearrange(marks).items()}
+        self.renamed = {key: name_of[id(mark)] for key, mark in marks.items()}
+
+        reader = _Reader(model)
+        self.kept = [layer for layer in frozen if not self._reads_back(layer, reader)]
+        as_they_are = grouped.difference(*self.groups)
+        as_they_are.update(key for key in slots if owner_of(key) in self.kept)
+        self.renamed |= {key: key for key in as_they_are}
+
+    def rearrange(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return _loading().revert_weight_conversion(self._model, tensors)  # type: ignore[no-any-return]
+
+    def _reads_back(self, layer: str, reader: _Reader) -> bool:
+        """Whether the table that renames a weight finds its scale too."""
+        name = self.renamed.get(f"{layer}.weight", "")
+        scale_key, converter, _ = reader.place(f"{name}_scale")
+        return name.endswith(".weight") and (scale_key, converter) == (
+            f"{layer}.weight_scale",
+            None,
+        )
+
+
+def _reverse_groups(model: Any, keys: Collection[str]) -> list[list[str]]:
+    transforms = getattr(model, "_weight_conversions", None)
+    if transforms is None:
+        transforms = _default_transforms(model, add_legacy=False)
+    converters = [each.reverse_transform() for each in reversed(transforms) if _is_converter(each)]
+    groups = defaultdict(list)
+    for key in keys:
+        converted, converter, _ = _first_match(converters, key)
+        if converter is not None:
+            groups[converted].append(key)
+    return list(groups.values())
+
+
+def _first_match(converters: list[Any], name: str) -> tuple[str, Any, str | None]:
+    for converter in converters:
+        converted, pattern = converter.rename_source_key(name)
+        if pattern is not None:
+            return converted, converter, pattern
+    return name, None, None
+
+
+def _is_converter(transform: object) -> bool:
+    return isinstance(transform, _loading().WeightConverter)
+
+
+def _default_transforms(model: Any, add_legacy: bool) -> list[Any]:
+    mapping = importlib.import_module("transformers.conversion_mapping")
+    return mapping.get_model_conversion_mapping(model, add_legacy=add_legacy)  # type: ignore[no-any-return]
+
+
+def _loading() -> Any:
+    return importlib.import_module("transformers.core_model_loading")
