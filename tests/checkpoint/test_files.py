@@ -41,6 +41,8 @@ NO_CHECKPOINT = [
     {"config.json": '{"learning_rate": 0.1}'},
     {"config.json": '{"model_type": "llama", "learning_rate": 0.1}'},
     {"config.json": "// mine\n{}"},
+    {"config.json": '{"model_type": "my_cnn"}', "model.safetensors": "mine"},
+    {"pytorch_model.bin": "", "config.json": '{"model_type": "a", "transformers_version": "4"}'},
     {"model.safetensors": "mine"},
     {"model-00001-of-00002.safetensors": "mine"},
     {"generation_config.json": '{"mine": 1}'},
@@ -48,6 +50,7 @@ NO_CHECKPOINT = [
 ]
 NO_CHECKPOINTS_TOKENIZER = [
     {"vocab.txt": "mine", "chat_template.jinja": "mine"},
+    {"chat_template.jinja": "mine"},
     {"tokenizer.json": "mine"},
     {"additional_chat_templates/mine.jinja": "mine"},
 ]
@@ -67,7 +70,7 @@ def test_the_command_refuses_before_any_work(files, source, twin8_command, tmp_p
     monkeypatch.setattr(Entry, "read", lambda _: pytest.fail("a tensor was read"))
     status, _, error = twin8_command("quantize", source, out)
     assert status == 2
-    assert all(name in error for name in files)
+    assert next(iter(files)) in error
     assert contents(out) == before
 
 

@@ -107,6 +107,21 @@ def test_frozen_layers_that_are_published_joined_keep_their_names(transformers, 
     assert_identical(real_weights(twin8.load(tmp_path / "out")), real_weights(loaded))
 
 
+def test_names_that_only_the_users_key_mapping_explains_are_not_written(transformers, tmp_path):
+    def renamed(tensors):
+        for name in list(tensors):
+            tensors[name.replace("model.layers", "net.blocks")] = tensors.pop(name)
+
+    llama().save_pretrained(tmp_path / "plain")
+    edit_tensors(tmp_path / "plain", renamed)
+    mapping = {"net.blocks": "model.layers"}
+    model = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "plain", key_mapping=mapping)
+    twin8.freeze(model)
+    with pytest.warns(UserWarning, match="keep the names"):
+        twin8.save(model, tmp_path / "out")
+    assert_identical(real_weights(twin8.load(tmp_path / "out")), real_weights(model))
+
+
 def test_schemes_are_found_by_either_name(tmp_path):
     twin8.freeze(model := of_family("llava"), "int8", skip=["*.mlp"])
     twin8.freeze(model, "fp8")

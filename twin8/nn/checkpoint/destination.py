@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from twin8.common.errors import some_of
-from twin8.nn.checkpoint import companions
+from twin8.nn.checkpoint import companions, methods, skeleton
 from twin8.nn.checkpoint.source import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -20,6 +20,9 @@ from twin8.nn.checkpoint.source import (
 )
 
 _USUAL_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_OTHER_WEIGHTS = re.compile(
+    r"(pytorch|tf|flax)_model.*\.(bin|h5|msgpack)|model\.\w+(-\d+-of-\d+)?\.safetensors"
+)
 _ANY_WEIGHTS = re.compile(r"[^/\\\0]*\.safetensors(\.index\.json)?")
 
 
@@ -64,6 +67,12 @@ def earlier_in(folder: Path, new: Mapping[str, bytes], with_companions: bool) ->
                 "checkpoint there owns; move that, or choose another folder"
             )
     weights = [*_named_weights(folder, config or {}), *weights]
+    orphans = sorted({*filter(_OTHER_WEIGHTS.fullmatch, os.listdir(folder))} - {*weights})
+    if orphans and config and not methods.is_ours(config):
+        raise ValueError(
+            f"{folder} has weights in another format, {some_of(orphans)}, which would be lost "
+            "without the config that a save replaces; choose another folder"
+        )
     return Earlier(config or {}, list(dict.fromkeys(weights)), others)
 
 
@@ -78,7 +87,8 @@ def _models_config(folder: Path, has_weights: bool) -> dict[str, Any] | None:
     with contextlib.suppress(ValueError):
         config = Source(folder).config()
         # A training script's settings may have a model_type too.
-        if "model_type" in config and (has_weights or "transformers_version" in config):
+        is_known = str(config.get("model_type")) in skeleton.library().CONFIG_MAPPING
+        if (is_known and has_weights) or {"model_type", "transformers_version"} <= config.keys():
             return config
     raise ValueError(
         f"{folder / CONFIG} is not the config of a model, and a save would replace it; move it, "

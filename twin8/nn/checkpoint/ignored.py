@@ -31,8 +31,7 @@ def names_of(
     }
     tensors = plain | {published.renamed.get(key, key): slot for key, slot in plain.items()}
     for keys in published.groups:
-        metas = {key: torch.empty(slots[key].shape, device="meta") for key in keys}
-        tensors |= published.rearrange(metas)
+        tensors |= published.shapes(keys, slots)
     tensors |= carried
 
     stacked = stacked_experts(model)

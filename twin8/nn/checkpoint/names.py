@@ -153,35 +153,48 @@ class Published:
     Attributes:
         renamed: the published name of each key that is only renamed.
         groups: the keys that are rearranged together, by `rearrange`.
-        kept: the frozen layers that keep the model's names, because codes and scales cannot be
-            rearranged as a plain weight is.
+        kept: the frozen layers that keep the model's names. Codes and scales cannot be rearranged
+            as a plain weight is, and no name is used that would not lead a reader back to its key.
     """
 
-    def __init__(self, model: Any, slots: Mapping[str, Tensor], frozen: Collection[str]) -> None:
-        self._model, groups = model, _reverse_groups(model, slots)
-        self.groups = [keys for keys in groups if not any(owner_of(k) in frozen for k in keys)]
+    def __init__(
+        self, model: Any, rebuilt: Any, slots: Mapping[str, Tensor], frozen: Collection[str]
+    ) -> None:
+        """`rebuilt` is the model that a reader makes of the saved config."""
+        self._model, self._reader, groups = model, _Reader(rebuilt), _reverse_groups(model, slots)
+        self.groups = [
+            keys
+            for keys in groups
+            if not any(owner_of(key) in frozen for key in keys)
+            and all(self._reader.place(name)[0] in keys for name in self.shapes(keys, slots))
+        ]
         grouped = {key for keys in groups for key in keys}
         marks = {key: torch.empty(0, device="meta") for key in slots if key not in grouped}
         name_of = {id(mark): name for name, mark in self.rearrange(marks).items()}
-        self.renamed = {key: name_of[id(mark)] for key, mark in marks.items()}
+        names = {key: name_of[id(mark)] for key, mark in marks.items()}
+        names = {key: name for key, name in names.items() if self._leads_to(name, key)}
 
-        reader = _Reader(model)
-        self.kept = [layer for layer in frozen if not self._reads_back(layer, reader)]
-        as_they_are = grouped.difference(*self.groups)
-        as_they_are.update(key for key in slots if owner_of(key) in self.kept)
-        self.renamed |= {key: key for key in as_they_are}
+        self.kept = [layer for layer in frozen if not self._renames_scale(layer, names)]
+        rearranged = {key for keys in self.groups for key in keys}
+        self.renamed = {
+            key: key if owner_of(key) in self.kept else names.get(key, key)
+            for key in slots
+            if key not in rearranged
+        }
 
     def rearrange(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return _loading().revert_weight_conversion(self._model, tensors)  # type: ignore[no-any-return]
 
-    def _reads_back(self, layer: str, reader: _Reader) -> bool:
-        """Whether the table that renames a weight finds its scale too."""
-        name = self.renamed.get(f"{layer}.weight", "")
-        scale_key, converter, _ = reader.place(f"{name}_scale")
-        return name.endswith(".weight") and (scale_key, converter) == (
-            f"{layer}.weight_scale",
-            None,
-        )
+    def shapes(self, keys: list[str], slots: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A group's published tensors, on the meta device."""
+        return self.rearrange({key: torch.empty(slots[key].shape, device="meta") for key in keys})
+
+    def _leads_to(self, name: str, key: str) -> bool:
+        return self._reader.place(name)[:2] == (key, None)
+
+    def _renames_scale(self, layer: str, names: Mapping[str, str]) -> bool:
+        name = names.get(f"{layer}.weight", "")
+        return name.endswith(".weight") and self._leads_to(f"{name}_scale", f"{layer}.weight_scale")
 
 
 def _reverse_groups(model: Any, keys: Collection[str]) -> list[list[str]]:

@@ -53,9 +53,9 @@ def write_model(
     schemes = {name: m._scheme() for name, m in modules.items() if isinstance(m, FrozenLinear)}
     if not schemes:
         raise ValueError("the model has no frozen layer; call twin8.freeze(model) first")
-    check_expressible(model, list(schemes), "Its state_dict() can, and is portable too.")
+    rebuilt = check_expressible(model, list(schemes), "Its state_dict() can, and is portable too.")
     slots = dict(_slots(model))
-    published = Published(model, slots, schemes)
+    published = Published(model, rebuilt, slots, schemes)
     _warn_of_serving(model, schemes, published)
 
     # transformers looks a layer up by the model's name for it, and vLLM by the published one.
@@ -86,9 +86,9 @@ def _warn_of_serving(model: Any, schemes: Mapping[str, Scheme], published: Publi
         )
     if published.kept:
         warnings.warn(
-            f"{some_of(published.kept)} keep the names that they have in memory, because this "
-            "model's published files join or reorder them. transformers and twin8.load read "
-            "that, but serving engines may not.",
+            f"{some_of(published.kept)} keep the names that they have in memory, because no reader "
+            "could find their codes and scales under the names of save_pretrained. transformers "
+            "and twin8.load read that, but serving engines may not.",
             stacklevel=4,
         )
 
@@ -102,9 +102,11 @@ def _architecture(model: Any) -> str:
     return (type(model) if kind.__name__.endswith("PreTrainedModel") else kind).__name__
 
 
-def check_expressible(model: Any, frozen: list[str], remedy: str) -> None:
-    """Readers build the model from its config, and quantize only its `nn.Linear`s."""
-    built = skeleton.on_meta(type(model), copy.deepcopy(model.config), _dtype(model))
+def check_expressible(model: Any, frozen: list[str], remedy: str) -> Any:
+    """Gives the model that readers build from its config. They quantize only its `nn.Linear`s."""
+    config = copy.deepcopy(model.config)
+    config.model_type = config.to_dict()["model_type"]  # as it is saved, not as it was loaded
+    built = skeleton.on_meta(type(model), config, _dtype(model))
     theirs, rebuilt = dict(built.named_modules(remove_duplicate=False)), _rebuilt_by_readers()
     faults = {
         name: f"is a {kind}, which readers replace with other layers"
@@ -128,6 +130,7 @@ def check_expressible(model: Any, frozen: list[str], remedy: str) -> None:
             "the compressed-tensors format cannot express this model: "
             f"{some_of(told, '; ')}. {remedy}"
         )
+    return built
 
 
 def _rebuilt_by_readers() -> set[str]:

@@ -103,6 +103,11 @@ class Source:
                 return entries_of(path)
             if name.endswith(".json") and (index := self.json(name)) is not None:
                 return self._sharded(name, index.get("weight_map"))
+        if unfinished_prefix(config):
+            raise MissingError(
+                f"{self.name} has no {named}. A save was interrupted, so the weights have hidden "
+                "names; copy the hidden files too, or save again"
+            )
         pickled = "; twin8 never unpickles a .bin or .pt file" * any(
             self.folder.glob("*.[bp][it]*")
         )
