@@ -17,7 +17,7 @@ from twin8.common.errors import SetupError
 from twin8.common.target import Target
 from twin8.common.tensor import block_of, matrix_shape
 from twin8.ops import tuning
-from twin8.ops.reference import cast as reference
+from twin8.ops.cast import reference
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "tests/samples"

@@ -10,14 +10,20 @@ from twin8.nn.checkpoint.save import save
 from twin8.nn.convert import convert
 from twin8.nn.freeze import freeze
 from twin8.nn.scaling import DelayedScaling, update_scales
-from twin8.ops import dequantize as _dequantize  # noqa: F401  (registers the op)
-from twin8.ops.cast import cast_transpose, get_format, quantize
-from twin8.ops.fused import cast_transpose_dbias, cast_transpose_dglu, glu_quantize, norm_quantize
-from twin8.ops.ints.nibbles import pack_int4, unpack_int4
-from twin8.ops.ints.quantize import quantize_weight
-from twin8.ops.ints.weight import IntWeight
+from twin8.ops.cast.api import (
+    cast_transpose,
+    cast_transpose_dbias,
+    cast_transpose_dglu,
+    get_format,
+    glu_quantize,
+    multi_cast_transpose,
+    norm_quantize,
+    quantize,
+)
+from twin8.ops.int_gemm.nibbles import pack_int4, unpack_int4
+from twin8.ops.int_gemm.quantize import quantize_weight
+from twin8.ops.int_gemm.weight import IntWeight
 from twin8.ops.linear import linear, linear_kernel
-from twin8.ops.multi import multi_cast_transpose
 
 __all__ = [
     "DelayedScaling",

@@ -61,7 +61,7 @@ def test_nothing_is_quadratic_in_the_sequence():
             return made
 
     sizes, (q, k, v, grad) = [], operands("cpu", 4096, heads=(1, 1))
-    reference, options = twin8.ops.reference.attention, (4096, 4096, 0, 0.1, q.dtype, False)
+    reference, options = twin8.ops.attention.reference, (4096, 4096, 0, 0.1, q.dtype, False)
     with Watch():
         rounded = reference.rounded((q, k, v), torch.float8_e4m3fn, [None] * 6)
         result = reference.attend(rounded, reference.Options(*options), None)

@@ -9,7 +9,7 @@ from safetensors.torch import save, save_file
 import twin8
 from twin8.cli.bench import multi
 from twin8.nn.casts import Casts
-from twin8.ops.reference import cast as reference
+from twin8.ops.cast import reference
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 

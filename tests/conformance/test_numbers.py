@@ -107,7 +107,7 @@ def test_amax_is_only_ever_raised(backend, cast, before, after):
 @pytest.mark.parametrize("scale", [0.0, -0.5, INF, NAN, 1e-42])
 def test_a_senseless_scale_tensor_gives_the_same_everywhere(backend, cast, scale):
     x, scale = torch.tensor([0.0, -0.0, 1.0, -3.0, INF]), torch.tensor(scale)
-    expected = twin8.ops.reference.cast.quantize(x, twin8.get_format("e4m3", backend.device), scale)
+    expected = twin8.ops.cast.reference.quantize(x, twin8.get_format("e4m3", backend.device), scale)
     q = cast(x.to(backend.device), scale=scale.to(backend.device))
     assert hex_of(q) == hex_of(expected[0])
 
@@ -127,7 +127,7 @@ def test_portable_formats_give_the_same_real_values(backend, dtype, fmt, scale):
     x = backend.randn(67, 130, dtype=dtype) ** 5
     ocp = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}[fmt]
     expected = twin8.Fp8Tensor(
-        *twin8.ops.reference.cast.quantize(
+        *twin8.ops.cast.reference.quantize(
             x.cpu(), twin8.get_format(ocp, "cpu"), scale and torch.tensor(scale)
         ),
         "tensor",

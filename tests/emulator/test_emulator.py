@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from twin8.backends.arguments import U32
 
 import twin8
 from tests.support import E4M3, E4M3FNUZ, assert_casts_equal_reference, llvm_tool, python
-from twin8.backends.arguments import U32
 from twin8.backends.devices import device_for
 from twin8.backends.interface import KernelSpec
 from twin8.backends.launcher import Launch, Launcher
 from twin8.common.errors import KernelError
-from twin8.ops.reference import cast as reference
+from twin8.ops.cast import reference
 
 pytestmark = pytest.mark.usefixtures("emulator")
 both_targets = pytest.mark.parametrize("target", ["gfx942", "sm_90"])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from twin8.ops.gemm.kernel import Kernel
 
 import twin8
 from tests.support import E4M3, E4M3FNUZ
@@ -9,8 +10,7 @@ from twin8.backends.devices import device_for
 from twin8.common.errors import KernelError
 from twin8.common.formats import Format
 from twin8.ops import cast_steps, conformance
-from twin8.ops.cast_problem import Recipe
-from twin8.ops.gemm.kernel import Kernel
+from twin8.ops.cast.problem import Recipe
 
 CPU = torch.device("cpu")
 CASE = conformance.CastCase(torch.bfloat16, Recipe(Format(E4M3FNUZ, 224.0)), measured=False)

@@ -15,7 +15,7 @@ from twin8.backends import devices, rocm
 from twin8.backends.devices import device_for
 from twin8.common.errors import KernelError, SetupError
 from twin8.ops import cast_op, conformance, tuning
-from twin8.ops.cast_problem import Recipe
+from twin8.ops.cast.problem import Recipe
 
 CPU = torch.device("cpu")
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import twin8
 from tests.support import INF, NAN, SAMPLES
 from twin8 import IntWeight, quantize_weight
-from twin8.ops.ints import packing
+from twin8.ops.int_gemm import packing
 
 GROUP_SIZES = [None, 32, 64, 128]
 

@@ -4,14 +4,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from twin8.ops.cast_plan import plan
 
 from tests.support import E4M3
 from twin8.backends.launcher import Launcher
 from twin8.common.formats import Format
 from twin8.common.target import Target
 from twin8.ops import conformance, tuning
-from twin8.ops.cast_plan import plan
-from twin8.ops.cast_problem import PLAIN, CastProblem, Fusion, Recipe
+from twin8.ops.cast.problem import PLAIN, CastProblem, Fusion, Recipe
 from twin8.ops.tiles import general_config
 from twin8.ops.views import Layout
 

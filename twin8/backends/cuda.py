@@ -5,19 +5,22 @@ import functools
 import importlib
 import os
 import re
+import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from twin8.backends.interface import CodeObject, KernelSpec, Launches, Resources
+from twin8.backends.interface import ARGUMENTS_AT, CodeObject, Function, KernelSpec, Resources
 from twin8.common.errors import KernelError, SetupError
 from twin8.common.target import Target
 
 _NEWEST_CUDA = 13
 _FIRST_NVRTC_WITH_A_CACHE = (12, 9)
 _FIRST_DRIVER_TO_CAPTURE_PDL = (12, 3)
-_MOST_CONFIGS = 1024  # kept for each kernel: one takes longer to fill in than a launch
+_MOST_TENSOR_MAPS = 8192  # kept for each device: encoding one takes as long as a launch
+_ATTRIBUTE = struct.Struct("=I4x3I52x")  # CUlaunchAttribute
+_TENSOR_MAP = struct.Struct("=128x3Q4I")  # room for one; then its sizes, pitch, box and steps
 
 
 def _cuda_major() -> int:
@@ -126,16 +129,12 @@ def check_driver_runs(compiler_version: tuple[int, int], driver_version: tuple[i
         )
 
 
-class _Function(NamedTuple):
-    handle: Any
-    spec: KernelSpec
-    config_for: Callable[[int, int], Any]  # blocks and a stream
-
-
 class CudaRuntime:
+    """It launches through ctypes, which takes a third of the host time that cuda-python does."""
+
     def __init__(self, index: int) -> None:
         properties = torch.cuda.get_device_properties(index)
-        self._index = index
+        self.index = index
         self._driver = driver = _bindings("driver")
         self._check(driver.cuInit(0), "start the driver")
         version = self._check(driver.cuDriverGetVersion(), "read the driver's version")
@@ -149,14 +148,15 @@ class CudaRuntime:
         self.name = "CUDA driver {}.{}".format(*self.driver_version)
         device = self._check(driver.cuDeviceGet(index), "find the device")
         self._context = self._check(driver.cuDevicePrimaryCtxRetain(device), "open the device")
-        self._context_address = int(self._context)
+        self._library = ctypes.CDLL("libcuda.so.1")
+        self.tensor_map = functools.lru_cache(_MOST_TENSOR_MAPS)(self._tensor_map)
         self._uses_pdl = (
             self.target.sm >= 90
             and self.driver_version >= _FIRST_DRIVER_TO_CAPTURE_PDL
             and os.environ.get("TWIN8_PDL") != "0"
         )
 
-    def load(self, code: CodeObject, spec: KernelSpec) -> _Function:
+    def load(self, code: CodeObject, spec: KernelSpec) -> Function:
         driver, action = self._driver, f"load {spec.name}"
         self._check(driver.cuCtxPushCurrent(self._context), action)
         try:
@@ -166,84 +166,66 @@ class CudaRuntime:
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 result = driver.cuFuncSetAttribute(handle, limit, spec.dynamic_shared_bytes)
                 self._check(result, action)
-            config_for = functools.lru_cache(_MOST_CONFIGS)(functools.partial(self._config, spec))
-            return _Function(handle, spec, config_for)
         finally:
             driver.cuCtxPopCurrent()
+        attributes = self._attributes(spec)
+        memory = ctypes.create_string_buffer(b"".join(attributes))
+        tail = struct.pack("=QI", ctypes.addressof(memory), len(attributes))
+        return Function(spec, int(handle), tail, memory)
 
-    def launch(self, launches: Launches, tensors: Sequence[torch.Tensor | None]) -> None:
-        driver, stream = self._driver, torch._C._cuda_getCurrentRawStream(self._index)
-        # This thread may have no context yet, or another device's.
-        foreign = int(driver.cuCtxGetCurrent()[1] or 0) != self._context_address
-        if foreign:
+    def launcher(
+        self, function: Function, record: int, offsets: Sequence[int], size: int
+    ) -> Callable[[], int]:
+        # One pointer an argument, not one packed buffer: the driver places a TMA descriptor at an
+        # offset of its own choosing.
+        each = (ctypes.c_void_p * len(offsets))(*(record + ARGUMENTS_AT + at for at in offsets))
+        config, handle = ctypes.c_void_p(record), ctypes.c_void_p(function.handle)
+        return functools.partial(self._library.cuLaunchKernelEx, config, handle, each, None)
+
+    def relaunch(self, action: str, call: Callable[[], int], status: int) -> None:
+        """After a call that failed. A new thread has no context, and asking first costs time."""
+        driver = self._driver
+        if int(driver.cuCtxGetCurrent()[1] or 0) != int(self._context):
             self._check(driver.cuCtxPushCurrent(self._context), "bind the device")
-        try:
-            for (handle, spec, config_for), blocks, arguments in launches:
-                # One pointer an argument, not one packed buffer: the driver places a TMA
-                # descriptor at an offset of its own choosing.
-                config = config_for(blocks, stream)
-                result = driver.cuLaunchKernelEx(config, handle, arguments.address_of_each, 0)
-                if result[0]:
-                    self._check(result, f"launch {spec.name}")
-        finally:
-            if foreign:
-                driver.cuCtxPopCurrent()
+            status = call()
+            driver.cuCtxPopCurrent()
+        self._check((driver.CUresult(status),), action)
 
-    def tensor_map(
-        self, rows: int, cols: int, pitch: int, element_bytes: int, box_rows: int, address: int
+    def _tensor_map(
+        self, address: int, rows: int, cols: int, pitch: int, element_bytes: int, box_rows: int
     ) -> bytes:
         """`TensorMap` in sm90/async.cuh, for a matrix of 1- or 2-byte elements."""
-        driver, action = self._driver, "describe a matrix to the copy engine"
-        u32, u64 = driver.cuuint32_t, driver.cuuint64_t
-        self._check(driver.cuCtxPushCurrent(self._context), action)
-        try:
-            result = driver.cuTensorMapEncodeTiled(
-                getattr(
-                    driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"
-                ),
-                2,
-                address,
-                [u64(cols), u64(rows)],
-                [u64(pitch * element_bytes)],
-                [u32(128 // element_bytes), u32(box_rows)],
-                [u32(1), u32(1)],
-                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-        finally:
-            driver.cuCtxPopCurrent()
-        return ctypes.string_at(self._check(result, action).getPtr(), 128)
+        memory = ctypes.create_string_buffer(_TENSOR_MAP.size + 64)
+        skipped = -ctypes.addressof(memory) % 64
+        _TENSOR_MAP.pack_into(
+            memory, skipped, cols, rows, pitch, 128 // element_bytes, box_rows, 1, 1
+        )
+        out, *arrays = (ctypes.byref(memory, skipped + at) for at in (0, 128, 144, 152, 160))
+        dtype, dimensions = element_bytes - 1, 2  # UINT8 and UINT16 come first
+        interleave, swizzle_128b, l2_promotion_256b, fill_with_zeros = 0, 3, 3, 0
+        encode = functools.partial(
+            self._library.cuTensorMapEncodeTiled,
+            *(out, dtype, dimensions, ctypes.c_void_p(address), *arrays),
+            *(interleave, swizzle_128b, l2_promotion_256b, fill_with_zeros),
+        )
+        if status := encode():
+            self.relaunch("encode a TMA descriptor", encode, status)
+        return memory.raw[skipped : skipped + 128]
 
-    def _config(self, spec: KernelSpec, blocks: int, stream: int) -> Any:
-        driver, attributes = self._driver, []
+    def _attributes(self, spec: KernelSpec) -> list[bytes]:
+        def attribute(name: str, *values: int) -> bytes:
+            number = getattr(self._driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+            return _ATTRIBUTE.pack(number, *values)
 
-        def attribute(name: str) -> Any:
-            attributes.append(driver.CUlaunchAttribute())
-            attributes[-1].id = getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
-            return attributes[-1].value
-
-        if spec.cluster != 1:
-            size = attribute("CLUSTER_DIMENSION").clusterDim
-            size.x, size.y, size.z = spec.cluster, 1, 1
-        if spec.starts_early and self._uses_pdl:
-            attribute(
-                "PROGRAMMATIC_STREAM_SERIALIZATION"
-            ).programmaticStreamSerializationAllowed = 1
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = spec.threads, 1, 1
-        config.sharedMemBytes = spec.dynamic_shared_bytes
-        config.hStream = driver.CUstream(stream)
-        config.attrs, config.numAttrs = attributes, len(attributes)
-        return config
+        cluster = attribute("CLUSTER_DIMENSION", spec.cluster, 1, 1)
+        pdl = attribute("PROGRAMMATIC_STREAM_SERIALIZATION", 1, 0, 0)
+        return [cluster] * (spec.cluster != 1) + [pdl] * (spec.uses_pdl and self._uses_pdl)
 
     def _check(self, result: Sequence[Any], action: str) -> Any:
         if result[0]:
             _, text = self._driver.cuGetErrorString(result[0])
             raise KernelError(
-                f"could not {action} on cuda:{self._index}: {result[0].name}, "
+                f"could not {action} on cuda:{self.index}: {result[0].name}, "
                 f"{(text or b'no description').decode()}"
             )
         return result[-1]

@@ -15,7 +15,7 @@ from twin8.backends.interface import GpuCompiler
 from twin8.backends.launcher import Device
 from twin8.common.errors import REFERENCE_HINT, SetupError
 from twin8.common.target import Target, UnknownTargetError, computes_in_fnuz
-from twin8.common.tracing import constant_when_compiled
+from twin8.common.torch_compat import constant_when_compiled
 
 
 class _Emulation(threading.local):
@@ -56,11 +56,6 @@ def device_for(device: torch.device) -> Device | None:
 
 def device_of(tensor: torch.Tensor) -> Device | None:
     return _gpu(tensor.get_device()) if tensor.is_cuda else _emulation.device
-
-
-def stream_of(tensor: torch.Tensor) -> int:
-    """PyTorch's current stream on the tensor's device."""
-    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
 
 
 def stores_fnuz(device: torch.device) -> bool:

@@ -3,12 +3,12 @@
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from twin8.backends import rocm
-from twin8.backends.interface import CodeObject, KernelSpec, Launches
+from twin8.backends.interface import ARGUMENTS_AT, HEADER, CodeObject, Function, KernelSpec
 from twin8.common.errors import REFERENCE_HINT, KernelError
 from twin8.common.target import Target
 
@@ -16,15 +16,9 @@ from twin8.common.target import Target
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3
 
 
-class _Function(NamedTuple):
-    handle: Any
-    spec: KernelSpec
-    keep_alive: tuple[Any, bytes]  # HIP may read the image as late as the first launch
-
-
 class HipRuntime:
     def __init__(self, index: int) -> None:
-        self._hip, self._index = rocm.hip(), index
+        self._hip, self.index = rocm.hip(), index
         self.name = f"HIP {torch.version.hip} ({rocm.runtime_library()}), {rocm.bindings_name()}"
         properties = self._properties()
         self.target = Target(
@@ -33,7 +27,7 @@ class HipRuntime:
             _text(properties.name),
         )
 
-    def load(self, code: CodeObject, spec: KernelSpec) -> _Function:
+    def load(self, code: CodeObject, spec: KernelSpec) -> Function:
         hip, action = self._hip, f"load {spec.name}"
         if spec.cluster != 1:
             raise KernelError(f"could not {action}: {self.target.arch} has no clusters")
@@ -41,37 +35,42 @@ class HipRuntime:
         with self._device_bound():
             module = self._call(action, hip.hipModuleLoadData, code.binary)
             handle = self._call(action, hip.hipModuleGetFunction, module, spec.name.encode())
-        return _Function(handle, spec, (module, code.binary))
+        # HIP may read the image as late as the first launch.
+        return Function(spec, handle, keep_alive=(module, code.binary))
 
-    def launch(self, launches: Launches, tensors: Sequence[torch.Tensor | None]) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
-        with self._device_bound():
-            for (handle, spec, _), blocks, arguments in launches:
-                # One packed buffer is the only form that every hip-python passes on unchanged.
-                size = ctypes.c_size_t(arguments.size)
-                extra = (ctypes.c_size_t * 5)(
-                    _BUFFER_POINTER, arguments.address, _BUFFER_SIZE, ctypes.addressof(size), _END
-                )
-                shape = (blocks, 1, 1, spec.threads, 1, 1, spec.dynamic_shared_bytes)
-                launch = (handle, *shape, stream, None, ctypes.addressof(extra))
-                self._call(f"launch {spec.name}", self._hip.hipModuleLaunchKernel, *launch)
+    def launcher(
+        self, function: Function, record: int, offsets: Sequence[int], size: int
+    ) -> Callable[[], None]:
+        header, action = (ctypes.c_char * HEADER.size).from_address(record), function.spec.name
+        # One packed buffer is the only form that every hip-python passes on unchanged.
+        extra = (ctypes.c_size_t * 6)(
+            _BUFFER_POINTER, record + ARGUMENTS_AT, _BUFFER_SIZE, 0, _END, size
+        )
+        extra[3] = ctypes.addressof(extra) + 5 * ctypes.sizeof(ctypes.c_size_t)
+
+        def launch() -> None:
+            given = (function.handle, *HEADER.unpack(header)[:-1], None, ctypes.addressof(extra))
+            with self._device_bound():
+                self._call(f"launch {action}", self._hip.hipModuleLaunchKernel, *given)
+
+        return launch
 
     def _properties(self) -> Any:
         hip, action = self._hip, "read the device's properties"
         try:
-            return self._call(action, hip.hipGetDeviceProperties, self._index)
+            return self._call(action, hip.hipGetDeviceProperties, self.index)
         except TypeError:  # before hip-python 10 the caller brings the struct
             properties = hip.hipDeviceProp_t()
-            self._call(action, hip.hipGetDeviceProperties, properties, self._index)
+            self._call(action, hip.hipGetDeviceProperties, properties, self.index)
             return properties
 
     @contextlib.contextmanager
     def _device_bound(self) -> Iterator[None]:
         before = self._call("read the current device", self._hip.hipGetDevice)
-        if before == self._index:
+        if before == self.index:
             yield
             return
-        self._call("bind the device", self._hip.hipSetDevice, self._index)
+        self._call("bind the device", self._hip.hipSetDevice, self.index)
         try:
             yield
         finally:
@@ -89,7 +88,7 @@ class HipRuntime:
         # HIP keeps the error, and torch's next launch would report it as its own.
         with contextlib.suppress(ValueError):
             self._hip.hipGetLastError()
-        raise KernelError(f"could not {action} on cuda:{self._index}: {fault}. {REFERENCE_HINT}")
+        raise KernelError(f"could not {action} on cuda:{self.index}: {fault}. {REFERENCE_HINT}")
 
 
 def _text(value: object) -> str:

@@ -1,32 +1,37 @@
 """What a backend provides: a compiler, which needs no device, and a runtime, which is one."""
 
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import torch
-
-from twin8.backends.arguments import Arguments, Elsewhere, Param
 from twin8.common.target import Target
 
 Defines = tuple[tuple[str, int | str], ...]
-# For each: what `load` returned, its blocks and its packed arguments.
-Launches = Sequence[tuple[Any, int, Arguments | Elsewhere]]
+
+# A launch's record starts with its grid, its block, its dynamic shared bytes, its stream and 16
+# bytes of the runtime's own. That is CUDA's `CUlaunchConfig`, so the driver reads it in place.
+HEADER = struct.Struct("=7I4xQ16s")
+ARGUMENTS_AT = 128  # in the record, and aligned for a TMA descriptor
+
+
+class Member(NamedTuple):
+    """A kernel's parameter, or a field of a struct, by the name that the host gives it."""
+
+    name: str
+    members: tuple["Member", ...] = ()  # of a struct, or of each struct in an array
 
 
 class KernelSpec(NamedTuple):
-    """One compiled form of a kernel, and how it is launched."""
+    """One compiled form of a kernel."""
 
     name: str  # of the entry point
     path: str  # of its source, absolute or within common/kernels
     defines: Defines
-    pointers: int  # the parameters start with this many pointers
-    params: tuple[
-        Param, ...
-    ]  # and go on with these, by value; structs may start with more pointers
+    members: tuple[Member, ...]
     threads: int
     dynamic_shared_bytes: int = 0
     cluster: int = 1  # blocks
-    starts_early: bool = True  # it calls await_earlier_kernels() before it touches memory
+    uses_pdl: bool = True  # it calls await_earlier_kernels() before it touches memory
 
 
 class CodeObject(NamedTuple):
@@ -54,12 +59,27 @@ class GpuCompiler(Compiler, Protocol):
     def resources(self, code: CodeObject) -> Resources: ...
 
 
+class Function(NamedTuple):
+    """A kernel that a runtime has loaded."""
+
+    spec: KernelSpec
+    handle: Any
+    header_tail: bytes = b""
+    keep_alive: object = None
+
+
 class Runtime(Protocol):
     name: str
     target: Target
+    index: int  # of the device
 
-    def load(self, code: CodeObject, spec: KernelSpec) -> Any:
-        """Returns whatever `launch` needs to run this kernel."""
+    def load(self, code: CodeObject, spec: KernelSpec) -> Function: ...
 
-    def launch(self, launches: Launches, tensors: Sequence[torch.Tensor | None]) -> None:
-        """Runs each on this runtime's device and torch's current stream there, from any thread."""
+    def launcher(
+        self, function: Function, record: int, offsets: Sequence[int], size: int
+    ) -> Callable[..., int | None]:
+        """What launches the record at this address, whose arguments have these offsets and size.
+
+        It raises a KernelError, but CUDA's gives a status for `CudaRuntime.relaunch` instead. The
+        emulator's takes the ranges of memory that the kernel may touch.
+        """

@@ -1,28 +1,39 @@
 """The one way from a kernel's description to its launch, on any backend."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import torch
-
-from twin8.backends import cache
-from twin8.backends.arguments import POINTER, TENSOR_MAP, Arguments, Elsewhere
-from twin8.backends.interface import CodeObject, Compiler, KernelSpec, Runtime
+from twin8.backends import cache, signature
+from twin8.backends.interface import (
+    ARGUMENTS_AT,
+    CodeObject,
+    Compiler,
+    Function,
+    KernelSpec,
+    Runtime,
+)
 from twin8.backends.source import kernel_source
 from twin8.common.target import Target
 
 
-class Launch(NamedTuple):
-    """Everything about a launch but its tensors."""
-
-    spec: KernelSpec
-    blocks: int
-    values: tuple[object, ...]  # the fields of spec.params that follow the pointers, in order
+class Built(NamedTuple):
+    code: CodeObject
+    parameters: tuple[signature.Field, ...]
 
 
-def build(spec: KernelSpec, target: Target, compiler: Compiler) -> CodeObject:
-    return cache.compile_cached(compiler, spec.name, kernel_source(spec, target))
+def build(spec: KernelSpec, target: Target, compiler: Compiler) -> Built:
+    source = kernel_source(spec, target)
+    members = signature.in_order(source, spec.name, spec.members)
+    code = cache.compile_cached(compiler, spec.name, source + signature.table_source(members))
+    return Built(code, signature.read_table(code, spec.name, members))
+
+
+class Loaded(NamedTuple):
+    function: Function
+    parameters: tuple[signature.Field, ...]
 
 
 class Device:
@@ -30,48 +41,24 @@ class Device:
 
     def __init__(self, runtime: Runtime, compiler: Compiler) -> None:
         self.runtime, self.compiler, self.target = runtime, compiler, runtime.target
-        self._loaded: dict[KernelSpec, tuple[object, Arguments]] = {}
+        self._loaded: dict[KernelSpec, Loaded] = {}
 
-    def load(self, spec: KernelSpec) -> tuple[object, Arguments]:
+    def load(self, spec: KernelSpec) -> Loaded:
         # No lock, which a fork could inherit held: threads that race just load the kernel twice.
         if spec not in self._loaded:
-            function = self.runtime.load(build(spec, self.target, self.compiler), spec)
-            self._loaded[spec] = function, Arguments((POINTER,) * spec.pointers + spec.params)
+            code, parameters = build(spec, self.target, self.compiler)
+            self._loaded[spec] = Loaded(self.runtime.load(code, spec), parameters)
         return self._loaded[spec]
 
+    def new_record(self, kernel: Loaded, layout: struct.Struct) -> tuple[Callable[..., Any], ...]:
+        """What packs a launch's record in this layout, and what then launches it.
 
-class Launcher:
-    """A launch made ready on a device. Call it with the kernel's tensors; None is null."""
-
-    # The tensor maps that come before its pointers: what makes each, and from which pointer.
-    maps: tuple[tuple[Callable[[int], bytes], int], ...] = ()
-
-    def __init__(self, device: Device, launch: Launch) -> None:
-        limit = device.target.max_blocks(launch.spec.threads)
-        if launch.blocks > limit:
-            raise ValueError(
-                f"the tensor is too large: {launch.spec.name} would need {launch.blocks} blocks, "
-                f"and {device.target.arch} runs at most {limit}. Split it along its longest side."
-            )
-        self._function, self._arguments = device.load(launch.spec)
-        self.runtime, self._blocks, self._values = device.runtime, *launch[1:]
-        self._launches = ((self._function, self._blocks, self._arguments),)
-
-    def __call__(self, *tensors: torch.Tensor | None) -> None:
-        self._arguments.pack(*[0 if t is None else t.data_ptr() for t in tensors], *self._values)
-        self.runtime.launch(self._launches, tensors)
-
-    def at(self, addresses: Iterable[int | bytes], tensors: Sequence[torch.Tensor | None]) -> None:
-        """With pointers or tensor maps that are worked out already, into these tensors."""
-        self._arguments.pack(*addresses, *self._values)
-        self.runtime.launch(self._launches, tensors)
-
-    def constants(self, pointers: int) -> bytes:
-        """The arguments that follow this many pointers, packed."""
-        self._arguments.pack(*[b""] * len(self.maps), *[0] * pointers, *self._values)
-        packed = ctypes.string_at(self._arguments.address, self._arguments.size)
-        return packed[len(self.maps) * TENSOR_MAP.size + pointers * POINTER.size :]
-
-    def reading(self, address: int) -> tuple[object, int, Elsewhere]:
-        """An entry of `Launches`, whose arguments will be packed at this address."""
-        return self._function, self._blocks, Elsewhere(self._arguments, address)
+        A record serves one thread, since a launch releases the GIL.
+        """
+        function, parameters = kernel
+        memory = ctypes.create_string_buffer(layout.size + ARGUMENTS_AT)
+        start = -ctypes.addressof(memory) % ARGUMENTS_AT
+        offsets = [each.offset for each in parameters]
+        size = sum(each.offset + each.size for each in parameters[-1:])
+        launch = self.runtime.launcher(function, ctypes.addressof(memory) + start, offsets, size)
+        return functools.partial(layout.pack_into, memory, start), launch

@@ -18,13 +18,14 @@ _INCLUDE = re.compile(r'#include "([^"]+)"')
 
 def kernel_source(spec: KernelSpec, target: Target) -> str:
     vendor = "TWIN8_AMD" if target.is_amd else "TWIN8_NVIDIA"
-    defines = [(vendor, 1), ("TWIN8_ENTRY", spec.name), *spec.defines]
+    defines = [(vendor, 1), ("TWIN8_ENTRY", f"::twin8::{spec.name}"), *spec.defines]
     # The preprocessor would skip these. Left out, an edit to them costs this target no rebuild.
     unused = [
         "cuda.cuh" if target.is_amd else "hip.cuh",
         *([] if target.emulated else ["host.cuh"]),
     ]
-    text = joined(COMMON / "kernels" / spec.path, without=[COMMON / "platform" / n for n in unused])
+    paths = COMMON / "kernels" / spec.path, COMMON / "platform/signature.cuh"
+    text = joined(*paths, without=[COMMON / "platform" / name for name in unused])
     return "".join(f"#define {name} {value}\n" for name, value in defines) + text
 
 

@@ -10,7 +10,8 @@ from twin8.backends.interface import KernelSpec
 from twin8.cli.console import build_all, check_writable, format_table, writing
 from twin8.common.files import write_atomically
 from twin8.common.target import Target
-from twin8.ops import conformance, tuning
+from twin8.runtime.conformance import kernels_of
+from twin8.runtime.op import every_case
 
 # How a kernel's parameters appear in its name. A flag appears only when it has the given value.
 _LABELS = {
@@ -73,8 +74,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def every_kernel(target: Target) -> list[KernelSpec]:
-    cases = conformance.cases(target, tuning.shipped_table(target))
-    return list(dict.fromkeys(spec for c in cases for spec in conformance.kernels_of(c, target)))
+    return list(dict.fromkeys(spec for c in every_case(target) for spec in kernels_of(*c, target)))
 
 
 def label(spec: KernelSpec) -> str:

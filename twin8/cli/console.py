@@ -52,7 +52,7 @@ def build_all(
     distinct = list(dict.fromkeys(specs))
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
-        codes = pool.map(lambda spec: build(spec, target, compiler), distinct)
+        codes = pool.map(lambda spec: build(spec, target, compiler).code, distinct)
         return dict(zip(distinct, progress(codes, "compiling", len(distinct)), strict=True))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -9,16 +9,8 @@ from torch.utils import _pytree
 import twin8
 from twin8.cli.products import Shape, check_result
 from twin8.cli.timing import Contender, cold_copies
-from twin8.common.target import Target
-from twin8.ops.gemm.problem import (
-    INT_MODES,
-    GemmProblem,
-    Tensors,
-    int_options,
-    problem_of,
-    readable,
-)
-from twin8.ops.ints.weight import IntWeight
+from twin8.ops.int_gemm.weight import IntWeight
+from twin8.ops.tuning.table import INT_MODES
 
 Tensor = torch.Tensor
 
@@ -52,12 +44,6 @@ class IntProduct:
 
     def weight(self, blocks: Tensor) -> IntWeight:
         return _pytree.tree_unflatten([blocks, *self._scales], self._structure)  # type: ignore[no-any-return]
-
-    def problem(self, target: Target) -> GemmProblem:
-        w = self.weight(self.inputs[0])
-        options = int_options(w._layout, None, self.x.dtype)
-        tensors = Tensors(self.x, None, w._blocks, w._channel_scale, None)  # type: ignore[arg-type]
-        return problem_of(readable(tensors, options, target), options)
 
     def ours(self, kernel: str | None) -> Contender:
         """Checked against the dequantized weight."""

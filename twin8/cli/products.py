@@ -12,9 +12,10 @@ import twin8
 from twin8.cli.timing import Contender, Key, cold_copies, time_in_turns
 from twin8.common.errors import KernelError
 from twin8.common.tensor import BY_ROW, Block, Fp8Tensor, scaling_of, unchecked
-from twin8.ops.gemm.problem import MODES, Options, Tensors
-from twin8.ops.reference import cast
-from twin8.ops.reference import linear as reference
+from twin8.ops.cast import reference as cast
+from twin8.ops.gemm import reference
+from twin8.ops.gemm.problem import Options, Tensors
+from twin8.ops.tuning.table import MODES
 
 Tensor = torch.Tensor
 

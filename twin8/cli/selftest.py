@@ -13,8 +13,8 @@ from twin8.backends.launcher import Device
 from twin8.cli import info
 from twin8.cli.console import UsageError, best_device, build_all, format_table, progress
 from twin8.common.errors import REFERENCE_HINT, KernelError
-from twin8.ops import conformance, tuning
-from twin8.ops.conformance.library_cases import library_cases
+from twin8.runtime import conformance
+from twin8.runtime.op import every_case
 
 _MOST_FAULTS_SHOWN = 10
 
@@ -37,26 +37,25 @@ def run(options: argparse.Namespace) -> int:
 
 def _check(device: Device, where: torch.device) -> int:
     target = device.target
-    cases = list(conformance.cases(target, tuning.table_for(target)))
-    specs = (spec for case in cases for spec in conformance.kernels_of(case, target))
+    cases = every_case(target)
+    specs = (spec for each in cases for spec in conformance.kernels_of(*each, target))
     with contextlib.suppress(KernelError):  # its own case reports a kernel that does not compile
         build_all(specs, target, device.compiler)
 
-    cases += library_cases(target)
     faults = {}
-    for case in progress(cases, "checking"):
+    for op, case in progress(cases, "checking"):
         try:
-            fault = conformance.mismatch(case, device, where)
+            fault = conformance.mismatch(op, case, device, where)
         except RuntimeError as error:  # ours, or torch's after a kernel has faulted
             fault = str(error).strip()
         if fault:
-            faults[case] = fault
+            faults[op, case] = fault
 
-    total, failed = (Counter(case.family for case in group) for group in (cases, faults))
+    total, failed = (Counter(c.family or op.name for op, c in group) for group in (cases, faults))
     rows = [(family, count - failed[family], failed[family]) for family, count in total.items()]
     print("\n" + format_table(("kernels", "passed", "failed"), rows) + "\n")
-    for case, fault in list(faults.items())[:_MOST_FAULTS_SHOWN]:
-        print(f"FAILED {case}: {fault}")
+    for (op, case), fault in list(faults.items())[:_MOST_FAULTS_SHOWN]:
+        print(f"FAILED {op.name}, {case.arguments}: {fault}")
     if faults:
         print(
             f"{len(faults)} of {len(cases)} cases failed.", REFERENCE_HINT * (not target.emulated)

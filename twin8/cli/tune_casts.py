@@ -1,8 +1,10 @@
 """Measures the tiles of the cast-transpose, for `twin8 tune`."""
 
+import functools
 import itertools
 import statistics
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -16,11 +18,13 @@ from twin8.cli.timing import cold_copies, time_in_turns
 from twin8.common.errors import KernelError
 from twin8.common.formats import resolve_format
 from twin8.common.target import Target, computes_in_fnuz
-from twin8.ops import conformance, tuning
-from twin8.ops.cast_launch import PreparedCast
-from twin8.ops.cast_problem import RESULTS, Operands, Recipe, problem_of
-from twin8.ops.reference import cast as reference
+from twin8.ops import tuning
+from twin8.ops.cast import cases, reference
+from twin8.ops.cast.op import layer_cast
+from twin8.ops.cast.problem import Operands, Recipe, Results
 from twin8.ops.tiles import TileConfig
+from twin8.ops.views import layout_of
+from twin8.runtime import conformance
 
 Shape = tuple[int, int]
 Times = Mapping[TileConfig, float]
@@ -81,18 +85,21 @@ def _verified(
 ) -> list[TileConfig]:
     target = device.target
     fmt = resolve_format("e4m3", computes_in_fnuz(target.arch))
-    cases = {
-        config: conformance.CastCase(dtype, Recipe(fmt), False, tile=config) for config in configs
+    inputs = cases.Inputs(dtype, Recipe(fmt), measured=False)
+    of_config = {config: cases.with_tile(inputs, config, target).case() for config in configs}
+    specs = {
+        c: conformance.kernels_of(layer_cast, case, target)[-1] for c, case in of_config.items()
     }
-    specs = {config: conformance.kernels_of(case, target)[-1] for config, case in cases.items()}
     codes, compiler = build_all(specs.values(), target, device.compiler), compiler_for(target)
     verified = []
-    for config, case in cases.items():
+    for config, case in of_config.items():
         registers, _, spill_bytes = compiler.resources(codes[specs[config]])
         if spill_bytes or registers > _MOST_REGISTERS:
             continue
-        if fault := conformance.mismatch(case, device, where):
-            raise KernelError(f"{case}: {fault}. Nothing was written; run `twin8 selftest`.")
+        if fault := conformance.mismatch(layer_cast, case, device, where):
+            raise KernelError(
+                f"{case.arguments}: {fault}. Nothing was written; run `twin8 selftest`."
+            )
         verified += [config._replace(panel=panel) for panel in _PANELS]
     return verified
 
@@ -103,18 +110,22 @@ def _times(
     fmt = resolve_format("e4m3", computes_in_fnuz(device.target.arch))
     inputs = cold_copies(torch.randn(shape, dtype=dtype, device=where))
     scale, amax = torch.full((), 0.02, device=where), torch.zeros((), device=where)
-    operands = Operands(inputs[0], scale, amax)
-    problem = problem_of(Recipe(fmt), operands)
-    expected = dict(zip(RESULTS, reference.cast(Recipe(fmt), operands), strict=True))
-    contenders = {}
+    expected = Results(*reference.cast(Recipe(fmt), Operands(inputs[0], scale, amax)))._asdict()
+
+    def cast(config: TileConfig, x: torch.Tensor) -> Any:
+        plain = None, None, None, None, "plain", None, None, True, None
+        return layer_cast(x, *plain, fmt.dtype, True, (), scale, amax, False, config)
+
+    contenders, view = {}, layout_of(inputs[0]).as_matrix()
     for config in configs:
-        cast = PreparedCast(device, problem, tuning.forced(dtype.itemsize, config))
-        if not cast.plan.exact:
+        if not config.suits(view, shape[0]) or shape[0] < config.tile_rows(
+            dtype.itemsize, device.target
+        ):
             continue
-        results = dict(zip(RESULTS, cast(operands), strict=True))
+        results = Results(*cast(config, inputs[0]))._asdict()
         if fault := conformance.first_difference(results, expected):
             raise KernelError(f"{config} at {list(shape)}: {fault}. Nothing was written.")
         for result in (each for each in results.values() if each is not None and each.ndim):
             result.view(torch.uint8).zero_()  # the next candidate gets this memory
-        contenders[config] = (lambda x, cast=cast: cast(operands._replace(x=x)), inputs)
+        contenders[config] = (functools.partial(cast, config), inputs)
     return time_in_turns(contenders, rounds=5)

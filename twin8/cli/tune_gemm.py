@@ -1,7 +1,7 @@
 """Measures the kernels that could run a matrix product, for `twin8 tune`."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -10,15 +10,19 @@ from twin8.cli.console import build_all, progress
 from twin8.cli.int_products import IntProduct
 from twin8.cli.products import Product, Shape, time_products
 from twin8.cli.timing import Contender
-from twin8.common.target import Target
 from twin8.ops import tuning
-from twin8.ops.gemm import launch
-from twin8.ops.gemm.kernel import CLUSTERS, Kernel, own_family, parse
-from twin8.ops.gemm.plan import fault, ranked
-from twin8.ops.gemm.problem import INT_MODES, GemmProblem, Tensors, problem_of, readable
-from twin8.ops.gemm.vendor import VendorError
+from twin8.ops.families import Request, Variant, own_families, parse
+from twin8.ops.gemm.library import VendorError
+from twin8.ops.gemm.op import fp8_linear
+from twin8.ops.gemm.plan import as_read, fault, ranked
+from twin8.ops.gemm.problem import Gemm, gemm_of
+from twin8.ops.int_gemm import op as int_op
+from twin8.ops.tuning.table import INT_MODES
+from twin8.runtime.op import Op
+from twin8.runtime.plan import Launch, plan_of
 
-_VENDOR = Kernel("vendor")
+(_VENDOR,) = parse("vendor", "linear").family.variants()
+(_DEQUANTIZE,) = parse("dequantize", "int_linear").family.variants()
 _MOST_TILES, _MOST_INT_KERNELS, _FINALISTS = 4, 10, 3
 _NOISE = 0.02  # a kernel must beat the vendor's, or the estimate's choice, by more
 
@@ -38,26 +42,24 @@ def measure(
     return entries
 
 
-def candidates(problem: GemmProblem, target: Target) -> list[Kernel]:
+def candidates(gemm: Gemm) -> list[Variant]:
     """The vendor's, then the most promising tiles, with other clusters and panels too."""
-    family = own_family(target)
-    tiles = ranked(problem, target, tuning.GENERAL_ONLY, parse(family))
-    kernels = [_VENDOR]
-    for tile in itertools.islice(tiles, _MOST_TILES):
-        kernels.append(tile)
-        kernels += [tile._replace(cluster=each) for each in CLUSTERS if family == "hopper"]
-        if problem.x.rows > tile.rows:
-            kernels += [tile._replace(panel=each) for each in (tile.panel // 2, tile.panel * 2)]
-    return [kernel for kernel in dict.fromkeys(kernels) if not fault(kernel, problem, target)]
+    family = own_families("linear", gemm.target)[0]
+    variants = [_VENDOR]
+    for tile in itertools.islice(ranked(gemm, Request(family, {}), tuned=False), _MOST_TILES):
+        variants += [tile, *(tile._replace(cluster=each) for each in family.clusters)]
+        if gemm.m > tile.rows:
+            variants += [tile._replace(panel=each) for each in (tile.panel // 2, tile.panel * 2)]
+    return [variant for variant in dict.fromkeys(variants) if not fault(gemm, variant)]
 
 
-def int_candidates(problem: GemmProblem, target: Target) -> list[Kernel]:
-    """The most promising, and the vendor's 16-bit product where there are rows enough for it."""
-    kernels = itertools.islice(ranked(problem, target, tuning.GENERAL_ONLY), _MOST_INT_KERNELS)
-    return [*dict.fromkeys([*kernels, *[Kernel("dequantize")] * (problem.x.rows > 64)])]
+def int_candidates(gemm: Gemm) -> list[Variant]:
+    """The most promising, and the vendor's 16-bit GEMM where there are rows enough for it."""
+    variants = itertools.islice(ranked(gemm, tuned=False), _MOST_INT_KERNELS)
+    return [*dict.fromkeys([*variants, *[_DEQUANTIZE] * (gemm.m > 64)])]
 
 
-def choose(times: Mapping[Kernel, float]) -> list[Kernel]:
+def choose(times: Mapping[Variant, float]) -> list[Variant]:
     """The winner. If it is the vendor's, then also our best, for what that library refuses.
 
     Of ours, the first in `times` is the estimate's choice.
@@ -68,22 +70,18 @@ def choose(times: Mapping[Kernel, float]) -> list[Kernel]:
     return [_VENDOR, own] if times.get(_VENDOR, torch.inf) < times[own] * (1 + _NOISE) else [own]
 
 
-def _times(product: Product, device: Device) -> dict[Kernel, float]:
-    target, options = device.target, product.options
-    problem = problem_of(readable(product.tensors, options, target), options)
-    kernels = candidates(problem, target)
-    _build(kernels, problem, device)
+def _times(product: Product, device: Device) -> dict[Variant, float]:
+    tensors, options = product.tensors, product.options
+    kernels = candidates(as_read(gemm_of(tensors, options, device.target)))
+    _build(fp8_linear, [(*tensors, *options[:5], str(each), False) for each in kernels], device)
 
-    def contender(kernel: Kernel) -> Contender:
-        gemm = launch.prepare(device, problem, kernel, product.shape[:2])
+    def contender(kernel: Variant) -> Contender:
+        settings = None, *options[:5], str(kernel), False
         return product.contender(
-            lambda x, w: gemm(
-                readable(Tensors(x.data, x.scale, w.data, w.scale, None), options, target)
-            ),
-            str(kernel),
+            lambda x, w: fp8_linear(x.data, x.scale, w.data, w.scale, *settings), str(kernel)
         )
 
-    contenders: dict[Kernel, tuple[Contender, list[torch.Tensor]]] = {}
+    contenders: dict[Variant, tuple[Contender, list[torch.Tensor]]] = {}
     for kernel in kernels:
         try:
             contenders[kernel] = contender(kernel), product.inputs
@@ -92,19 +90,23 @@ def _times(product: Product, device: Device) -> dict[Kernel, float]:
     return _race(contenders)
 
 
-def _int_times(product: IntProduct, device: Device) -> dict[Kernel, float]:
-    problem = product.problem(device.target)
-    kernels = int_candidates(problem, device.target)
-    _build(kernels, problem, device)
+def _int_times(product: IntProduct, device: Device) -> dict[Variant, float]:
+    w = product.weight(product.inputs[0])
+    arguments = product.x, w._blocks, w._channel_scale, None, w._layout, None, product.x.dtype
+    kernels = int_candidates(as_read(gemm_of(*int_op.parse(*arguments, None)[:2], device.target)))
+    _build(int_op.int_linear, [(*arguments, str(each)) for each in kernels], device)
     return _race({kernel: (product.ours(str(kernel)), product.inputs) for kernel in kernels})
 
 
-def _build(kernels: Iterable[Kernel], problem: GemmProblem, device: Device) -> None:
-    launches = (launch.main_launch(problem, each, device.target) for each in kernels if each.rows)
-    build_all((each.spec for each in launches), device.target, device.compiler)
+def _build(op: Op, calls: Iterable[Sequence[object]], device: Device) -> None:
+    steps = (step for call in calls for step in plan_of(*op.split(call), device.target).steps)
+    specs = (step.spec for step in steps if isinstance(step, Launch))
+    build_all(specs, device.target, device.compiler)
 
 
-def _race(contenders: Mapping[Kernel, tuple[Contender, list[torch.Tensor]]]) -> dict[Kernel, float]:
+def _race(
+    contenders: Mapping[Variant, tuple[Contender, list[torch.Tensor]]],
+) -> dict[Variant, float]:
     heats = time_products(contenders, rounds=3)
     finalists = [*list(contenders)[:2], *sorted(heats, key=heats.__getitem__)[:_FINALISTS]]
     return time_products({k: contenders[k] for k in finalists}, rounds=15)

@@ -187,13 +187,13 @@ def scale_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
 
 
 def ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b
+    return (a + (b - 1)) // b
 
 
 def describe(value: object) -> str:
     """Names what a wrong argument was, without printing its elements."""
-    if isinstance(value, torch.Tensor):
-        return f"a {value.dtype} tensor of shape {list(value.shape)}"
+    if hasattr(value, "is_cuda"):  # a tensor, or a plan's buffer
+        return f"a {value.dtype} tensor of shape {list(value.shape)}"  # type: ignore[attr-defined]
     return str(value) if isinstance(value, torch.dtype) else type(value).__name__
 
 

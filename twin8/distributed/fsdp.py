@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 from twin8.common.formats import LEAST_AMAX, resolve_format
 from twin8.common.tensor import ceil_div, unchecked
 from twin8.distributed.ranks import reduce_amaxes
-from twin8.ops.cast import quantize
+from twin8.ops.cast.api import quantize
 
 Tensor = torch.Tensor
 aten = torch.ops.aten

@@ -10,8 +10,8 @@ from twin8.distributed.sequence import chunks_of
 from twin8.distributed.wire import Message, start_passing
 from twin8.ops.attention import backward, op, tiles
 from twin8.ops.attention.problem import Operands, Options, Result, shift_for
+from twin8.ops.attention.reference import within_range
 from twin8.ops.attention.tiles import Tiles
-from twin8.ops.reference.attention import within_range
 
 Tensor = torch.Tensor
 
@@ -73,7 +73,7 @@ class RingAttention(torch.autograd.Function):
                 ]
                 slots[step] = torch.stack(of_chunks).amax(0)
 
-        out = tiles.empty(q, tiles.real_buffer(q.shape, q.dtype, ring.of_rank.by_token))
+        out = tiles.empty_real(q, q.shape, q.dtype, ring.of_rank.by_token)
         can_overflow = q.dtype == torch.float16
         for chunk, result in zip(ring.split(out), partial, strict=True):
             chunk.copy_(within_range(result.out, q.dtype) if can_overflow else result.out)

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from twin8.common.tensor import describe
-from twin8.common.tracing import never_compiled
+from twin8.common.torch_compat import never_compiled
 from twin8.distributed.ranks import check_group, check_on_every_rank
 
 Tensor = torch.Tensor

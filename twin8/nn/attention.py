@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from twin8.common.formats import dtype_name
+from twin8.backends.devices import device_of, stores_fnuz
+from twin8.common.formats import dtype_name, resolve_format
 from twin8.common.tensor import describe
-from twin8.common.tracing import never_compiled
+from twin8.common.torch_compat import is_any_autocast_enabled, never_compiled
 from twin8.distributed.ranks import check_group, check_on_every_rank
 from twin8.distributed.ring import Ring, RingAttention
 from twin8.nn import attention_state
@@ -18,8 +19,12 @@ from twin8.nn.scaling import DelayedScaling
 from twin8.ops import checks
 from twin8.ops.attention import op
 from twin8.ops.attention.backward import WithGradients
+from twin8.ops.attention.plan import check_target
 from twin8.ops.attention.problem import Options, shift_for
 from twin8.ops.attention.tiles import HEAD_SIZES, MOST_TOKENS
+from twin8.ops.checks import requires_grad
+from twin8.runtime.cache import run
+from twin8.runtime.symbols import example
 
 Tensor = torch.Tensor
 
@@ -50,13 +55,31 @@ def attention(
         return_lse: gives `(out, lse)`, with the fp32 log-sum-exp of each query's scores.
         state: delayed scales in place of measured ones, by the names "q", "k", "v" and "grad".
     """
-    if torch._C._is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
     given = q, k, v, is_causal, scale, state, q_offset, k_offset
     if group is not None:
         return _on_every_rank(group, return_lse, *given)
+    is_positive = scale is None or (type(scale) is float and scale > 0)
+    if is_positive and state is None and not _has_gradients(q, k, v):
+        results = run(_forward, (is_causal, scale, type(is_causal)), q, k, v, q_offset, k_offset)
+        return results if return_lse else results[0]
     _check(*given)
     return _attend(None, return_lse, *given)
+
+
+def _forward(is_causal: Any, scale: Any, _: type, q: Tensor, k: Tensor, v: Tensor, *at: Any) -> Any:
+    """All that inference needs is ops, so it is one plan. The type tells True from 1 in its key."""
+    _check(q, k, v, is_causal, scale, None, *at)
+    options = _options(q, k, is_causal, scale, at[0] - at[1])
+    return (*op.attend(op.rounded(q, k, v, op.MEASURED), options),)
+
+
+def _options(q: Tensor, k: Tensor, is_causal: bool, scale: float | None, offset: int) -> Options:
+    rows, keys = q.shape[2], k.shape[2]
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    by_token = bool(q.shape[1] > 1 and q.stride(1) < q.stride(2))
+    return Options(rows, keys, shift_for(is_causal, offset, rows, keys), scale, q.dtype, by_token)
 
 
 @never_compiled
@@ -75,14 +98,10 @@ def _attend(
     *others: Any,
 ) -> Any:
     is_causal, scale, state, q_offset, k_offset = others
-    scale = q.shape[3] ** -0.5 if scale is None else float(scale)
-    if scale <= 0:  # the kernels find the largest score before they scale it
+    scale, offset = None if scale is None else float(scale), q_offset - k_offset
+    if scale is not None and scale <= 0:  # the kernels find the largest score before they scale it
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
-    rows, keys, offset = q.shape[2], k.shape[2], q_offset - k_offset
-    by_token = bool(q.shape[1] > 1 and q.stride(1) < q.stride(2))
-    options = Options(
-        rows, keys, shift_for(is_causal, offset, rows, keys), scale, q.dtype, by_token
-    )
+    options = _options(q, k, is_causal, scale, offset)
     scales = op.MEASURED if state is None else attention_state.scales_in(state)
 
     if group is None or group.size() == 1:
@@ -103,7 +122,7 @@ def _attend(
 
 
 def _has_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    return torch.is_grad_enabled() and (requires_grad(q) or requires_grad(k) or requires_grad(v))
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -137,7 +156,7 @@ def _check(
             raise TypeError(f"scale must be a number or None, got {describe(scale)}")
         if not -_LARGEST_SCALE <= scale <= _LARGEST_SCALE:  # type: ignore[operator]
             raise ValueError(f"scale must be finite, and at most 2**100 in size; got {scale}")
-    for offset in offsets:
+    for offset in map(example, offsets):
         if isinstance(offset, bool) or not isinstance(offset, (int, torch.SymInt)):
             raise TypeError(f"q_offset and k_offset must be integers, got {describe(offset)}")
     if state is not None:
@@ -169,9 +188,12 @@ def _described(group: "dist.ProcessGroup", q: Tensor, k: Tensor, v: Tensor, *oth
             "with is_causal, a rank must have the two equal chunks that shard_sequence gives, but "
             f"has {q.shape[2]} queries and {k.shape[2]} keys"
         )
+    if (device := device_of(q)) is not None:
+        check_target(device.target)
+    encoding = resolve_format("e4m3", stores_fnuz(q.device)).dtype
     return (
         f"q {list(q.shape)} and k {list(k.shape)} in {q.dtype} on {q.device.type} "
-        f"({dtype_name(op.checked_encoding(q))}), is_causal={is_causal}, "
+        f"({dtype_name(encoding)}), is_causal={is_causal}, "
         f"scale={None if scale is None else float(scale)}, offset={q_offset - k_offset}, "
         f"state={None if state is None else sorted(state)}, gradients={_has_gradients(q, k, v)}"
     )

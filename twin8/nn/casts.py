@@ -9,9 +9,9 @@ from twin8.common.formats import ENCODINGS, INPUT_KERNEL_NAMES, resolve_format
 from twin8.common.tensor import BY_ROW, Block
 from twin8.distributed.fsdp import GatheredWeight
 from twin8.ops import checks
+from twin8.ops.cast.op import layer_cast
+from twin8.ops.cast.transpose import transpose
 from twin8.ops.gemm.op import fp8_linear
-from twin8.ops.layer_cast import layer_cast
-from twin8.ops.transpose import transpose
 
 Tensor = torch.Tensor
 
@@ -91,7 +91,7 @@ class Casts(NamedTuple):
         if isinstance(weight, GatheredWeight):
             w, w_t = _dense(weight), ABSENT
         else:
-            w, w_t, _ = self._cast(weight, "e4m3", MEASURED, transposed, _PLAIN)
+            w, w_t, _ = self._cast(weight, "e4m3", MEASURED, transposed, _PLAIN, padded=False)
         return w, w_t if transposed else Quantized(ABSENT.data, w.scale)
 
     def weight_again(self, saved: Tensor, scale: Tensor) -> Quantized:
@@ -103,20 +103,33 @@ class Casts(NamedTuple):
             return self.weight(flipped)[0]
         # Not as a portable format, which would take the scale to be in OCP units.
         dtype = resolve_format("e4m3", stores_fnuz(saved.device)).dtype
-        stored = dtype, False, self.block
-        return Quantized(*layer_cast(flipped, *_PLAIN, False, None, *stored, scale, None)[:2])
+        settings = False, None, dtype, False, self.block, scale, None, False, None
+        return Quantized(*layer_cast(flipped, *_PLAIN, *settings)[:2])
 
     def product(self, x: Quantized, w: Quantized, bias: Tensor | None = None) -> Tensor:
-        return fp8_linear(*x, *w, bias, self.block, self.block, None, self.dtype, False, None)  # type: ignore[no-any-return]
+        blocks = self.block, self.block
+        return fp8_linear(*x, *w, bias, *blocks, None, self.dtype, False, None, False)  # type: ignore[no-any-return]
+
+    def wgrad(self, left: Quantized, right: Quantized) -> Tensor:
+        """Of two transposes, whose K is the token count padded with zeros."""
+        blocks = self.block, self.block
+        return fp8_linear(*left, *right, None, *blocks, None, self.dtype, False, None, True)  # type: ignore[no-any-return]
 
     def _cast(
-        self, x: Tensor, fmt: str, state: State, transposed: bool, prologue: Prologue
+        self,
+        x: Tensor,
+        fmt: str,
+        state: State,
+        transposed: bool,
+        prologue: Prologue,
+        padded: bool = True,
     ) -> tuple[Quantized, Quantized, Tensor | None]:
         if state.scale is not None:
             checks.check_scalar("a delayed scale", state.scale, x.device)
         dtype, block = resolve_format(fmt, stores_fnuz(x.device)).dtype, self.block
+        stored, scales = (dtype, True, block), (state.scale, state.amax)
         q, q_scale, qt, qt_scale, sums = layer_cast(
-            x, *prologue, transposed, state.history, dtype, True, block, state.scale, state.amax
+            x, *prologue, transposed, state.history, *stored, *scales, padded and transposed, None
         )
         flipped = Quantized(qt, qt_scale if block else q_scale) if transposed else ABSENT
         return Quantized(q, q_scale), flipped, sums if prologue.kind == "dbias" else None

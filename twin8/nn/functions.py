@@ -8,8 +8,9 @@ import torch
 from twin8.nn import passes, sharing
 from twin8.nn.casts import Casts, State
 from twin8.nn.norm_gradient import norm_gradients
+from twin8.nn.passes import Results
 from twin8.ops.checks import check_input
-from twin8.ops.replay import Results, replayed
+from twin8.runtime.cache import run
 
 Tensor = torch.Tensor
 
@@ -89,13 +90,13 @@ def _linear(
     eps: float | None = None,
 ) -> Results:
     options, bias = (call.casts, keeps_x, keeps_weight, norm, eps), _as_result(bias, call.casts)
-    return replayed(passes.linear, options, x, weight, bias, gain, shift, *call.input_state)
+    return run(passes.linear, options, x, weight, bias, gain, shift, *call.input_state)
 
 
 def _linear_gradients(ctx: Any, wanted: tuple[bool, ...], grad: Tensor, saved: Any) -> Results:
     _check_first_order()
     options = ctx.call.casts, wanted, ctx.by_column
-    return replayed(passes.linear_gradients, options, grad, *saved, *ctx.call.grad_state)
+    return run(passes.linear_gradients, options, grad, *saved, *ctx.call.grad_state)
 
 
 class _Linear(torch.autograd.Function):
@@ -168,7 +169,7 @@ def _gated_mlp(
 ) -> Results:
     gate, up, down = calls
     tensors = x, *weights, _as_result(bias, gate.casts), *gate.input_state, *down.input_state
-    results = replayed(passes.gated_mlp, (gate.casts, act, *keeps), *tensors)
+    results = run(passes.gated_mlp, (gate.casts, act, *keeps), *tensors)
     _record_twice(gate.input_state.amax, up.input_state.amax)
     return results
 
@@ -212,7 +213,7 @@ class _GatedMlp(torch.autograd.Function):
         if scale is not None:  # after steps that were not fused, each has seen only its own
             scale = torch.maximum(scale, ctx.up.grad_state.scale)
         tensors = grad, scale, history, amax, *ctx.down.grad_state, *ctx.saved_tensors
-        grad_x, through_up, *others = replayed(passes.gated_mlp_gradients, options, *tensors)
+        grad_x, through_up, *others = run(passes.gated_mlp_gradients, options, *tensors)
         _record_twice(amax, ctx.up.grad_state.amax)
         if grad_x is not None:
             grad_x += through_up

@@ -10,11 +10,10 @@ import torch.nn.functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
 from twin8.common.imports import when_imported
-from twin8.common.tracing import constant_when_compiled, never_compiled
+from twin8.common.torch_compat import constant_when_compiled, is_capturing, never_compiled
 from twin8.nn import hf_packing
 from twin8.nn.attention import attention
 from twin8.ops.attention.tiles import HEAD_SIZES
-from twin8.ops.conformance.check import is_capturing
 
 Tensor = torch.Tensor
 

@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
-from twin8.common.tracing import never_compiled
-from twin8.ops.conformance.check import is_capturing
+from twin8.common.torch_compat import is_capturing, never_compiled
 
 Tensor = torch.Tensor
 

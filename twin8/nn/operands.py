@@ -1,7 +1,8 @@
-"""Checks of a layer's tensors. Most are made within its passes, so that playback skips them."""
+"""Checks of a layer's tensors. Most are made within its passes, so that a plan skips them."""
 
 import torch
 
+from twin8.common.torch_compat import is_any_autocast_enabled
 from twin8.ops import checks
 
 Tensor = torch.Tensor
@@ -9,6 +10,8 @@ Tensor = torch.Tensor
 
 def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
     """None unless autocast is on for its device."""
+    if not is_any_autocast_enabled():
+        return None
     device_type = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type) and not x.is_meta:
         return torch.get_autocast_dtype(device_type)

@@ -1,4 +1,4 @@
-"""The kernels of each forward and backward pass, in a form that can be `replayed`.
+"""The ops of each forward and backward pass. `runtime.cache.run` makes one plan of each.
 
 Each takes its options and then its tensors. A `state` is the tensors of a `State`.
 """
@@ -57,7 +57,7 @@ def linear_gradients(
     del q
     if not of_weight:
         return grad_x, None, grad_bias
-    return grad_x, casts.product(x_t, q_t) if by_column else casts.product(q_t, x_t), grad_bias
+    return grad_x, casts.wgrad(x_t, q_t) if by_column else casts.wgrad(q_t, x_t), grad_bias
 
 
 class GatedSaved(NamedTuple):
@@ -136,10 +136,10 @@ def gated_mlp_gradients(
             through_gate = casts.product(_columns(q, 0), casts.weight_again(*w_gate))
             through_up = casts.product(_columns(q, 1), casts.weight_again(*w_up))
         del q
-        grad_gate = casts.product(_rows(both_t, 0), x_t) if of_gate else None
-        grad_up = casts.product(_rows(both_t, 1), x_t) if of_up else None
+        grad_gate = casts.wgrad(_rows(both_t, 0), x_t) if of_gate else None
+        grad_up = casts.wgrad(_rows(both_t, 1), x_t) if of_up else None
         del both_t
-    grad_down = casts.product(grad_t, hidden_t) if of_down else None
+    grad_down = casts.wgrad(grad_t, hidden_t) if of_down else None
     return through_gate, through_up, grad_gate, grad_up, grad_down, grad_bias
 
 
@@ -150,5 +150,6 @@ def _columns(both: Quantized, half: int) -> Quantized:
 
 def _rows(both: Quantized, half: int) -> Quantized:
     height = both.data.shape[0] // 2
-    rows = slice(half * height, (half + 1) * height)
-    return Quantized(both.data[rows], both.scale[rows] if both.scale.ndim else both.scale)
+    rows = 0, half * height, height
+    scale = both.scale.narrow(*rows) if both.scale.ndim else both.scale
+    return Quantized(both.data.narrow(*rows), scale)

@@ -15,7 +15,7 @@ from twin8.nn.experts import routers
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.joined import joined_sets
 from twin8.nn.layer import Fp8Layer
-from twin8.ops.registry import PLAIN_TYPES
+from twin8.runtime.cache import PLAIN_TYPES
 
 Module = torch.nn.Module
 Skip = str | Iterable[str] | Callable[[str, Module], bool] | None

@@ -9,8 +9,8 @@ import weakref
 
 import torch
 
+from twin8.common.torch_compat import is_capturing, stream_of
 from twin8.nn.casts import Casts, State
-from twin8.ops.conformance.check import is_capturing
 
 Tensor = torch.Tensor
 
@@ -33,8 +33,7 @@ def key_of(x: Tensor, casts: Casts, state: State) -> object:
     traced = type(x) is not Tensor or torch._C._len_torch_dispatch_stack() > 0
     if traced or x.is_inference() or is_capturing(x.device):
         return None
-    stream = torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else None
-    return id(x), x._version, x.data_ptr(), casts.block, stream
+    return id(x), x._version, x.data_ptr(), casts.block, stream_of(x)
 
 
 def find(key: object, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor] | None:

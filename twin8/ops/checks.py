@@ -1,20 +1,28 @@
-"""Checks of arguments that several ops share. torch.compile can trace all but the `claim_` ones."""
+"""Checks of arguments that several ops share. They take tensors or a plan's buffers."""
 
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from twin8.common.formats import INPUT_KERNEL_NAMES, LARGEST_SCALE, LEAST_SCALE
 from twin8.common.tensor import Block, describe, scaling_of
-from twin8.ops.cast_problem import ACTIVATIONS, NORMS
+from twin8.ops.activation import ACTIVATIONS
+from twin8.runtime.buffers import Buffer
+from twin8.runtime.symbols import are_disjoint
 
 _LARGEST_EPS = torch.finfo(torch.float32).max
-_address = torch.Tensor.data_ptr
+_TENSORS = torch.Tensor, Buffer
+
+
+def requires_grad(x: object) -> bool:
+    """Of an argument that has not been checked yet."""
+    return isinstance(x, torch.Tensor) and x.requires_grad
 
 
 def check_input(name: str, x: object) -> None:
-    if not isinstance(x, torch.Tensor) or x.dtype not in INPUT_KERNEL_NAMES:
+    if not isinstance(x, _TENSORS) or x.dtype not in INPUT_KERNEL_NAMES:
         raise TypeError(
             f"{name} must be a float32, float16 or bfloat16 tensor, got {describe(x)}; "
             "convert it first"
@@ -26,12 +34,11 @@ def check_input(name: str, x: object) -> None:
 
 
 def check_scalar(name: str, scalar: object, device: torch.device) -> None:
-    if not isinstance(scalar, torch.Tensor) or scalar.dtype != torch.float32:
+    if not isinstance(scalar, _TENSORS) or scalar.dtype != torch.float32:
         raise TypeError(f"{name} must be a float32 tensor of one element, got {describe(scalar)}")
     if scalar.numel() != 1:
         raise ValueError(f"{name} must have one element, got shape {list(scalar.shape)}")
-    if scalar.device != device:  # spares every cast a call
-        check_device(name, scalar, device)
+    check_device(name, scalar, device)
 
 
 def check_activation(act: object) -> None:
@@ -40,7 +47,7 @@ def check_activation(act: object) -> None:
 
 
 def check_norm(norm: object, eps: float) -> None:
-    if not isinstance(norm, str) or norm not in NORMS:
+    if not isinstance(norm, str) or norm not in ("rms", "layer"):
         raise ValueError(f'norm must be "rms" or "layer", got {norm!r}')
     if isinstance(eps, bool) or not isinstance(eps, (float, int, numbers.Real)):
         raise TypeError(f"eps must be a number, got {describe(eps)}")
@@ -55,18 +62,11 @@ def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
         )
 
 
-def claim_amaxes(amaxes: Sequence[torch.Tensor], scales: Sequence[torch.Tensor]) -> None:
-    """Call it with real tensors, before a kernel writes to `amaxes`."""
-    if scales and not set(map(_address, scales)).isdisjoint(map(_address, amaxes)):
+def check_apart(amaxes: Sequence[Any], scales: Sequence[Any]) -> None:
+    """It needs their addresses, so torch.compile cannot trace it. Any may be None."""
+    written, read = ([t.data_ptr() for t in each if t is not None] for each in (amaxes, scales))
+    if not are_disjoint(written, read):
         raise ValueError("amax and scale must be two tensors: the cast writes to amax")
-    torch._C._increment_version(amaxes)  # so that autograd notices, as after any in-place op
-
-
-def claim_amax(amax: torch.Tensor, scale: torch.Tensor | None) -> None:
-    """The same for one, without the sets that a single cast has no time for."""
-    if scale is not None and scale.data_ptr() == amax.data_ptr():
-        claim_amaxes((amax,), (scale,))
-    torch._C._increment_version((amax,))
 
 
 def check_scale_may_be_given(block: Block) -> None:
@@ -87,11 +87,8 @@ def check_beside(name: str, tensor: torch.Tensor, shape: Sequence[int], x: torch
     check_device(name, tensor, x.device)
 
 
-def scale_tensor(name: str, scale: object, device: torch.device) -> torch.Tensor:
-    """A given scale as a tensor. Only a number's value is checked: a tensor's would need a sync."""
-    if isinstance(scale, torch.Tensor):
-        check_scalar(name, scale, device)
-        return scale
+def scale_tensor(name: str, scale: object, device: torch.device | str) -> torch.Tensor:
+    """Of a number. A tensor's value is not checked, since that would need a sync."""
     if isinstance(scale, bool) or not isinstance(scale, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number or a float32 tensor, got {describe(scale)}")
     if not LEAST_SCALE <= scale <= LARGEST_SCALE:  # type: ignore[operator]

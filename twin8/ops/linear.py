@@ -1,20 +1,29 @@
 """`linear` and `linear_kernel`."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from twin8.backends.devices import device_for
 from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.tensor import BY_ROW, Fp8Tensor, block_of, describe, scaling_of
 from twin8.ops import checks
-from twin8.ops.cast import quantize
-from twin8.ops.gemm.op import fp8_linear, int_linear, kernel_for
-from twin8.ops.gemm.problem import Options, Tensors, int_options
-from twin8.ops.ints.dequantize import dequantize_ints
-from twin8.ops.ints.packing import Layout
-from twin8.ops.ints.weight import IntWeight
-from twin8.ops.reference.fusion import derivative
+from twin8.ops.activation import derivative
+from twin8.ops.cast.api import quantize
+from twin8.ops.checks import requires_grad
+from twin8.ops.families import parse
+from twin8.ops.gemm import cases as fp8_cases
+from twin8.ops.gemm import op as fp8_op
+from twin8.ops.gemm.op import fp8_linear
+from twin8.ops.gemm.plan import as_read, chosen
+from twin8.ops.gemm.problem import gemm_of
+from twin8.ops.int_gemm import cases as int_cases
+from twin8.ops.int_gemm import op as int_op
+from twin8.ops.int_gemm.dequantize import dequantize_ints
+from twin8.ops.int_gemm.op import int_linear
+from twin8.ops.int_gemm.weight import IntWeight
+from twin8.runtime.cache import run
 
 Tensor = torch.Tensor
 
@@ -46,14 +55,13 @@ def linear(
 
     In a backward pass, gradients flow to a float `x` and to `bias`.
     """
+    options, operands = _flattened(x, w, bias, act, out_dtype, fast_accum, kernel)
+    if not (torch.is_grad_enabled() and (requires_grad(x) or requires_grad(bias))):
+        return run(_multiply, options, *operands)  # type: ignore[no-any-return]
     if isinstance(w, IntWeight):
-        return _linear_of_ints(_checked_ints(x, w, bias, act, out_dtype, kernel))
-    tensors, options = _checked(x, w, bias, act, out_dtype, fast_accum, kernel)
-    *settings, _ = options  # all but those of integers
-    real = x if isinstance(x, Tensor) and x.requires_grad else None
-    if torch.is_grad_enabled() and (real is not None or (bias is not None and bias.requires_grad)):
-        return _WithGradients.apply(real, *tensors, *settings, kernel)  # type: ignore[no-any-return,no-untyped-call]
-    return fp8_linear(*tensors, *settings, kernel)  # type: ignore[no-any-return]
+        return _IntsWithGradients.apply(*_checked(*options, *operands))  # type: ignore[no-any-return,no-untyped-call]
+    real = x if requires_grad(x) else None
+    return _WithGradients.apply(real, *_checked(*options, *operands))  # type: ignore[no-any-return,no-untyped-call]
 
 
 def linear_kernel(
@@ -67,86 +75,75 @@ def linear_kernel(
     kernel: str | None = None,
 ) -> str:
     """The name of the kernel and tile that `linear` runs for these arguments."""
+    op, cases = (int_op, int_cases) if isinstance(w, IntWeight) else (fp8_op, fp8_cases)
+    settings, operands = _flattened(x, w, bias, act, out_dtype, fast_accum, kernel)
+    tensors, options, _ = op.parse(*_checked(*settings, *operands))
+    device = None if tensors.x.dtype == torch.float32 else device_for(tensors.x.device)
+    if device is None or not (tensors.x.numel() and tensors.w.numel()):
+        return "reference"
+    return str(chosen(as_read(gemm_of(tensors, options, device.target)), kernel, cases.like))
+
+
+def _flattened(x: Any, w: Any, bias: Any, *settings: Any) -> tuple[Any, Any]:
+    """The options and the operands of `_checked`."""
     if isinstance(w, IntWeight):
-        given = _checked_ints(x, w, bias, act, out_dtype, kernel)
-        tensors = Tensors(given.x, None, given.blocks, given.scale, bias)  # type: ignore[arg-type]
-        return str(kernel_for(tensors, int_options(given.layout, act, given.out_dtype), kernel))
-    return str(kernel_for(*_checked(x, w, bias, act, out_dtype, fast_accum, kernel), kernel))
-
-
-def _checked(
-    x: Fp8Tensor | Tensor,
-    w: Fp8Tensor,
-    bias: Tensor | None,
-    act: str | None,
-    out_dtype: torch.dtype | None,
-    fast_accum: bool,
-    kernel: str | None,
-) -> tuple[Tensors, Options]:
+        return (w._layout, None, None, *settings), (x, None, w._blocks, w._channel_scale, bias)
     if not isinstance(w, Fp8Tensor):
         raise TypeError(
             f"w must be an Fp8Tensor or an IntWeight, got {describe(w)}; use twin8.quantize() or "
             "twin8.quantize_weight() first"
         )
-    if not isinstance(x, Fp8Tensor):
+    scaling, *of_x = (x.scaling, x.data, x.scale) if isinstance(x, Fp8Tensor) else (None, x, None)
+    return (None, scaling, w.scaling, *settings), (*of_x, w.data, w.scale, bias)
+
+
+def _multiply(layout: Any, *others: Any) -> Any:
+    return (int_linear if layout else fp8_linear)(*_checked(layout, *others))
+
+
+def _checked(layout: Any, x_scaling: Any, w_scaling: Any, *others: Any) -> tuple[Any, ...]:
+    """The arguments of the op."""
+    act, dtype, fast_accum, kernel, x, x_scale, w, w_scale, bias = others
+    if x_scaling is None:
         checks.check_input("x", x)
-    _check_tensors(x.data if isinstance(x, Fp8Tensor) else x, w.data.shape, w.data, bias)
-    w_block = _block("w", w, _W_BLOCKS)
-    if out_dtype is None:
-        out_dtype = torch.bfloat16 if isinstance(x, Fp8Tensor) else x.dtype
-    _check_options(act, out_dtype, kernel)
-    if not isinstance(x, Fp8Tensor):
-        x = quantize(x, scaling=(1, 128) if w_block == (128, 128) else "row")
-    options = Options(_block("x", x, _X_BLOCKS), w_block, act, out_dtype, bool(fast_accum))
-    return Tensors(x.data, x.scale, w.data, w.scale, bias), options
-
-
-class _IntArguments(NamedTuple):
-    """Those of the op."""
-
-    x: Tensor
-    blocks: Tensor
-    scale: Tensor | None
-    bias: Tensor | None
-    layout: Layout
-    act: str | None
-    out_dtype: torch.dtype
-    kernel: str | None
-
-
-def _checked_ints(
-    x: Any,
-    w: IntWeight,
-    bias: Tensor | None,
-    act: str | None,
-    out_dtype: torch.dtype | None,
-    kernel: str | None,
-) -> _IntArguments:
-    checks.check_input("x", x)
-    if x.dtype == torch.float32 and x.is_cuda:
+    if dtype is None:
+        dtype = torch.bfloat16 if x_scaling else x.dtype
+    if layout and x.dtype == torch.float32 and x.is_cuda:
         raise TypeError("x must be float16 or bfloat16 beside integer weights on a GPU; convert it")
-    blocks, layout = w._blocks, w._layout
-    if blocks.ndim != 3:
-        raise ValueError(f"w is a stack of shape {list(w.shape)}; pass one of its matrices, w[i]")
-    _check_tensors(x, (layout.channels, layout.depth), blocks, bias)
-    out_dtype = x.dtype if out_dtype is None else out_dtype
-    _check_options(act, out_dtype, kernel)
-    return _IntArguments(x, blocks, w._channel_scale, bias, layout, act, out_dtype, kernel)
+    if layout and w.ndim != 3:
+        shape = [w.shape[0], *layout[:2]]
+        raise ValueError(f"w is a stack of shape {shape}; pass one of its matrices, w[i]")
+    _check_tensors(x, layout[:2] if layout else w.shape, w, bias)
+    _check_options(act, dtype, kernel, *(("int_linear", x) if layout else ("linear", w)))
+    if layout:
+        return x, w, w_scale, bias, layout, act, dtype, kernel
+    w_block = _block("w", w_scaling, _W_BLOCKS)
+    if x_scaling is None:
+        q = quantize(x, scaling=(1, 128) if w_block == (128, 128) else "row")
+        x, x_scale, x_scaling = q.data, q.scale, q.scaling
+    blocks = _block("x", x_scaling, _X_BLOCKS), w_block
+    return x, x_scale, w, w_scale, bias, *blocks, act, dtype, bool(fast_accum), kernel, False
 
 
-def _linear_of_ints(arguments: _IntArguments) -> Tensor:
-    x, bias = arguments.x, arguments.bias
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return _IntsWithGradients.apply(*arguments)  # type: ignore[no-any-return,no-untyped-call]
-    return int_linear(*arguments)  # type: ignore[no-any-return]
-
-
-def _check_options(act: object, out_dtype: object, kernel: object) -> None:
+def _check_options(act: object, out_dtype: object, kernel: object, op: str, x: Tensor) -> None:
     checks.check_activation(act)
     if not isinstance(out_dtype, torch.dtype) or out_dtype not in INPUT_KERNEL_NAMES:
         raise TypeError(f"out_dtype must be float32, float16 or bfloat16, got {out_dtype!r}")
     if not (kernel is None or isinstance(kernel, str)):
         raise TypeError(f'kernel must be a name such as "portable", got {describe(kernel)}')
+    if (
+        kernel is None
+        or torch.compiler.is_compiling()
+        or parse(kernel, op).family.name == "reference"
+    ):
+        return
+    if x.dtype == torch.float32:
+        raise ValueError(f"kernel {kernel!r} needs x in float16 or bfloat16; convert it")
+    if not x.is_meta and device_for(x.device) is None:
+        raise ValueError(
+            f"kernel {kernel!r} needs tensors on a GPU, with its kernels on; these run the "
+            "reference. Leave `kernel` out, or use twin8.emulate()."
+        )
 
 
 def _check_tensors(x: Tensor, w_shape: Sequence[int], w: Tensor, bias: Tensor | None) -> None:
@@ -167,12 +164,12 @@ def _check_tensors(x: Tensor, w_shape: Sequence[int], w: Tensor, bias: Tensor | 
         checks.check_device("bias", bias, device)
 
 
-def _block(name: str, operand: Fp8Tensor, allowed: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
-    block = block_of(operand.scaling)
+def _block(name: str, scaling: Any, allowed: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
+    block = block_of(scaling)
     if block not in allowed:
         scalings = ", ".join(repr(scaling_of(each)) for each in allowed)
         raise ValueError(
-            f"{name} must be scaled by one of {scalings}, got {operand.scaling!r}; quantize it so"
+            f"{name} must be scaled by one of {scalings}, got {scaling!r}; quantize it so"
         )
     return block
 
@@ -192,16 +189,17 @@ class _WithGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         _, _, w, w_scale, bias = tensors = ctx.saved_tensors
-        x_block, w_block, act, _, fast_accum, _ = ctx.options
+        x_block, w_block, act, _, fast_accum, *_ = ctx.options
         _check_first_order(act)
         if act:
-            before = fp8_linear(*tensors, x_block, w_block, None, torch.float32, fast_accum, None)
+            plain = None, torch.float32, fast_accum, None, False
+            before = fp8_linear(*tensors, x_block, w_block, *plain)
             grad = grad * derivative(act, before)
         grad_x = None
         if ctx.dtype is not None:
             weight = Fp8Tensor(w, w_scale, scaling_of(w_block)).dequantize(ctx.dtype)
             grad_x = grad.to(ctx.dtype) @ weight
-        return grad_x, None, None, None, None, _bias_gradient(grad, bias), *[None] * 6
+        return grad_x, None, None, None, None, _bias_gradient(grad, bias), *[None] * 7
 
 
 class _IntsWithGradients(torch.autograd.Function):

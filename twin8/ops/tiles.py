@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from twin8.common.target import Target
 from twin8.common.tensor import ceil_div
-from twin8.ops.cast_problem import Fusion
 from twin8.ops.views import View
 
 SQUARE = 128  # the side of the blocks that are scaled within one tile
@@ -25,10 +24,16 @@ class TileConfig(NamedTuple):
         lanes_across = self.tile_cols * element_bytes // self.load_bytes
         return self.threads(target) // lanes_across * self.store_bytes
 
-    def divides(self, view: View, target: Target) -> bool:
-        rows = self.tile_rows(view.layout.element_bytes, target)
-        whole = view.rows % rows == 0 and view.cols % self.tile_cols == 0
-        return whole and view.is_aligned(self.load_bytes)
+    def suits(self, view: View, qt_pitch: int) -> bool:
+        """Whether the exact kernel can run: only its last row of tiles may be partial."""
+        is_whole = view.cols % self.tile_cols == 0 and qt_pitch % self.store_bytes == 0
+        return is_whole and view.is_aligned(self.load_bytes)
+
+    def order(self, view: View, qt_pitch: int, target: Target) -> dict[str, int]:
+        """`TileOrder` in order.cuh. The tiles cover the padding of qt too."""
+        down = ceil_div(qt_pitch or view.rows, self.tile_rows(view.layout.element_bytes, target))
+        across = ceil_div(view.cols, self.tile_cols)
+        return {"down": down, "across": across, "panel": min(self.panel, across)}
 
     def fault(self, element_bytes: int, target: Target) -> str | None:
         """Why no kernel can be built from this, or None."""
@@ -92,10 +97,12 @@ class RowConfig(NamedTuple):
     chunks: int  # that a thread holds of each operand
 
 
-def row_config(row_chunks: int, fusion: Fusion, least_lanes: int, target: Target) -> RowConfig:
+def row_config(
+    row_chunks: int, operands: int, is_norm: bool, least_lanes: int, target: Target
+) -> RowConfig:
     """Holds the row in registers if it can, in few enough threads that blocks share a unit."""
-    choices, most_lanes = [4, 8] if fusion.operands == 1 else [2, 4], 512
-    if fusion.is_norm:  # its weight and bias need registers too
+    choices, most_lanes = [4, 8] if operands == 1 else [2, 4], 512
+    if is_norm:  # its weight and bias need registers too
         choices, most_lanes = [4], 512 if target.is_amd else _MOST_THREADS
     for chunks in choices:
         lanes = max(ceil_div(row_chunks, chunks), least_lanes)

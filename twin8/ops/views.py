@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from twin8.backends.arguments import Param
-from twin8.backends.interface import Defines
-from twin8.common.target import Target
+from twin8.runtime.plan import Call, Steps
 
 WIDEST_LOAD = 16
 
@@ -29,7 +27,7 @@ class Layout(NamedTuple):
     def half(self) -> "Layout":
         """Either half of the last dimension: it is aligned only as far as both are."""
         width = self.shape[-1] // 2
-        second = width * self.strides[-1] * self.element_bytes % WIDEST_LOAD
+        second = int(width * self.strides[-1] * self.element_bytes % WIDEST_LOAD)
         shape = (*self.shape[:-1], width)
         return self._replace(shape=shape, misalignment=self.misalignment | second)
 
@@ -78,44 +76,36 @@ class View(NamedTuple):
         starts_fit = all(step % load_bytes == 0 for step in (self.layout.misalignment, *steps))
         return self.col_dim.stride == 1 and starts_fit
 
-    def param(self) -> Param:
-        return Param(f"{4 + 2 * len(self.row_dims)}q", 8)
+    def defines(self, dtype: str, load_bytes: int) -> dict[str, int | str]:
+        return {"INPUT": dtype, "LOAD_BYTES": load_bytes, "ROW_DIMS": len(self.row_dims)}
 
-    def values(self, load_bytes: int) -> tuple[int, ...]:
-        dims = (number for dim in (self.col_dim, *self.row_dims) for number in dim)
-        return (self.rows, self.is_aligned(load_bytes), *dims)
-
-
-def layout_of(x: torch.Tensor) -> Layout:
-    return Layout(tuple(x.shape), x.stride(), x.itemsize, x.data_ptr() % WIDEST_LOAD)
+    def argument(self, load_bytes: int) -> dict[str, Any]:
+        dims = [self.col_dim, *self.row_dims]
+        return {"rows": self.rows, "aligned": self.is_aligned(load_bytes), "dims": dims}
 
 
-def layout_key(x: torch.Tensor) -> tuple[object, ...]:
-    """Equal for tensors of one dtype and layout, and much quicker to build."""
-    return x.shape, x.stride(), x.dtype, x.data_ptr() % WIDEST_LOAD
+def layout_of(x: Any) -> Layout:
+    return Layout(tuple(x.shape), x.stride(), x.itemsize, int(x.data_ptr() % WIDEST_LOAD))
 
 
-def aligned(x: torch.Tensor) -> torch.Tensor:
-    """`x` if it is dense and suits the widest loads, else such a copy."""
-    if x.is_contiguous() and x.data_ptr() % WIDEST_LOAD == 0:
+def is_dense(x: Any) -> bool:
+    """Whether it is contiguous, and suits the widest loads."""
+    return bool(x.is_contiguous() and x.data_ptr() % WIDEST_LOAD == 0)
+
+
+def aligned(x: Any, dtype: torch.dtype | None = None) -> Steps:
+    """Gives `x` if it is dense and has the dtype, and else plans such a copy."""
+    if is_dense(x) and dtype in (None, x.dtype):
         return x
-    return x.detach().clone(memory_format=torch.contiguous_format)
+    copy = x.new_empty(x.shape, dtype=dtype)
+    yield Call(torch.Tensor.copy_, (copy, x))
+    return copy
 
 
 def with_equal_row_dims(views: Sequence[View]) -> tuple[View, ...]:
     """A kernel has one count of row dimensions for all its inputs."""
     most = max(len(view.row_dims) for view in views)
     return tuple(v._replace(row_dims=(*v.row_dims, *[Dim(1, 0)] * most)[:most]) for v in views)
-
-
-def reading(dtype: str, view: View, load_bytes: int, threads: int, target: Target) -> Defines:
-    """The parameters of input.cuh and block.cuh."""
-    return (
-        ("INPUT", dtype),
-        ("LOAD_BYTES", load_bytes),
-        ("ROW_DIMS", len(view.row_dims)),
-        ("WAVES", threads // target.wave),
-    )
 
 
 def _merged(outermost_first: Iterable[Dim]) -> tuple[Dim, ...]:

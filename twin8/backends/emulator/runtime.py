@@ -1,12 +1,10 @@
 """Launches host-compiled kernels on CPU tensors."""
 
 import ctypes
-from collections.abc import Sequence
-
-import torch
+from collections.abc import Callable, Sequence
 
 from twin8.backends.emulator import host
-from twin8.backends.interface import CodeObject, KernelSpec, Launches
+from twin8.backends.interface import ARGUMENTS_AT, HEADER, CodeObject, Function, KernelSpec
 from twin8.common.errors import KernelError
 from twin8.common.target import Target
 
@@ -18,40 +16,38 @@ TARGETS = {
 
 
 class EmulatorRuntime:
-    name = "emulator"
+    name, index = "emulator", 0
 
     def __init__(self, target: Target, reverse_lanes: bool) -> None:
         self.target, self._reverse = target, reverse_lanes
         self._executor = host.executor()
 
-    def load(self, code: CodeObject, spec: KernelSpec) -> tuple[int, KernelSpec]:
+    def load(self, code: CodeObject, spec: KernelSpec) -> Function:
         if spec.cluster != 1 or spec.dynamic_shared_bytes:
             raise KernelError(
                 f"the emulator cannot run {spec.name}: it has no clusters or dynamic shared memory"
             )
         library = host.load_library(code, ctypes.CDLL)  # ctypes never unloads it
-        return ctypes.addressof(ctypes.c_char.in_dll(library, "twin8_kernel")), spec
+        return Function(spec, ctypes.addressof(ctypes.c_char.in_dll(library, "twin8_kernel")))
 
-    def launch(self, launches: Launches, tensors: Sequence[torch.Tensor | None]) -> None:
-        buffers = [_extent(t) for t in tensors if t is not None and t.numel()]
-        for (kernel, spec), blocks, arguments in launches:
+    def launcher(
+        self, function: Function, record: int, offsets: Sequence[int], size: int
+    ) -> Callable[..., None]:
+        def launch(buffers: Sequence[tuple[int, int]]) -> None:
+            blocks, _, _, threads, *_ = HEADER.unpack(ctypes.string_at(record, HEADER.size))
             try:
                 self._executor.execute(
-                    kernel=kernel,
-                    arguments=arguments.address,
-                    argument_bytes=arguments.size,
+                    kernel=function.handle,
+                    arguments=record + ARGUMENTS_AT,
+                    argument_bytes=size,
                     blocks=blocks,
-                    threads=spec.threads,
+                    threads=threads,
                     wave=self.target.wave,
                     shared_limit=self.target.static_shared_bytes,
                     reverse=self._reverse,
                     buffers=buffers,
                 )
             except RuntimeError as error:
-                raise KernelError(f"{spec.name} on {self.target.card}: {error}") from None
+                raise KernelError(f"{function.spec.name} on {self.target.card}: {error}") from None
 
-
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """From a view's first element to its last: tighter than its storage."""
-    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+        return launch

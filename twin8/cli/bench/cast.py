@@ -13,7 +13,7 @@ from twin8.cli.console import progress
 from twin8.cli.timing import Contender, cold_copies
 from twin8.common.errors import KernelError
 from twin8.common.formats import LEAST_AMAX, Format
-from twin8.ops.cast_problem import Operands, Recipe
+from twin8.ops.cast.problem import Operands, Recipe
 
 Tensor = torch.Tensor
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from twin8.common.tensor import BY_ROW, Block
-from twin8.ops.cast_problem import Operands, Recipe
+from twin8.ops.cast.problem import Operands, Recipe
 
 Tensor = torch.Tensor
 

@@ -17,8 +17,9 @@ from twin8.cli.products import Product, Shape
 from twin8.cli.timing import cold_copies
 from twin8.common.errors import first_line
 from twin8.common.tensor import Fp8Tensor, scaling_of
-from twin8.ops.gemm.kernel import own_family
-from twin8.ops.gemm.problem import MODES
+from twin8.common.torch_compat import scaled_mm
+from twin8.ops.families import own_families
+from twin8.ops.tuning.table import MODES
 
 Tensor = torch.Tensor
 
@@ -72,7 +73,7 @@ def _time(product: Product, full: bool, notes: list[str]) -> Row:
 
 
 def _scaled_mm(fast: bool) -> Callable[[Fp8Tensor, Fp8Tensor], Tensor]:
-    return lambda x, w: torch._scaled_mm(
+    return lambda x, w: scaled_mm(
         x.data, w.data.T, x.scale, w.scale.view(1, -1), None, None, torch.bfloat16, fast
     )
 
@@ -149,4 +150,5 @@ def _errors(where: torch.device) -> list[dict[str, Any]]:
 
 def _own_family(where: torch.device) -> str | None:
     device = device_for(where)
-    return own_family(device.target) if device and device.target.multiplies_fp8 else None
+    families = own_families("linear", device.target) if device else []
+    return str(families[0]) if families else None

@@ -16,7 +16,7 @@ from twin8.cli.int_products import IntProduct
 from twin8.cli.products import Shape, check_result, time_products
 from twin8.cli.timing import cold_copies
 from twin8.common.errors import first_line
-from twin8.ops.gemm.problem import INT_MODES
+from twin8.ops.tuning.table import INT_MODES
 
 Tensor = torch.Tensor
 

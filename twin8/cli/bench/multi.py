@@ -12,7 +12,7 @@ from twin8.cli.bench.rows import difference_from_reference
 from twin8.cli.console import format_table
 from twin8.cli.timing import cold_copies
 from twin8.common.errors import KernelError
-from twin8.ops.cast_problem import Operands, Recipe
+from twin8.ops.cast.problem import Operands, Recipe
 
 Tensor = torch.Tensor
 

@@ -15,9 +15,9 @@ from twin8.cli.timing import Contender, cold_copies
 from twin8.common.errors import KernelError, first_line
 from twin8.common.formats import given_scale_factor
 from twin8.common.tensor import BY_ROW, Block, Fp8Tensor, scaling_of
-from twin8.ops.cast_problem import PLAIN, Fusion, Operands, Recipe
-from twin8.ops.conformance import first_difference
-from twin8.ops.reference import cast as reference
+from twin8.ops.cast import reference
+from twin8.ops.cast.problem import PLAIN, Fusion, Operands, Recipe
+from twin8.runtime.conformance import first_difference
 
 Tensor = torch.Tensor
 
@@ -138,8 +138,8 @@ class Setting:
         """Every result written once, and the inputs read again only where a scale must wait."""
         _, transpose, fusion, block, measured = self.variant
         x = self.operands(self.inputs).x
-        results = self.recipe.results(x.shape, x.dtype).values()
-        written = sum(torch.Size(each.shape).numel() * each.dtype.itemsize for each in results)
+        results = self.recipe.empty_results(x.to("meta"))
+        written = sum(each.nbytes for each in results if each is not None)
         # A tile of a norm waits for its rows, so a second pass reads x, or q if the scale is given.
         if fusion.is_norm and transpose:
             return written + x.nbytes + (x.nbytes if measured else x.numel())

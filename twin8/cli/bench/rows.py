@@ -9,9 +9,9 @@ from twin8.cli.console import format_table
 from twin8.cli.timing import Contender, cold_copies, time_in_turns
 from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.tensor import Fp8Tensor
-from twin8.ops.cast_problem import PLAIN, RESULTS, Operands, Recipe
-from twin8.ops.conformance import first_difference
-from twin8.ops.reference import cast as reference
+from twin8.ops.cast import reference
+from twin8.ops.cast.problem import PLAIN, Operands, Recipe, Results
+from twin8.runtime.conformance import exact, first_difference, rounded
 
 Tensor = torch.Tensor
 Row = dict[str, Any]
@@ -23,12 +23,12 @@ def difference_from_reference(
 ) -> str | None:
     """`results` are q and perhaps qt and dbias, from a call whose amax, if any, began at zero."""
     fresh = given._replace(amax=None if given.amax is None else torch.zeros_like(given.amax))
-    expected = dict(zip(RESULTS, reference.cast(recipe, fresh), strict=True))
+    expected = dict(zip(Results._fields, reference.cast(recipe, fresh), strict=True))
     expected = {name: each for name, each in expected.items() if each is not None}
     parts = [(r.data, r.scale) if isinstance(r, Fp8Tensor) else (r,) for r in results]
-    got = dict(zip(RESULTS, (tensor for part in parts for tensor in part), strict=False))
-    exact = recipe.fusion == PLAIN
-    return first_difference({**got, "amax": given.amax}, {**expected, "amax": fresh.amax}, exact)
+    got = dict(zip(Results._fields, (tensor for part in parts for tensor in part), strict=False))
+    within = exact if recipe.fusion == PLAIN else rounded
+    return first_difference({**got, "amax": given.amax}, {**expected, "amax": fresh.amax}, within)
 
 
 def copies(moved: int, where: torch.device) -> Contenders:

@@ -15,7 +15,7 @@ from twin8.nn.linear import Linear
 from twin8.nn.replacement import Unit
 from twin8.nn.scaling import update_scales
 from twin8.nn.selection import shape_of
-from twin8.ops.replay import Results, replayed
+from twin8.runtime.cache import run
 
 Tensor = torch.Tensor
 Module = torch.nn.Module
@@ -78,8 +78,8 @@ class Trial(NamedTuple):
         runs = {f"{kind}_forward": functools.partial(self._forward, row, kind) for kind in forwards}
         if self.training:
             runs |= {f"{kind}_step": functools.partial(self._step, row, kind) for kind in forwards}
-        for run in runs.values():
-            run()
+        for each in runs.values():
+            each()
         update_scales([each.modules["fp8"] for each in row])
         times = wall_times(runs, [self.use.device] * on_gpu, rounds=7 if on_gpu else 3)
         own, fp8 = times["own_forward"], times["fp8_forward"]
@@ -151,14 +151,14 @@ class _CastOnce(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         casts, _, state, _ = self._call
-        return replayed(_multiply, (casts,), x, *self._weight, self._bias, *state)[0]
+        return run(_multiply, (casts,), x, *self._weight, self._bias, *state)  # type: ignore[no-any-return]
 
 
 def _multiply(
     casts: Casts, x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, *state: Any
-) -> Results:
+) -> Tensor:
     q, _ = casts.input(x, State(*state), False)
-    return (casts.product(q, Quantized(codes, scale), bias),)
+    return casts.product(q, Quantized(codes, scale), bias)
 
 
 def _joined(layers: list[Module], act: str | None) -> Module:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from twin8.nn.frozen.stored import BLOCK, Scheme
-from twin8.ops.ints.weight import GROUP_SIZES
+from twin8.ops.int_gemm.weight import GROUP_SIZES
 
 Json = dict[str, Any]
 # For a layer and its names: a config may give the model's own, or the one that is published.

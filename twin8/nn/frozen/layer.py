@@ -13,8 +13,8 @@ from twin8.nn.frozen.stored import Quantized, Scheme
 from twin8.nn.frozen.view import WeightView, refuse_write
 from twin8.nn.operands import autocast_dtype
 from twin8.ops import checks
-from twin8.ops.ints.packing import Layout
-from twin8.ops.ints.weight import of_parts
+from twin8.ops.int_gemm.packing import Layout
+from twin8.ops.int_gemm.weight import of_parts
 
 Tensor = torch.Tensor
 
@@ -58,17 +58,26 @@ class FrozenLinear(torch.nn.Linear):
         return WeightView(self.quantized_weight, self._dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        bias, dtype = self._checked(input)
+        """The usual cases check their operands as part of a plan, and so only once."""
+        buffers: Any = self._buffers
+        is_rare = self._bound is not None or (self._layout is None) == (self._inputs is None)
+        if is_rare or not isinstance(input, Tensor):
+            features = self.out_features, self.in_features
+            products.check(features, input, self.bias, buffers["_codes"])
         if self._bound is not None:
             input = input.clamp(-self._bound, self._bound)
         if self._layout is None and self._inputs is not None:
-            return self._in_fp8(input, None, None, bias, dtype)
-        weight, x = self.quantized_weight, input.to(dtype)
-        if isinstance(weight, Fp8Tensor):
-            return products.real_product(x, weight.dequantize(dtype), bias)
+            return self._in_fp8(input, None, None)
+        if (dtype := autocast_dtype(input)) is not None:
+            checks.check_input("the input", input)
+            input = input.to(dtype)
+        if self._layout is None:
+            weight = self.quantized_weight.dequantize(input.dtype)
+            return products.real_product(input, weight, self.bias)
         if self._inputs is not None:
-            x = products.rounded_to_int8(x, self._buffers["_input_scale"])  # type: ignore[arg-type]
-        return products.int_product(x, weight, bias)
+            input = products.rounded_to_int8(input, buffers["_input_scale"])
+        weights = buffers["_codes"], buffers["_scale"]
+        return products.int_product(self._layout, input, self.bias, *weights)  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
         settings = (f"{key}={value!r}" for key, value in self._scheme()._asdict().items() if value)
@@ -80,29 +89,13 @@ class FrozenLinear(torch.nn.Linear):
     def _gated(self, gate: Tensor, up: Tensor, act: str | None) -> Tensor:
         """`self(act(gate) * up)`, with that product only in FP8."""
         checks.check_beside("up_proj's output", up, gate.shape, gate)
-        return self._in_fp8(gate, up.to(gate.dtype), act, *self._checked(gate))
+        return self._in_fp8(gate, up.to(gate.dtype), act)
 
-    def _in_fp8(
-        self, x: Tensor, up: Tensor | None, act: str | None, bias: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        buffers: Any = self._buffers
-        x_block = products.FP8_INPUTS[self._inputs]  # type: ignore[index]
-        settings = products.Fp8Settings(x_block, self._block, dtype, act)
-        weight = buffers["_codes"].view(self._fp8_dtype), buffers["_scale"]
-        return products.fp8_product(settings, x, up, bias, *weight, buffers["_input_scale"])
-
-    def _checked(self, x: Tensor) -> tuple[Tensor | None, torch.dtype]:
-        """The bias, and the dtype of the result."""
-        checks.check_input("the input", x)
-        if x.ndim == 0 or x.shape[-1] != self.in_features:
-            raise ValueError(
-                f"the input must have shape [..., {self.in_features}], got {list(x.shape)}"
-            )
-        checks.check_device("the weight", self._buffers["_codes"], x.device)  # type: ignore[arg-type]
-        if (bias := self.bias) is not None:
-            checks.check_beside("the bias", bias, (self.out_features,), x)
-        dtype = autocast_dtype(x)
-        return bias, x.dtype if dtype is None else dtype
+    def _in_fp8(self, x: Tensor, up: Tensor | None, act: str | None) -> Tensor:
+        held: Any = self._buffers
+        options = self._inputs, self._block, self._fp8_dtype, autocast_dtype(x), act
+        parts = self.bias, held["_codes"], held["_scale"], held["_input_scale"]
+        return products.fp8_product(options, x, up, *parts)
 
     def _scheme(self) -> Scheme:
         return stored.scheme_of(self.quantized_weight, self._inputs, self._bound)

@@ -14,9 +14,9 @@ from twin8.nn.gated import GatedMLP
 from twin8.nn.layer import LayerScaling
 from twin8.nn.replacement import rebind_forward
 from twin8.nn.selection import has_foreign_forward, shape_of, weight_is_flipped
-from twin8.ops.cast import quantize
-from twin8.ops.ints.quantize import quantize_weight
-from twin8.ops.ints.weight import GROUP_SIZES
+from twin8.ops.cast.api import quantize
+from twin8.ops.int_gemm.quantize import quantize_weight
+from twin8.ops.int_gemm.weight import GROUP_SIZES
 
 Tensor = torch.Tensor
 Module = torch.nn.Module

@@ -1,18 +1,21 @@
 """What a frozen layer computes. Rounding counts as exact in a gradient."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from twin8.common.tensor import BY_ROW, Block, scaling_of, unchecked
 from twin8.nn.casts import Casts, Prologue, State
-from twin8.ops.activation import activate
+from twin8.ops import checks
+from twin8.ops.activation import activate, derivative
+from twin8.ops.checks import requires_grad
 from twin8.ops.gemm.op import fp8_linear
-from twin8.ops.ints.weight import IntWeight
+from twin8.ops.int_gemm.op import int_linear
+from twin8.ops.int_gemm.packing import Layout
+from twin8.ops.int_gemm.weight import IntWeight, of_parts
 from twin8.ops.linear import linear
-from twin8.ops.reference.fusion import derivative
-from twin8.ops.replay import Results, replayed
+from twin8.runtime.cache import run
 
 Tensor = torch.Tensor
 
@@ -20,48 +23,56 @@ Tensor = torch.Tensor
 FP8_INPUTS: dict[str, Block] = {"row": BY_ROW, "block": (1, 128), "tensor": (), "static": ()}
 
 
-class Fp8Settings(NamedTuple):
-    x_block: Block
-    w_block: Block
-    dtype: torch.dtype
-    act: str | None
+def check(features: Any, x: Tensor, bias: Tensor | None, codes: Tensor) -> None:
+    """`features` is the layer's outputs and inputs."""
+    checks.check_input("the input", x)
+    if x.ndim == 0 or x.shape[-1] != features[1]:
+        raise ValueError(f"the input must have shape [..., {features[1]}], got {list(x.shape)}")
+    checks.check_device("the weight", codes, x.device)
+    if bias is not None:
+        checks.check_beside("the bias", bias, (features[0],), x)
 
 
-def fp8_product(settings: Fp8Settings, x: Tensor, up: Tensor | None, *parts: Any) -> Tensor:
-    """Of `x` or, with `up`, of `act(x) * up`. The parts are those that `_fp8_product` takes."""
-    bias = parts[0]
-    wanted = x.requires_grad or (up is not None and up.requires_grad)
-    if torch.is_grad_enabled() and (wanted or (bias is not None and bias.requires_grad)):
-        return _WithGradients.apply(settings, x, up, *parts)  # type: ignore[no-any-return,no-untyped-call]
-    return replayed(_fp8_product, (settings,), x, up, *parts)[0]
+def fp8_product(options: tuple[Any, ...], x: Tensor, up: Tensor | None, *parts: Any) -> Tensor:
+    """Of `x` or, with `up`, of `act(x) * up`. The arguments are those of `_fp8_pass`."""
+    if torch.is_grad_enabled() and any(map(requires_grad, (x, up, parts[0]))):
+        return _WithGradients.apply(options, x, up, *parts)  # type: ignore[no-any-return,no-untyped-call]
+    return run(_fp8_pass, options, x, up, *parts)  # type: ignore[no-any-return]
 
 
-def _fp8_product(
-    settings: Fp8Settings,
+def _fp8_pass(
+    inputs: str,
+    w_block: Block,
+    encoding: torch.dtype,
+    autocast: torch.dtype | None,
+    act: str | None,
     x: Tensor,
     up: Tensor | None,
     bias: Tensor | None,
     codes: Tensor,
     scale: Tensor,
     input_scale: Tensor | None,
-) -> Results:
-    x_block, w_block, dtype, act = settings
+) -> Any:
+    check(codes.shape, x, bias, codes)
+    x_block, dtype = FP8_INPUTS[inputs], x.dtype if autocast is None else autocast
     prologue = Prologue() if up is None else Prologue(up=up, kind="glu", act=act)
     q, _ = Casts(x_block, "e4m3", dtype).input(x, State(input_scale), False, prologue)
-    return (fp8_linear(*q, codes, scale, bias, x_block, w_block, None, dtype, False, None),)
+    weight = codes.view(encoding), scale
+    return fp8_linear(*q, *weight, bias, x_block, w_block, None, dtype, False, None, False)
 
 
 class _WithGradients(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: Fp8Settings, x: Tensor, up: Tensor | None, *parts: Any) -> Any:
-        ctx.settings = settings
+    def forward(ctx: Any, options: Any, x: Tensor, up: Tensor | None, *parts: Any) -> Any:
+        ctx.options = options
         ctx.save_for_backward(None if up is None else x, up, parts[1], parts[2])
-        return replayed(_fp8_product, (settings,), x, up, *parts)[0]
+        return run(_fp8_pass, options, x, up, *parts)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (gate, up, codes, scale), (_, w_block, _, act) = ctx.saved_tensors, ctx.settings
-        grad_x = grad @ unchecked(codes, scale, scaling_of(w_block)).dequantize(grad.dtype)
+        (gate, up, codes, scale), (_, w_block, encoding, _, act) = ctx.saved_tensors, ctx.options
+        weight = unchecked(codes.view(encoding), scale, scaling_of(w_block))
+        grad_x = grad @ weight.dequantize(grad.dtype)
         grad_up = grad_bias = None
         if up is not None:
             grad_up = grad_x * activate(act, gate)
@@ -71,9 +82,21 @@ class _WithGradients(torch.autograd.Function):
         return None, grad_x, grad_up, grad_bias, None, None, None
 
 
-def int_product(x: Tensor, weight: IntWeight, bias: Tensor | None) -> Tensor:
-    if x.dtype != torch.float32 or not x.is_cuda:
-        return linear(x, weight, bias)
+def int_product(layout: Layout, x: Tensor, bias: Tensor | None, codes: Tensor, scale: Any) -> Any:
+    has_gradients = torch.is_grad_enabled() and (x.requires_grad or requires_grad(bias))
+    is_wide = x.dtype == torch.float32 and x.is_cuda
+    if not (has_gradients or is_wide):
+        return run(_int_pass, (layout,), x, bias, codes, scale)
+    check(layout, x, bias, codes)
+    return (_in_two_terms if is_wide else linear)(x, of_parts(codes, scale, layout), bias)
+
+
+def _int_pass(layout: Layout, x: Tensor, bias: Tensor | None, codes: Tensor, scale: Any) -> Any:
+    check(layout, x, bias, codes)
+    return int_linear(x, codes, scale, bias, layout, None, x.dtype, None)
+
+
+def _in_two_terms(x: Tensor, weight: IntWeight, bias: Tensor | None) -> Tensor:
     # No kernel takes fp32. Two bf16 terms keep 16 of its bits, and read the weight once.
     high = x.bfloat16()
     terms = torch.stack((high, (x - high).detach().bfloat16()))

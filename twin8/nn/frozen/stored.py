@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from twin8.common.formats import LARGEST_SCALE, LEAST_SCALE, dtype_name
 from twin8.common.tensor import BY_ROW, Fp8Tensor, block_of, ceil_div, scale_shape, scaling_of
-from twin8.ops.ints.weight import GROUP_SIZES, IntWeight, from_runs
+from twin8.ops.int_gemm.weight import GROUP_SIZES, IntWeight, from_runs
 
 Tensor = torch.Tensor
 Quantized = Fp8Tensor | IntWeight

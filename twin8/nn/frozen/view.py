@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from twin8.common.tensor import Fp8Tensor
-from twin8.ops.ints.weight import IntWeight
+from twin8.ops.int_gemm.weight import IntWeight
 
 Tensor = torch.Tensor
 

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from twin8.backends.devices import device_of
-from twin8.ops.attention import flash, op, tiles
+from twin8.ops.attention import cases, flash, op, reference, tiles
 from twin8.ops.attention.problem import Gradients, Operands, Options, Result
-from twin8.ops.reference import attention as reference
-from twin8.ops.registry import define_op
+from twin8.runtime.op import Op
 
 Tensor = torch.Tensor
 
@@ -71,7 +70,7 @@ def _gradients(of_out: Tensor | None, of_lse: Tensor | None, *arguments: Any) ->
     if not regions or (of_out is None and of_lse is None):
         return tuple(each.zero_() for each in _fake_gradients(None, None, *arguments))  # type: ignore[return-value]
     q, k, v = (
-        op.values(x, x is operands.v, rows if x is operands.q else keys, dtype, by_token)
+        op.values(*x, x is operands.v, rows if x is operands.q else keys, dtype, by_token)
         for x in operands
     )
     shares = [] if of_out is None else [(of_out, v, out)]
@@ -153,15 +152,15 @@ def _by_pytorch(
 def _fake_gradients(*arguments: Any) -> Gradients:
     out, k_codes, options = arguments[2], arguments[6], Options(*arguments[10:])
     of_keys = (*k_codes.shape[:2], options.keys, out.shape[3])
-    buffers = (
-        tiles.real_buffer(s, options.dtype, options.by_token) for s in (out.shape, of_keys, of_keys)
-    )
-    return tuple(tiles.empty(out, buffer) for buffer in buffers)  # type: ignore[return-value]
+    shapes = out.shape, of_keys, of_keys
+    return tuple(tiles.empty_real(out, s, options.dtype, options.by_token) for s in shapes)  # type: ignore[return-value]
 
 
-_gradients_op = define_op(
+_gradients_op = Op(
     "attention_gradients(Tensor? of_out, Tensor? of_lse, Tensor out, Tensor lse, "
     f"{op.TILES_SCHEMA}, {op.OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    _gradients,
-    _fake_gradients,
+    results=_fake_gradients,
+    plan=None,
+    reference=_gradients,
+    cases=cases.of_gradients,
 )

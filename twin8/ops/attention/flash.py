@@ -9,8 +9,8 @@ import math
 import torch
 
 from twin8.common.errors import REFERENCE_HINT, KernelError
+from twin8.common.torch_compat import is_capturing
 from twin8.ops.attention.problem import Gradients, Result
-from twin8.ops.conformance.check import is_capturing
 
 Tensor = torch.Tensor
 

@@ -1,24 +1,15 @@
 """The ops of attention's forward pass, and the real values of its operands."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from twin8.backends.devices import device_of, stores_fnuz
-from twin8.backends.launcher import Device
-from twin8.common.errors import REFERENCE_HINT, SetupError
+from twin8.backends.devices import stores_fnuz
 from twin8.common.formats import resolve_format
-from twin8.ops import conformance
-from twin8.ops.attention import launch, tiles
+from twin8.ops.attention import cases, plan, reference, tiles
 from twin8.ops.attention.problem import Operands, Options, Result
 from twin8.ops.attention.tiles import Tiles
-from twin8.ops.gemm.kernel import own_family
-from twin8.ops.memo import Memo
-from twin8.ops.outputs import dense
-from twin8.ops.reference import attention as reference
-from twin8.ops.registry import define_op
-from twin8.ops.views import WIDEST_LOAD, aligned
+from twin8.runtime.op import Op
 
 Tensor = torch.Tensor
 
@@ -26,121 +17,67 @@ TILES_SCHEMA = ", ".join(f"Tensor {name}_codes, Tensor {name}_terms" for name in
 OPTIONS_SCHEMA = (
     "SymInt rows, SymInt keys, SymInt shift, float scale, ScalarType dtype, bool by_token"
 )
+_STATES_SCHEMA = ", ".join(f"Tensor? {name}_scale, Tensor? {name}_history" for name in "qkv")
 MEASURED = (None,) * 6
-
-_prepared: Memo[Any] = Memo()
 
 
 def rounded(q: Tensor, k: Tensor, v: Tensor, states: tuple[Tensor | None, ...]) -> Operands:
     """`states` has a delayed scale and its history for each."""
     encoding = resolve_format("e4m3", stores_fnuz(q.device)).dtype
-    return Operands.of(_round_op(q, k, v, encoding, *states))
+    return Operands.of(_round(q, k, v, encoding, *states))
 
 
 def attend(operands: Operands, options: Options, earlier: Result | None = None) -> Result:
     """With `earlier`, in fp32 and of the same layout, it is attention over the keys of both."""
     merges = (None, None) if earlier is None else earlier
-    return Result(*_attend_op(*operands.tensors(), *merges, *options))
+    return Result(*_attend(*operands.tensors(), *merges, *options, None))
 
 
-def values(x: Tiles, is_v: bool, tokens: int, dtype: torch.dtype, by_token: bool) -> Tensor:
-    device, shape = device_of(x.codes), (*x.codes.shape[:2], tokens, x.head_size)
-    # An emulation may have begun or ended since they were rounded.
-    if (
-        device is None
-        or dtype == torch.float32
-        or x.codes.dtype != launch.encoding_of(device.target)
-    ):
-        return tiles.laid_out(reference.values(x, is_v, tokens, dtype), dtype, by_token)
-    key = device, shape, dtype, by_token, is_v
-    run = _prepared.get(key) or _prepared.remember(key, launch.PreparedValues(*key))
-    return run(x)  # type: ignore[no-any-return]
+def _empty_values(codes: Any, terms: Any, is_v: bool, tokens: int, *form: Any) -> Tensor:
+    return tiles.empty_real(codes, (*codes.shape[:2], tokens, Tiles(codes, terms).head_size), *form)
 
 
-def checked_encoding(x: Tensor) -> torch.dtype:
-    """That of its tiles. It raises now what a first launch would."""
-    if (device := device_of(x)) is not None:
-        _check_target(device)
-    return resolve_format("e4m3", stores_fnuz(x.device)).dtype
+def _values(codes: Any, terms: Any, is_v: bool, tokens: int, *form: Any) -> Tensor:
+    return tiles.laid_out(reference.values(Tiles(codes, terms), is_v, tokens, form[0]), *form)
 
 
-def _check_target(device: Device) -> None:
-    if not device.target.multiplies_fp8:
-        raise SetupError(
-            f"attention needs a GPU that multiplies in FP8 (sm_89, gfx942 or later), and this is "
-            f"{device.target.arch}; use scaled_dot_product_attention. {REFERENCE_HINT}"
-        )
+def _parse(*given: Any) -> tuple[Operands, Any, Options, str | None]:
+    return Operands.of(given[:6]), given[6:8], Options(*given[8:14]), given[14]
 
 
-def _prepare(
-    key: object,
-    device: Device,
-    where: torch.device,
-    case: conformance.Case,
-    make: Callable[[], Any],
-) -> Any:
-    _check_target(device)
-    made = make()
-    return (
-        _prepared.remember(key, made) if conformance.passes_first_use(device, where, case) else made
-    )
+def _empty_result(*given: Any) -> tuple[Tensor, Tensor]:
+    (q, _, _), _, options, _ = _parse(*given)
+    out = _empty_values(*q, False, options.rows, options.dtype, options.by_token)  # type: ignore[misc]
+    return out, out.new_empty(out.shape[:3], dtype=torch.float32)
 
 
-def _round(q: Tensor, k: Tensor, v: Tensor, encoding: torch.dtype, *states: Tensor | None) -> Any:
-    device = device_of(q)
-    if device is None or q.dtype == torch.float32 or not (q.numel() and k.numel()):
-        return reference.rounded((q, k, v), encoding, states).tensors()
-    real = _with_aligned_rows(q), _with_aligned_rows(k), _with_aligned_rows(v)
-    key = device, q.dtype, q.shape, k.shape, real[0].stride(), real[1].stride(), real[2].stride()
-    if (run := _prepared.get(key)) is None:
-        case = conformance.TilesCase(q.shape[3], q.dtype)
-        run = _prepare(key, device, q.device, case, lambda: launch.PreparedRound(device, real))
-    return tuple(run(real, states))
+def _reference(*given: Any) -> tuple[Tensor, Tensor]:
+    operands, earlier, options, _ = _parse(*given)
+    out, lse = reference.attend(operands, options, None if earlier[0] is None else Result(*earlier))
+    return tiles.laid_out(out, options.dtype, options.by_token), lse
 
 
-def _with_aligned_rows(x: Tensor) -> Tensor:
-    of_batch, of_head, of_token, of_channel = x.stride()
-    starts = x.data_ptr() | (of_batch | of_head | of_token) * x.itemsize
-    return x if of_channel == 1 and starts % WIDEST_LOAD == 0 else aligned(x)
-
-
-def _fake_round(q: Tensor, k: Tensor, v: Tensor, encoding: torch.dtype, *_: object) -> Any:
-    return tuple(tiles.empty(q, b) for x in (q, k, v) for b in tiles.buffers_for(x.shape, encoding))
-
-
-def _attend(*arguments: Any) -> Any:
-    operands, options = Operands.of(arguments[:6]), Options(*arguments[8:])
-    earlier = None if arguments[6] is None else Result(*arguments[6:8])
-    q, k = operands.q.codes, operands.k.codes
-    device = device_of(q)
-    if device is None or not (q.numel() and k.numel()):
-        out, lse = reference.attend(operands, options, earlier)
-        return tiles.laid_out(out, options.dtype, options.by_token), lse
-    key = device, q.shape, k.shape, options
-    if (run := _prepared.get(key)) is None:
-        problem = device, own_family(device.target), operands, options
-        case = conformance.AttentionCase(problem[1], operands.q.head_size, options.dtype, shift=500)
-        run = _prepare(key, device, q.device, case, lambda: launch.PreparedAttention(*problem))
-    return tuple(run(operands, earlier))
-
-
-def _fake_attend(*arguments: Any) -> Any:
-    q, options = Operands.of(arguments[:6]).q, Options(*arguments[8:])
-    shape = (*q.codes.shape[:2], options.rows, q.head_size)
-    out = tiles.empty(q.codes, tiles.real_buffer(shape, options.dtype, options.by_token))
-    return out, tiles.empty(q.codes, dense(shape[:3], torch.float32))
-
-
-_STATES_SCHEMA = ", ".join(f"Tensor? {name}_scale, Tensor? {name}_history" for name in "qkv")
-_round_op = define_op(
+_round = Op(
     f"attention_round(Tensor q, Tensor k, Tensor v, ScalarType encoding, {_STATES_SCHEMA})"
     f" -> ({', '.join(['Tensor'] * 6)})",
-    _round,
-    _fake_round,
+    results=lambda *given: tuple(t for x in given[:3] for t in tiles.empty_tiles(x, given[3])),
+    plan=plan.rounding,
+    reference=lambda *given: reference.rounded(given[:3], given[3], given[4:]).tensors(),
+    cases=cases.of_rounding,
 )
-_attend_op = define_op(
-    f"attention({TILES_SCHEMA}, Tensor? earlier_out, Tensor? earlier_lse, {OPTIONS_SCHEMA})"
-    " -> (Tensor, Tensor)",
-    _attend,
-    _fake_attend,
+values = Op(
+    "attention_values(Tensor codes, Tensor terms, bool is_v, SymInt tokens, ScalarType dtype, "
+    "bool by_token) -> Tensor",
+    results=_empty_values,
+    plan=plan.real_values,
+    reference=_values,
+    cases=cases.of_real_values,
+)
+_attend = Op(
+    f"attention({TILES_SCHEMA}, Tensor? earlier_out, Tensor? earlier_lse, {OPTIONS_SCHEMA}, "
+    "str? kernel=None) -> (Tensor, Tensor)",
+    results=_empty_result,
+    plan=lambda target, made, *given: plan.attending(target, made, *_parse(*given)),
+    reference=_reference,
+    cases=cases.of_attending,
 )

@@ -39,7 +39,7 @@ class Options(NamedTuple):
     shift: int  # query i sees the keys up to i + shift; from -rows to keys
     scale: float
     dtype: torch.dtype  # of the result
-    by_token: bool  # see `real_buffer`
+    by_token: bool  # see `empty_real`
 
 
 def shift_for(is_causal: bool, offset: int, rows: int, keys: int) -> int:

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import torch
 
+from twin8.common.formats import resolve_format
+from twin8.common.target import Target, computes_in_fnuz
 from twin8.common.tensor import ceil_div
-from twin8.ops.outputs import Dense, dense
 from twin8.ops.views import WIDEST_LOAD
+from twin8.runtime.buffers import dense_strides
 
 Tensor = torch.Tensor
 
@@ -28,30 +30,31 @@ class Tiles(NamedTuple):
         return self.terms[..., 1].amax() if self.terms.numel() else self.terms.new_zeros(())
 
 
-def buffers_for(shape: Sequence[int], encoding: torch.dtype) -> tuple[Dense, Dense]:
-    batch, heads, tokens, head_size = shape
-    grid = batch, heads, ceil_div(tokens, TOKENS)
-    return dense((*grid, TOKENS * head_size), encoding), dense((*grid, 2), torch.float32)
+def encoding_of(target: Target) -> torch.dtype:
+    return resolve_format("e4m3", computes_in_fnuz(target.arch)).dtype
 
 
-def real_buffer(shape: Sequence[int], dtype: torch.dtype, by_token: bool) -> Dense:
+def empty_tiles(x: Tensor, encoding: torch.dtype) -> Tiles:
+    grid = *x.shape[:2], ceil_div(x.shape[2], TOKENS)
+    codes = x.new_empty((*grid, TOKENS * x.shape[3]), dtype=encoding)
+    return Tiles(codes, x.new_empty((*grid, 2), dtype=torch.float32))
+
+
+def empty_real(beside: Tensor, shape: Sequence[int], dtype: torch.dtype, by_token: bool) -> Tensor:
     """With `by_token`, all heads of a token lie together, as projections leave them."""
-    batch, heads, tokens, head_size = shape
-    if not by_token:
-        return dense(shape, dtype)
-    of_batch, of_token, of_head, _ = dense((batch, tokens, heads, head_size), dtype).strides
-    return Dense(tuple(shape), (of_batch, of_head, of_token, 1), dtype)
-
-
-def empty(like: Tensor, buffer: Dense) -> Tensor:
-    return like.new_empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype)
+    return beside.new_empty_strided(shape, _strides(shape, by_token), dtype=dtype)
 
 
 def laid_out(x: Tensor, dtype: torch.dtype, by_token: bool) -> Tensor:
-    """`x` itself if it is such a `real_buffer`, or else a copy."""
-    buffer = real_buffer(x.shape, dtype, by_token)
-    fits = x.dtype == dtype and x.stride() == buffer.strides and x.data_ptr() % WIDEST_LOAD == 0
-    return x if fits else empty(x, buffer).copy_(x)
+    """`x` itself if `empty_real` could have made it, or else such a copy."""
+    fits = x.stride() == _strides(x.shape, by_token) and x.data_ptr() % WIDEST_LOAD == 0
+    return x if fits and x.dtype == dtype else empty_real(x, x.shape, dtype, by_token).copy_(x)
+
+
+def _strides(shape: Sequence[int], by_token: bool) -> tuple[int, ...]:
+    batch, heads, tokens, head_size = shape
+    of_batch, of_token, of_head, _ = dense_strides((batch, tokens, heads, head_size))
+    return (of_batch, of_head, of_token, 1) if by_token else dense_strides(shape)
 
 
 def places(head_size: int, by_channel: bool, device: torch.device) -> Tensor:

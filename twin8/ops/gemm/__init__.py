@@ -1,1 +1,1 @@
-"""The FP8 matrix product behind `linear`: problems, the choice of a kernel, and its launch."""
+"""The FP8 GEMM, and what the integer GEMM shares with it."""

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from twin8.common.files import user_directory
 from twin8.common.target import Target
-from twin8.ops.tiles import TileConfig, heuristic_config
+from twin8.ops.tiles import heuristic_config
 from twin8.ops.tuning.table import Entry, GemmEntry, Table, read_entries
 
-__all__ = ["Entry", "GemmEntry", "Table", "forced", "shipped_table", "table_for", "user_file"]
+__all__ = ["Entry", "GemmEntry", "Table", "shipped_table", "table_for", "user_file"]
 
 GENERAL_ONLY = Table((), "none: TWIN8_TUNED=0 forces the general configuration")
 
@@ -31,11 +31,6 @@ def user_file(target: Target) -> Path:
     card = "-".join(re.findall(r"[a-z0-9]+", target.card.lower()))
     folder = user_directory("TWIN8_TUNING_DIR", "XDG_CONFIG_HOME", ".config")
     return folder / f"{target.arch}-{target.units}-{card}.json"
-
-
-def forced(input_bytes: int, config: TileConfig | None) -> Table:
-    """A table that offers one configuration, or for None only the general one."""
-    return Table((Entry(input_bytes, 0, config, "forced"),), "forced") if config else GENERAL_ONLY
 
 
 def shipped_table(target: Target) -> Table:

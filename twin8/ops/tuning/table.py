@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from twin8.common.errors import SetupError
 from twin8.common.target import Target
-from twin8.ops.gemm.kernel import absence, parse
-from twin8.ops.gemm.problem import INT_MODES, MODES, padded_depth
+from twin8.common.tensor import ceil_div
+from twin8.ops.families import parse
 from twin8.ops.tiles import TileConfig
 
+MODES = ("fast", "precise", "block")
+INT_MODES = ("int8", "int4", "int8-groups", "int4-groups")
 FORMAT_VERSION = 3  # version 2 is the same without integer modes, and 1 without products
 _MOST_FILE_BYTES = 2**20
 _NUMBERS = ("input_bytes", "min_elements_per_unit", *TileConfig._fields)
@@ -50,15 +52,16 @@ class Table(NamedTuple):
     def kernels(self, mode: str, m: int, n: int, k: int) -> Iterator[str]:
         """The names of those that apply to a product, the preferred one first."""
         for entry in self.gemms:
-            fits = (entry.mode, entry.n, padded_depth(entry.k)) == (mode, n, padded_depth(k))
+            fits = (entry.mode, entry.n) == (mode, n) and ceil_div(entry.k, 16) == ceil_div(k, 16)
             if fits and entry.min_m <= m <= entry.max_m:
                 yield entry.kernel
 
-    def configs(self, input_bytes: int, elements_per_unit: float) -> Iterator[TileConfig]:
+    def configs(
+        self, input_bytes: int, elements: int = 2**64, units: int = 1
+    ) -> Iterator[TileConfig]:
         """Those that apply, the preferred one first."""
         for entry in self.entries:
-            large_enough = elements_per_unit >= entry.min_elements_per_unit
-            if entry.input_bytes == input_bytes and large_enough:
+            if entry.input_bytes == input_bytes and elements >= entry.min_elements_per_unit * units:
                 yield entry.config
 
 
@@ -156,8 +159,9 @@ def _gemm_entry(fields: _Fields, target: Target) -> GemmEntry:
         raise ValueError(f"min_m is {min_m}, which is more than max_m")
     if not isinstance(kernel, str):
         raise ValueError(f'kernel must be a name such as "vendor", got {json.dumps(kernel)}')
-    ints = mode in INT_MODES
-    if reason := absence(parse(kernel, ints).family, target, ints):
+    if reason := parse(kernel, "int_linear" if mode in INT_MODES else "linear").family.absence(
+        target
+    ):
         raise ValueError(f'kernel "{kernel}" cannot run: {reason}')
     return GemmEntry(mode, min_m, max_m, n, k, kernel, _source(fields))
 

@@ -37,4 +37,4 @@ struct Entry<kKernel> {
 
 #define TWIN8_EXPORT_KERNEL(name)                                                       \
   extern "C" __attribute__((visibility("default"))) const twin8::host::Kernel twin8_kernel = { \
-      twin8::host::Entry<twin8::name>::run, twin8::host::Entry<twin8::name>::argument_bytes()};
+      twin8::host::Entry<name>::run, twin8::host::Entry<name>::argument_bytes()};

@@ -1,0 +1,159 @@
+// What every matrix product shares: the problem, its scales and its epilogue.
+//
+// The result is act(x @ w.T + bias). Rows are those of x, columns are the rows of w, and both
+// operands are walked in steps along their depth.
+//
+// Parameters: X_BLOCKS and W_BLOCKS, if that operand's scale changes with each step; ACTIVATION;
+// OUTPUT; PARTIAL, if a kernel leaves plain fp32 sums for gemm_finish.cu.
+#pragma once
+
+#include "../activation.cuh"
+#include "../order.cuh"
+
+namespace twin8 {
+
+constexpr int kStepDepth = 128;  // that of a scale's block, and the most that a matrix unit sums well
+
+// Strides count elements, and are 0 where a scale is shared.
+struct ScaleGrid {
+  i64 row_stride, step_stride;
+  i64 row_shift;  // 2^row_shift rows share a scale
+
+  TWIN8_DEVICE i64 offset(int row) const { return (row >> row_shift) * row_stride; }
+};
+
+enum BiasDtype : int { kNoBias, kBiasF32, kBiasF16, kBiasBF16 };
+
+// A tile, and the steps of it that one block sums.
+struct Work {
+  int row, col;
+  int split;
+  int first_step, steps;
+};
+
+struct Product {
+  const u8 *x, *w;  // every row starts at a multiple of 16 bytes, and the depth is one too
+  const float *x_scale, *w_scale;
+  const void* bias;
+  void* out;        // dense
+  float* partials;  // [splits, rows, cols]
+  i64 x_pitch, w_pitch, bias_stride;
+  ScaleGrid x_grid, w_grid;
+  int rows, cols, depth;
+  BiasDtype bias_dtype;
+  int splits, steps_a_split;
+  TileOrder order;
+
+  TWIN8_DEVICE u32 work_count() const { return order.count() * splits; }
+
+  TWIN8_DEVICE Work work(u32 index, int tile_rows, int tile_cols) const {
+    const int split = PARTIAL ? index / order.count() : 0;
+    const TileOrder::Place place = order.place(index - split * order.count());
+    return work_at(place.down * tile_rows, place.across * tile_cols, split);
+  }
+
+  TWIN8_DEVICE Work work_at(int row, int col, int split) const {
+    const int first_step = split * steps_a_split, left = ceil_div(depth, kStepDepth) - first_step;
+    return {row, col, split, first_step, PARTIAL ? smaller(steps_a_split, left) : steps_a_split};
+  }
+
+  // Past the edges of the result, these two repeat the last row and column.
+  TWIN8_DEVICE const float* scales_of_row(int row) const {
+    return x_scale + x_grid.offset(smaller(row, rows - 1));
+  }
+  TWIN8_DEVICE const float* scales_of_col(int col) const {
+    return w_scale + w_grid.offset(smaller(col, cols - 1));
+  }
+};
+
+// The block scales of one step, for kRows of a thread's rows and kBlocks of w's blocks. Each step is
+// summed apart and then added in fp32, since FP8 matrix units drop low bits of a long sum.
+template <int kRows, int kBlocks>
+class StepScales {
+ public:
+  template <class RowOf, class ColOf>
+  TWIN8_DEVICE StepScales(const Product& p, const Work& work, RowOf row_of, ColOf col_of) : p_(p) {
+    TWIN8_UNROLL
+    for (int r = 0; r < kRows; ++r) x_at_[r] = p.scales_of_row(row_of(r));
+    TWIN8_UNROLL
+    for (int b = 0; b < kBlocks; ++b) w_at_[b] = p.scales_of_col(col_of(b));
+    fetch(work.first_step);
+  }
+
+  // Call it at the start of each step. It also asks for the next step's scales.
+  TWIN8_DEVICE void advance(const Work& work, int step) {
+    TWIN8_UNROLL
+    for (int i = 0; i < kRows * kBlocks; ++i) factors_[i] = x_[i % kRows] * w_[i / kRows];
+    fetch(work.first_step + smaller(step + 1, work.steps - 1));
+  }
+
+  TWIN8_DEVICE void add(float& sum, float of_step, int row, int block) const {
+    sum = X_BLOCKS || W_BLOCKS ? multiply_add(of_step, factors_[block * kRows + row], sum)
+                               : sum + of_step;
+  }
+
+ private:
+  TWIN8_DEVICE void fetch(int step) {
+    TWIN8_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      x_[r] = X_BLOCKS ? load<float>(x_at_[r] + step * p_.x_grid.step_stride) : 1.0f;
+    }
+    TWIN8_UNROLL
+    for (int b = 0; b < kBlocks; ++b) {
+      w_[b] = W_BLOCKS ? load<float>(w_at_[b] + step * p_.w_grid.step_stride) : 1.0f;
+    }
+  }
+
+  const Product& p_;
+  const float *x_at_[kRows], *w_at_[kBlocks];
+  float x_[kRows], w_[kBlocks], factors_[kRows * kBlocks];
+};
+
+// What the epilogue needs to know about a column, and then about a row.
+struct ColumnTerms {
+  float scale, bias;
+};
+
+TWIN8_DEVICE ColumnTerms column_terms(const Product& p, int col) {
+  const i64 at = smaller(col, p.cols - 1) * p.bias_stride;
+  ColumnTerms terms = {W_BLOCKS ? 1.0f : load<float>(p.scales_of_col(col)), 0.0f};
+  if (p.bias_dtype == kBiasF32) {
+    terms.bias = load<float>(static_cast<const float*>(p.bias) + at);
+  } else if (p.bias_dtype != kNoBias) {
+    const u16 bits = load<u16>(static_cast<const u16*>(p.bias) + at);
+    terms.bias = p.bias_dtype == kBiasF16 ? F16::value(bits, 0) : BF16::value(bits, 0);
+  }
+  return terms;
+}
+
+TWIN8_DEVICE float row_scale(const Product& p, int row) {
+  return X_BLOCKS ? 1.0f : load<float>(p.scales_of_row(row));
+}
+
+// The scales meet first: a sum times one of them may overflow where the result does not.
+TWIN8_DEVICE float finished(float sum, float row_scale, const ColumnTerms& column) {
+  const float scale = X_BLOCKS ? column.scale : row_scale * column.scale;
+  return ACTIVATION::value(multiply_add(sum, scale, column.bias));
+}
+
+// Writes N neighbouring sums of one row, as far as they lie within the result.
+template <int N>
+TWIN8_DEVICE void write_sums(const Product& p, int split, int row, int col, const float* sums,
+                             float row_scale, const ColumnTerms* columns) {
+  if (row >= p.rows) return;
+  const i64 at = (i64(split) * p.rows + row) * p.cols + col;
+  if constexpr (N == 1) {
+    const auto out = static_cast<OUTPUT::Bits*>(PARTIAL ? p.partials : p.out) + at;
+    const float result = PARTIAL ? sums[0] : finished(sums[0], row_scale, columns[0]);
+    if (col < p.cols) store(out, OUTPUT::rounded(result));
+  } else if constexpr (PARTIAL) {
+    const auto bits = packed<F32, N>([&](int i) { return sums[i]; });
+    store_first(reinterpret_cast<u32*>(p.partials) + at, bits, p.cols - col);
+  } else {
+    const auto results =
+        packed<OUTPUT, N>([&](int i) { return finished(sums[i], row_scale, columns[i]); });
+    store_first(static_cast<OUTPUT::Bits*>(p.out) + at, results, p.cols - col);
+  }
+}
+
+}  // namespace twin8

@@ -1,0 +1,157 @@
+// How a Hopper block's waves share their work and their memory, and the three that serve the rest.
+//
+// Parameters: TILE_ROWS and TILE_COLS; GROUPS of four waves that multiply; PINGPONG, if those take
+// turns at whole tiles and do not share each; STAGES; CLUSTER_ROWS by CLUSTER_COLS blocks that share
+// their loads; STAGED_OUTPUT, if results leave through the copy engine; SHARED_BYTES; W_BY_ROW and
+// HAS_BIAS.
+#pragma once
+
+#include "../product.cuh"
+#include "../../../platform/sm90/ring.cuh"
+#include "../../../platform/sm90/wgmma.cuh"
+
+namespace twin8::sm90 {
+
+constexpr int kCluster = CLUSTER_ROWS * CLUSTER_COLS;
+constexpr int kTeams = PINGPONG ? GROUPS : 1;  // a team works on one tile
+constexpr int kTeamWaves = GROUPS * kGroupWaves / kTeams;
+constexpr int kWaveRows = kSlabRows / kGroupWaves;
+
+struct alignas(1024) Stage {
+  u8 x[TILE_ROWS][kBoxBytes];
+  u8 w[TILE_COLS][kBoxBytes];
+};
+
+constexpr int kBoxCols = kBoxBytes / 2;  // of results
+
+// Shared memory's bandwidth bounds the epilogue, so it reads no term that all columns share.
+struct TileTerms {
+  alignas(8) float scales[TILE_COLS], biases[HAS_BIAS ? TILE_COLS : 1];
+  float row_scales[TILE_ROWS];
+
+  TWIN8_DEVICE ColumnTerms of_column(int col) const {
+    return {W_BLOCKS ? 1.0f : scales[W_BY_ROW ? col : 0], HAS_BIAS ? biases[col] : 0.0f};
+  }
+};
+
+struct Shared {
+  Stage stages[STAGES];
+#if STAGED_OUTPUT
+  u8 results[TILE_COLS / kBoxCols][TILE_ROWS][kBoxBytes];
+#endif
+  TileTerms terms[kTeams];
+  Barrier stage_full[STAGES], stage_free[STAGES];
+  Barrier terms_full[kTeams], terms_free[kTeams], turn[kTeams];
+  Barrier results_full, results_free[kTeams];  // free for that team
+
+  TWIN8_DEVICE void set_up_barriers() {
+    for (int stage = 0; stage < STAGES; ++stage) {
+      stage_full[stage].set_up(1);
+      stage_free[stage].set_up(kTeamWaves * kCluster);
+    }
+    for (int team = 0; team < kTeams; ++team) {
+      terms_full[team].set_up(kWave);
+      terms_free[team].set_up(kTeamWaves);
+      results_free[team].set_up(1);
+      turn[team].set_up(kTeamWaves);
+    }
+    results_full.set_up(kTeamWaves);
+    publish_to_copy_engine();
+  }
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES && kStepDepth == kBoxBytes);
+
+TWIN8_DEVICE Shared& memory() { return dynamic_shared<Shared>(); }
+
+TWIN8_DEVICE int rank_down() { return block_index() % kCluster / CLUSTER_COLS; }
+TWIN8_DEVICE int rank_across() { return block_index() % CLUSTER_COLS; }
+
+// A whole wave calls `use(work, count)` for each of this block's tiles. A cluster's may lie past the
+// edges. Placing a tile is a long chain of divisions, so each lane places one of the next 32.
+template <class Use>
+TWIN8_DEVICE void for_each_tile(const Product& p, Use use) {
+  const u32 clusters = gridDim.x / kCluster;
+  Work ahead;
+  for (u32 count = 0, i = block_index() / kCluster; i < p.work_count(); ++count, i += clusters) {
+    if (count % kWave == 0) {
+      const u32 own = smaller(i + lane() * clusters, p.work_count() - 1);
+      ahead = p.work(own, CLUSTER_ROWS * TILE_ROWS, CLUSTER_COLS * TILE_COLS);
+    }
+    const int row = from_lane(ahead.row, count) + rank_down() * TILE_ROWS;
+    const int col = from_lane(ahead.col, count) + rank_across() * TILE_COLS;
+    use(p.work_at(row, col, PARTIAL ? from_lane(ahead.split, count) : 0), count);
+  }
+}
+
+// kSharers blocks, kRanksApart from one another, need the same rows. Each loads a part for all.
+template <int kSharers, int kRanksApart, int kRows>
+TWIN8_DEVICE void load_part(const TensorMap& map, u8 (&rows)[kRows][kBoxBytes], int part,
+                            int first_row, int depth, Barrier& landed) {
+  if constexpr (kSharers == 1) return map.load(rows, first_row, depth, landed);
+  constexpr u32 kRanks = ((1 << kSharers * kRanksApart) - 1) / ((1 << kRanksApart) - 1);
+  const int first_rank = block_index() % kCluster - part * kRanksApart;
+  const int row = part * (kRows / kSharers);
+  map.load_to_all(kRanks << first_rank, rows[row], first_row + row, depth, landed);
+}
+
+// By one wave.
+TWIN8_DEVICE void fetch_operands(const Product& p, const TensorMap& x, const TensorMap& w) {
+  // The copy engine is slow to make up missing rows, so a short x has a box of its own height. The
+  // rest of its stage holds anything, and gives sums that nobody writes.
+  const int x_rows = CLUSTER_COLS == 1 ? smaller(p.rows, TILE_ROWS) : TILE_ROWS;
+  Cursor cursor;
+  for_each_tile(p, [&](const Work& work, u32) {
+    for (int step = 0; step < work.steps; ++step, cursor.step()) {
+      Stage& stage = memory().stages[cursor.stage];
+      Barrier& full = memory().stage_full[cursor.stage];
+      const int depth = (work.first_step + step) * kStepDepth;
+      memory().stage_free[cursor.stage].wait(cursor.lap ^ 1);
+      if (!is_elected()) continue;
+      full.arrive_and_expect((x_rows + TILE_COLS) * kBoxBytes);
+      load_part<CLUSTER_ROWS, CLUSTER_COLS>(w, stage.w, rank_down(), work.col, depth, full);
+      load_part<CLUSTER_COLS, 1>(x, stage.x, rank_across(), work.row, depth, full);
+    }
+  });
+  // The block must outlive the last arrivals from its cluster.
+  for (int stage = 0; kCluster > 1 && stage < STAGES; ++stage, cursor.step()) {
+    memory().stage_free[cursor.stage].wait(cursor.lap ^ 1);
+  }
+}
+
+// By one wave, while the tile is multiplied.
+TWIN8_DEVICE void fetch_terms(const Product& p) {
+  for_each_tile(p, [&](const Work& work, u32 count) {
+    const int team = count % kTeams;
+    TileTerms& terms = memory().terms[team];
+    memory().terms_free[team].wait(count / kTeams % 2 ^ 1);
+    TWIN8_UNROLL
+    for (int first = 0; first < TILE_COLS; first += kWave) {
+      const ColumnTerms column = column_terms(p, work.col + first + lane());
+      terms.scales[first + lane()] = column.scale;
+      if (HAS_BIAS) terms.biases[first + lane()] = column.bias;
+    }
+    TWIN8_UNROLL
+    for (int first = 0; first < TILE_ROWS; first += kWave) {
+      terms.row_scales[first + lane()] = row_scale(p, work.row + first + lane());
+    }
+    memory().terms_full[team].arrive();
+  });
+}
+
+#if STAGED_OUTPUT
+// By one wave, while the next tile is multiplied.
+TWIN8_DEVICE void send_results(const Product& p, const TensorMap& out) {
+  for_each_tile(p, [&](const Work& work, u32 count) {
+    memory().results_full.wait(count % 2);
+    if (!is_elected()) return;
+    TWIN8_UNROLL
+    for (int box = 0; box < TILE_COLS / kBoxCols; ++box) {
+      out.store(memory().results[box], work.row, work.col + box * kBoxCols);
+    }
+    await_stored_boxes();
+    memory().results_free[(count + 1) % kTeams].arrive();
+  });
+}
+#endif
+
+}  // namespace twin8::sm90

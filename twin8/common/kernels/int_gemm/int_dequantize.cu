@@ -1,0 +1,57 @@
+// The real values of integer weights, one block of them a block of threads. They pass through
+// shared memory, so that neighbouring lanes write neighbouring bytes. Parameter: OUTPUT.
+#include "../block.cuh"
+#include "int_weights.cuh"
+
+namespace twin8 {
+namespace ints {
+
+static_assert(WAVES == kStrips);
+constexpr int kPieceElements = sizeof(Words<4>) / sizeof(OUTPUT::Bits);
+constexpr int kRowPieces = kDepth / kPieceElements;
+
+struct Real {
+  alignas(16) OUTPUT::Bits rows[kChannels][kDepth + kPieceElements];  // padded, against bank conflicts
+};
+
+TWIN8_DEVICE void share_line(const Strip& w, int line, int channel, float of_channel) {
+  TWIN8_UNROLL
+  for (int i = 0; i < 2 * kSlices; ++i) {
+    const u32 pair = w.whole_numbers(i / 2).at[i % 2][line];
+    const float scale = GROUP ? w.scale(i / 2 / kGroupSlices, line) : of_channel;
+    const int col = i * matrix::kPairsDepth / 2 + 2 * matrix::own_piece();
+    store(&shared<Real>().rows[channel][col],
+          packed<OUTPUT, 2>([&](int half) { return INPUT::value(pair, half) * scale; }));
+  }
+}
+
+}  // namespace ints
+
+TWIN8_KERNEL(kThreads)
+int_dequantize(const ints::Block* blocks, const float* scales, OUTPUT::Bits* out, i64 channels,
+               i64 depth) {
+  using namespace ints;
+  const u32 steps = ceil_div(depth, kDepth), strip = thread_index() / kWave;
+  const i64 top = i64(block_index() / steps) * kChannels, left = i64(block_index() % steps) * kDepth;
+  await_earlier_kernels();
+  start_next_kernel();
+
+  Strip w;
+  w.read(blocks[block_index()], strip);
+  TWIN8_UNROLL
+  for (int line = 0; line < kLines; ++line) {
+    const int channel = own_channel(strip) + line;
+    const float of_channel = GROUP ? 1.0f : load<float>(scales + smaller(top + channel, channels - 1));
+    share_line(w, line, channel, of_channel);
+  }
+  block_barrier();
+
+  const int col = thread_index() % kRowPieces * kPieceElements;
+  const int rows = smaller<i64>(kChannels, channels - top);
+  for (int row = thread_index() / kRowPieces; row < rows; row += kThreads / kRowPieces) {
+    const Words<4> real = load_words<4>(&shared<Real>().rows[row][col]);
+    store_first(out + (top + row) * depth + left + col, real, depth - left - col);
+  }
+}
+
+}  // namespace twin8

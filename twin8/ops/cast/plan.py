@@ -1,0 +1,154 @@
+"""Which kernels a cast runs."""
+
+from typing import Any
+
+import torch
+
+from twin8.common.target import Target
+from twin8.common.tensor import BY_ROW, Block
+from twin8.ops import tuning
+from twin8.ops.cast import cases, launches
+from twin8.ops.cast.launches import Cast, Tiling
+from twin8.ops.cast.problem import PLAIN, Operands, Recipe, Results
+from twin8.ops.tiles import SQUARE, fixed_config, general_config
+from twin8.ops.views import View, aligned, layout_of, with_equal_row_dims
+from twin8.runtime.plan import Steps
+
+_ROW_TASKS: dict[Block, str] = {BY_ROW: "kByRow", (1, SQUARE): "kBySegment"}
+_ACROSS_TILES: dict[Block, str] = {(): "ByTensor", BY_ROW: "ByRow"}
+_WITHIN_A_TILE: dict[Block, str] = {(1, SQUARE): "ByTileLine", (SQUARE, SQUARE): "ByTile"}
+_WIDE_ROW = 1024  # shorter ones leave lanes idle, which tiles do not
+_PARTIAL_MAXIMA = 128  # of a tensor, so that blocks do not queue at one address
+
+
+def plan(target: Target, results: tuple[Any, ...], recipe: Recipe, operands: Operands) -> Steps:
+    cast = Cast(recipe, (yield from _readable(recipe, operands)), Results(*results), target)
+    view, tiling = _views(cast)[0], None
+    if recipe.fusion == PLAIN and not recipe.block:
+        tiling = yield from _plain_with_one_scale(cast)
+    elif recipe.fusion.is_norm:
+        tiling = yield from _norm(cast, view)
+    elif not recipe.transpose and _goes_by_rows(recipe, view):
+        yield launches.by_rows(_ROW_TASKS[recipe.block], cast, view)
+    else:
+        tiling = tiling_of(cast)
+        yield from tiled((yield from _with_peaks(cast, peak_count(cast, tiling))), tiling)
+    yield cases.like(cast, tiling)
+
+
+def _readable(recipe: Recipe, operands: Operands) -> Steps:
+    x, _, _, act_input, weight, bias, up, _ = operands
+    if x.ndim > 1:
+        int(x.shape[-1])  # the width stays the same from call to call, so kernels may depend on it
+    if up is not None:  # kernels know one layout for gate and up
+        gate = {"x" if act_input is None else "act_input": (yield from aligned(act_input or x))}
+        operands = operands._replace(**gate, up=(yield from aligned(up)))
+    if recipe.padded and layout_of(x).as_matrix().is_column_major:
+        operands = operands._replace(x=(yield from aligned(x)))
+    if weight is not None:  # kernels read it and the bias in wide loads of one dtype
+        dtype = weight.dtype if bias is None or bias.dtype == weight.dtype else torch.float32
+        bias = bias and (yield from aligned(bias, dtype))
+        operands = operands._replace(weight=(yield from aligned(weight, dtype)), bias=bias)
+    return operands
+
+
+def _goes_by_rows(recipe: Recipe, view: View) -> bool:
+    if recipe.fusion != PLAIN:  # that kernel has one view and one part
+        return recipe.block == BY_ROW and recipe.fusion.kind == "glu"
+    is_wide = recipe.block == (1, SQUARE) and view.cols >= _WIDE_ROW
+    return (recipe.block == BY_ROW or is_wide) and not view.is_column_major
+
+
+def _with_peaks(cast: Cast, count: int, zeroed: bool = True) -> Steps:
+    """Gives the cast room for a first pass's maxima. A delayed scale takes one more cell."""
+    if not count:
+        return cast
+    peaks = cast.operands.x.new_empty((count + cast.is_delayed,), dtype=torch.float32)
+    if zeroed or cast.is_delayed:
+        yield launches.clear(peaks, cast.operands, cast.target)
+    return cast._replace(peaks=peaks, partials=0 if cast.recipe.block else count)
+
+
+def peak_count(cast: Cast, tiling: Tiling) -> int:
+    if not cast.is_measured or tiling.scaling in _WITHIN_A_TILE.values():
+        return 0
+    scales = cast.results.q_scale, cast.results.qt_scale
+    return sum(each.numel() for each in scales if each) if cast.recipe.block else _PARTIAL_MAXIMA
+
+
+def tiled(cast: Cast, tiling: Tiling) -> Steps:
+    """By the tile routine. The kernel just ahead has zeroed any peaks, or has measured a norm."""
+    if cast.peaks and not (cast.statistics and cast.partials):
+        yield launches.by_tiles("measure", cast, tiling)
+    if cast.results.dbias:
+        shape = launches.tile_order(cast, tiling)["down"], tiling.views[0].cols
+        cast = cast._replace(column_sums=cast.operands.x.new_empty(shape, dtype=torch.float32))
+    yield launches.by_tiles("cast_transpose", cast, tiling)
+    if cast.results.dbias:
+        yield launches.sum_columns(cast)
+
+
+def _plain_with_one_scale(cast: Cast) -> Steps:
+    layout = layout_of(cast.operands.x)
+    if cast.is_measured:
+        blocks = launches.amax_blocks(layout.in_any_order(), cast.target)
+        cast = yield from _with_peaks(cast, blocks, zeroed=False)
+        yield launches.amax(cast, layout.in_any_order())
+    if not (cast.recipe.transpose or layout.in_order().row_dims):
+        yield launches.flat(cast, layout.in_order())
+        return None
+
+    tiling, size, forced = tiling_of(cast), layout.element_bytes, cast.recipe.tile
+    (view,), pitch, target = tiling.views, launches.pitch_of(cast, tiling), cast.target
+    offered = tuning.table_for(target).configs(size, view.rows * view.cols, target.units)
+    suited = (
+        config
+        for config in (offered if forced is None else [forced] * bool(forced))
+        if config.suits(view, pitch) and view.rows >= config.tile_rows(size, target)
+    )
+    tuned = next(suited, None)
+    tiling = tiling._replace(config=tuned or general_config(size, target), exact=bool(tuned))
+    yield launches.by_tiles("cast_transpose", cast, tiling)
+    return tiling
+
+
+def _norm(cast: Cast, view: View) -> Steps:
+    """No tile can be normalized before its whole rows have been read."""
+    (_, block, transpose, *_), (q, _, qt, *_) = cast.recipe, cast.results
+    if not cast.is_measured or (block in _ROW_TASKS and not transpose):
+        yield launches.by_rows(_ROW_TASKS.get(block, "kByTensor"), cast, view)
+        if transpose:
+            yield launches.transpose(q, qt, cast.target)
+        return None
+    tiling = tiling_of(cast)
+    cast = yield from _with_peaks(cast, peak_count(cast, tiling))
+    cast = cast._replace(statistics=q.new_empty((2 * view.rows,), dtype=torch.float32))
+    yield launches.by_rows("kMeasure", cast, view)
+    yield from tiled(cast, tiling)
+    return tiling
+
+
+def tiling_of(cast: Cast) -> Tiling:
+    (_, block, transpose, fusion, _, forced), views = cast.recipe, _views(cast)
+    # qt is defined as the cast of x.T, so reading x.T only makes the results change places.
+    is_flipped = fusion == PLAIN and views[0].is_column_major
+    views = (views[0].transposed(),) if is_flipped else views
+    scaling = (_ACROSS_TILES | _WITHIN_A_TILE).get(block, "ByBlock")
+    if fusion.kind == "dglu" and block in _WITHIN_A_TILE and views[0].cols % SQUARE:
+        scaling = "ByBlock"  # a block would straddle the two halves
+    config = fixed_config(cast.operands.x.itemsize, fusion.operands, scaling, cast.target)
+    if scaling == "ByTileLine" and transpose:
+        config = config._replace(panel=64)  # qt's scales fill a sector in eight rows of tiles
+    tiling = Tiling(views, config, False, scaling, is_flipped)
+    may_be_exact = forced is not None or bool(tuning.table_for(cast.target).entries)
+    pitch = launches.pitch_of(cast, tiling)
+    return tiling._replace(exact=may_be_exact and all(config.suits(v, pitch) for v in views))
+
+
+def _views(cast: Cast) -> tuple[View, ...]:
+    """The prologue's inputs. Of a matrix [gate | up], the view is of one half."""
+    (x, _, _, act_input, *_), fusion = cast.operands, cast.recipe.fusion
+    layouts = [layout_of(each) for each in (x, act_input) if each is not None]
+    if fusion.kind in ("glu", "dglu") and not fusion.apart:
+        layouts[-1] = layouts[-1].half()
+    return with_equal_row_dims([layout.as_matrix() for layout in layouts])

@@ -1,0 +1,88 @@
+"""What a cast is asked to do, and the shapes of its results."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from twin8.common.formats import Format
+from twin8.common.tensor import Block, ceil_div, matrix_shape, scale_shape
+
+Tensor = torch.Tensor
+Shape = tuple[int, ...]
+
+_PADDED_ROWS = 128  # a cache line of qt, and a K tile of the GEMM that reads it
+
+
+class Fusion(NamedTuple):
+    """What is computed from the inputs before the cast."""
+
+    kind: str = "plain"  # or "dbias", "dglu", "glu", or a norm
+    act: str | None = None
+    eps: float = 0.0
+    apart: bool = False  # gate and up are two tensors, and not the halves of one
+
+    @property
+    def is_norm(self) -> bool:
+        return self.kind in ("rms", "layer")
+
+    @property
+    def operands(self) -> int:
+        """The matrices that a kernel loads, where [gate | up] counts as two."""
+        return {"dbias": 2 if self.act else 1, "glu": 2, "dglu": 3}.get(self.kind, 1)
+
+    def output_shape(self, shape: Sequence[int]) -> Shape:
+        if self.kind == "dglu":
+            return (*shape[:-1], shape[-1] * 2)
+        if self.kind == "glu" and not self.apart:
+            return (*shape[:-1], shape[-1] // 2)
+        return tuple(shape)
+
+
+PLAIN = Fusion()
+
+
+class Results(NamedTuple):
+    """With one scale, qt shares q's."""
+
+    q: Any
+    q_scale: Any
+    qt: Any = None
+    qt_scale: Any = None
+    dbias: Any = None
+
+
+class Recipe(NamedTuple):
+    """Everything about a cast but its tensors."""
+
+    fmt: Format
+    block: Block = ()
+    transpose: bool = True
+    fusion: Fusion = PLAIN
+    padded: bool = False  # with zeros at the end of qt's rows, so that any token count suits a GEMM
+    tile: Any = None  # forces a TileConfig on a plain cast with one scale; () is the general one
+
+    def result_shapes(self, shape: Sequence[int]) -> Results:
+        shape = self.fusion.output_shape(shape)
+        rows, cols = matrix_shape(shape)
+        flipped = cols, ceil_div(rows, _PADDED_ROWS) * _PADDED_ROWS if self.padded else rows
+        of_qt = flipped, scale_shape(flipped, self.block) if self.block else None
+        dbias = shape[-1:] if self.fusion.kind == "dbias" else None
+        of_q = shape, scale_shape(shape, self.block)
+        return Results(*of_q, *(of_qt if self.transpose else (None, None)), dbias)
+
+    def empty_results(self, x: Tensor) -> tuple[Any, ...]:
+        dtypes = *(self.fmt.dtype, torch.float32) * 2, x.dtype
+        pairs = zip(self.result_shapes(x.shape), dtypes, strict=True)
+        return tuple(None if s is None else x.new_empty(s, dtype=dtype) for s, dtype in pairs)
+
+
+class Operands(NamedTuple):
+    x: Tensor  # or the gradient
+    scale: Tensor | None = None
+    amax: Tensor | None = None
+    act_input: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    up: Tensor | None = None  # laid out as the gate, which is then x or act_input
+    history: Tensor | None = None  # of a delayed scale, which counts once this has an entry

@@ -1,0 +1,113 @@
+"""The definition of a cast, and of the way back."""
+
+import torch
+import torch.nn.functional as F
+
+from twin8.common.formats import ENCODINGS, LEAST_AMAX, Format, given_scale_factor
+from twin8.common.tensor import BY_ROW, Block, matrix_shape, scale_shape
+from twin8.ops.activation import activation, derivative
+from twin8.ops.cast.problem import Fusion, Operands, Recipe
+
+Tensor = torch.Tensor
+
+
+@torch.no_grad()
+def cast(recipe: Recipe, operands: Operands) -> tuple[Tensor | None, ...]:
+    """q, its scale, qt, its scale and dbias, or None for those that the recipe does not have."""
+    fmt, block, transpose, fusion, padded, _ = recipe
+    real = fused_value(fusion, operands)
+    matrix = real.reshape(matrix_shape(real.shape))
+    q, q_scale = quantize(real, fmt, operands.scale, operands.amax, block, operands.history)
+    qt = qt_scale = dbias = None
+    if transpose and block:
+        qt, qt_scale = quantize(matrix.T, fmt, block=block)
+    elif transpose:
+        codes = q.view(torch.uint8).view(matrix.shape)
+        qt = codes.T.clone(memory_format=torch.contiguous_format).view(fmt.dtype)
+    if qt is not None and padded:
+        padding = recipe.result_shapes(operands.x.shape).qt[1] - qt.shape[1]
+        qt = F.pad(qt.view(torch.uint8), (0, padding)).view(fmt.dtype)
+    if fusion.kind == "dbias":
+        dbias = matrix.sum(0, dtype=torch.float64).float().to(operands.x.dtype)
+    return q, q_scale, qt, qt_scale, dbias
+
+
+def fused_value(fusion: Fusion, operands: Operands) -> Tensor:
+    """What a fused cast rounds, in fp32."""
+    x, act = operands.x.float(), fusion.act
+    if operands.weight is not None:
+        x = x - x.mean(-1, keepdim=True) if fusion.kind == "layer" else x
+        x = x * (x.square().mean(-1, keepdim=True) + fusion.eps).rsqrt() * operands.weight.float()
+        return x if operands.bias is None else x + operands.bias.float()
+    if fusion.kind == "glu":
+        gate, up = _gate_and_up(x, operands.up)
+        return activation(act, gate) * up
+    if operands.act_input is None:
+        return x
+    if fusion.kind == "dbias":
+        return x * derivative(act, operands.act_input.float())
+    gate, up = _gate_and_up(operands.act_input.float(), operands.up)
+    return torch.cat([derivative(act, gate) * x * up, x * activation(act, gate)], -1)
+
+
+def _gate_and_up(first: Tensor, up: Tensor | None) -> tuple[Tensor, ...]:
+    return first.tensor_split(2, -1) if up is None else (first, up.float())
+
+
+@torch.no_grad()
+def quantize(
+    x: Tensor,
+    fmt: Format,
+    scale: Tensor | None = None,
+    amax: Tensor | None = None,
+    block: Block = (),
+    history: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    real = x.float().contiguous()
+    if scale is None:
+        scale = _measured_scale(real, fmt, block)
+    else:
+        scale = scale.reshape(()) * given_scale_factor(fmt)
+    if history is not None:
+        scale = scale.where(history[0] > 0, _measured_scale(real, fmt, block))
+    scaled = real * _spread(real.new_ones(()) / scale, real.shape, block)
+    codes = scaled.clamp_(-fmt.max, fmt.max).to(fmt.dtype).view(torch.uint8)
+    codes.masked_fill_(scaled.isnan() | x.isinf(), ENCODINGS[fmt.dtype].nan_code)
+    if amax is not None and real.numel():
+        amax.copy_(torch.maximum(amax, real.abs().amax()))
+    return codes.view(fmt.dtype), scale
+
+
+@torch.no_grad()
+def dequantize(data: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
+    return (data.float() * _spread(scale, data.shape, tuple(block))).to(dtype).contiguous()
+
+
+def _measured_scale(real: Tensor, fmt: Format, block: Block) -> Tensor:
+    # Divisors are tensors: on a GPU, torch turns division by a number into a multiplication.
+    return _peaks(real, block).clamp(min=LEAST_AMAX) / real.new_full((), fmt.max)
+
+
+def _peaks(real: Tensor, block: Block) -> Tensor:
+    shape = scale_shape(real.shape, block)
+    if real.numel() == 0:
+        return real.new_zeros(shape)
+    if not block:
+        return real.abs().amax()
+    matrix = real.abs().view(matrix_shape(real.shape))
+    if block == BY_ROW:
+        return matrix.amax(1).view(shape)
+    rows, cols = map(min, block, matrix.shape)
+    padded = F.pad(matrix, (0, -matrix.shape[1] % cols, 0, -matrix.shape[0] % rows))
+    return padded.view(shape[0], rows, shape[1], cols).amax((1, 3))
+
+
+def _spread(scale: Tensor, shape: tuple[int, ...], block: Block) -> Tensor:
+    """The scale of each element, in a form that broadcasts to `shape`."""
+    if not block or block == BY_ROW:
+        return scale if shape else scale.reshape(())
+    block_row, block_col = (
+        torch.arange(size, device=scale.device) // side
+        for size, side in zip(matrix_shape(shape), block, strict=True)
+    )
+    return scale[block_row][:, block_col].reshape(shape)

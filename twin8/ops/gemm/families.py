@@ -1,0 +1,135 @@
+"""twin8's own FP8 GEMM kernels, and a model of their time for shapes that no table lists.
+
+The model's constants are cycles, fitted to the Hopper kernel on an H100.
+"""
+
+from typing import Any
+
+import torch
+
+from twin8.common.tensor import BY_ROW, ceil_div
+from twin8.ops.families import MOST_SPLITS, Variant
+from twin8.ops.gemm.launches import Defines, GemmFamily, cut
+from twin8.ops.gemm.problem import K_TILE, Gemm, has_blocks
+from twin8.runtime.plan import Launch, TensorMap, launch
+
+PANEL_COLS = 2048  # about the side of the square that the tiles in flight then cover
+_SUMS_A_CYCLE = 32  # each a K tile deep
+_SHARED_ROW = 0.22  # a K tile, for each row of both operands' tiles
+_L2_BYTES_A_CYCLE = 27000  # not its rate, but what its traffic adds to a K tile
+_MEMORY_BYTES_A_CYCLE = 1400
+_EPILOGUE = 0.13  # an element
+_SPLIT, _PARTIAL_BYTES_A_CYCLE = 3200, 930
+
+
+class _Tiled(GemmFamily):
+    def candidates(self, gemm: Gemm) -> list[Variant]:
+        found = []
+        for tile in self.variants():
+            down, clusters = ceil_div(gemm.m, tile.rows), [(1, 1)]
+            if self.clusters and down > 1:  # pairs of tiles share w, which is usually the larger
+                clusters = [(2, 1)] + clusters * (down % 2)
+            for cluster in clusters:
+                whole = tile._replace(cluster=cluster, panel=PANEL_COLS // tile.cols)
+                splits = min(self._resident(gemm, whole) // cut(gemm, whole).pieces, MOST_SPLITS)
+                found += [whole] + [whole._replace(splits=splits)] * (splits > 1)
+        return found
+
+    def cycles(self, gemm: Gemm, variant: Variant) -> float:
+        (*_, m, n, k), parts, resident = gemm, cut(gemm, variant), self._resident(gemm, variant)
+        _, rows, cols, pingpong, (down, across), *_ = variant
+        rounds, mma = ceil_div(parts.pieces, resident), rows * cols / _SUMS_A_CYCLE
+        loaded = min(parts.pieces, resident) * (min(m, rows) * down + cols * across) * K_TILE
+        step = self._step(gemm, variant, mma + _SHARED_ROW * (rows + cols))
+        computing = rounds * parts.steps_a_split * (step + loaded / _L2_BYTES_A_CYCLE)
+        moving = ((m + n) * k + 2 * m * n) / _MEMORY_BYTES_A_CYCLE
+        overlapped: float = (computing**4 + moving**4) ** 0.25
+        finishing = _SPLIT + 4 * parts.splits * m * n / _PARTIAL_BYTES_A_CYCLE
+        epilogues = (1 if pingpong else rounds) * _EPILOGUE * rows * cols
+        return overlapped + epilogues + finishing * (parts.splits > 1)
+
+    def _resident(self, gemm: Gemm, variant: Variant) -> int:
+        """How many clusters run at once."""
+        return gemm.target.units // (variant.cluster[0] * variant.cluster[1])
+
+    def _step(self, gemm: Gemm, variant: Variant, ideal: float) -> float:
+        """The cycles of one K tile."""
+        return max(2 * ideal, 1000)
+
+
+def _formats(gemm: Gemm) -> Defines:
+    e4m3, (x, _, w, *_) = (torch.float8_e4m3fn, torch.float8_e4m3fnuz), gemm.tensors
+    return {"X_MANTISSA": 2 + (x.dtype in e4m3), "W_MANTISSA": 2 + (w.dtype in e4m3)}
+
+
+class Portable(_Tiled):
+    name, rank, tiles = "portable", 2, ((128, 128), (64, 64), (16, 128))
+    _WAVES = 8
+
+    def _resident(self, gemm: Gemm, variant: Variant) -> int:
+        return gemm.target.units * (2 if variant.rows < 128 else 1)
+
+    def mainloop(self, gemm: Gemm, variant: Variant, defines: Defines, p: Any) -> Launch:
+        blocks, threads = cut(gemm, variant).pieces, self._WAVES * gemm.target.wave
+        return launch(
+            gemm.target, "gemm/gemm.cu", blocks, threads, defines | _formats(gemm), {"p": p}
+        )
+
+
+class Hopper(_Tiled):
+    name, rank, only_on, clusters = "hopper", 0, "sm_90", ((1, 1), (2, 1), (1, 2), (1, 4))
+    tiles = (
+        *((128, cols) for cols in (256, 192, 128, 64, 32)),
+        *((128, cols, True) for cols in (192, 128)),
+        *((64, cols) for cols in (128, 64, 32)),
+    )
+    _SHARED_BYTES, _WARPGROUP_ROWS, _WARPGROUP_THREADS = 227 * 1024, 64, 128
+
+    def fault(self, gemm: Gemm, variant: Variant) -> str | None:
+        if variant.pingpong and variant.cols > 128 and gemm.options.mode != "fast":
+            return "its sums fill the registers, so it needs fast_accum=True and no block scales"
+        return None
+
+    def _step(self, gemm: Gemm, variant: Variant, ideal: float) -> float:
+        step = ideal * 1.13 ** (self._fragments(gemm, variant) - 1)
+        if variant.pingpong and gemm.options.mode != "fast":
+            step *= 1.5  # the tensor cores idle while the warpgroup that has them adds
+        return max(step + 110 * (variant.rows == 64), 230)  # nothing covers a lone group's waits
+
+    def _fragments(self, gemm: Gemm, variant: Variant) -> int:
+        """The WGMMAs across a tile. A precise GEMM needs registers for one more."""
+        if gemm.options.mode == "fast" or variant.cols <= K_TILE:
+            return 1
+        if variant.cols % K_TILE == 0:
+            return variant.cols // K_TILE
+        return variant.cols // 64 if has_blocks(gemm.options.w_block) else 1  # each within a block
+
+    def mainloop(self, gemm: Gemm, variant: Variant, defines: Defines, p: Any) -> Launch:
+        (_, rows, cols, pingpong, (down, across), *_), (_, options, target, m, n, k) = variant, gemm
+        groups, has_bias = rows // self._WARPGROUP_ROWS, p["bias"] is not None
+        # Results leave by TMA where they are aligned rows of 16-bit numbers.
+        staged = p["out"].itemsize == 2 and n % 8 == cols % 64 == 0 and p["partials"] is None
+        terms = (groups if pingpong else 1) * 4 * ((1 + has_bias) * cols + rows) + 512
+        rest = staged * 2 * rows * cols + ceil_div(terms, 1024) * 1024  # see `Shared`
+        stages = (self._SHARED_BYTES - rest) // ((rows + cols) * K_TILE)
+        shared_bytes = rest + stages * (rows + cols) * K_TILE
+        defines |= {
+            **_formats(gemm),
+            **{"GROUPS": groups, "PINGPONG": pingpong, "PRECISE": options.mode != "fast"},
+            **{"CLUSTER_ROWS": down, "CLUSTER_COLS": across, "BLOCKS_A_UNIT": 1},
+            **{"STAGES": stages, "STAGED_OUTPUT": staged, "SHARED_BYTES": shared_bytes},
+            **{"W_BY_ROW": options.w_block == BY_ROW, "HAS_BIAS": has_bias},
+            "SLAB_COLS": cols // self._fragments(gemm, variant),
+        }
+        arguments = {
+            "x": TensorMap(
+                p["x"], m, k, p["x_pitch"], rows // across if across > 1 else min(rows, m)
+            ),
+            "w": TensorMap(p["w"], n, k, p["w_pitch"], cols // down),
+            "out": TensorMap(p["out"], m, n, 2 * n, min(rows, m)) if staged else None,
+            "p": p,
+        }
+        blocks = min(cut(gemm, variant).pieces, self._resident(gemm, variant)) * down * across
+        path, threads = "gemm/sm90/gemm_hopper.cu", (1 + groups) * self._WARPGROUP_THREADS
+        shape = {"dynamic_shared_bytes": shared_bytes, "cluster": down * across}
+        return launch(target, path, blocks, threads, defines, arguments, **shape)

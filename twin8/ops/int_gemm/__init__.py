@@ -1,0 +1,1 @@
+"""Integer weights, and their GEMM with 16-bit activations."""

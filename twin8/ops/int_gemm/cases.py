@@ -1,0 +1,80 @@
+"""The cases of integer weights."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from twin8.common.target import Target
+from twin8.ops.families import Variant, own_families
+from twin8.ops.gemm.cases import of_a_sum
+from twin8.ops.gemm.problem import Gemm
+from twin8.ops.int_gemm import packing
+from twin8.runtime.conformance import Case, noise
+
+_M, _N, _K = 69, 200, 584  # five K tiles: unsplit, Hopper takes four at a time
+_BF16, _F16, _F32 = torch.bfloat16, torch.float16, torch.float32
+_FORMATS = ((4, 0, 0), (8, 128, 1), (4, 32, 1), (8, 0, 1), (4, 64, 0))  # bits, group, zeros
+_SETTINGS = (  # the splits, and the last fields of Inputs
+    (1, _BF16, _BF16, None, None),
+    (2, _BF16, _BF16, "silu", _BF16),
+    (1, _F16, _F32, "gelu", _F32),
+    (3, _F16, _F16, "relu", _F16),
+)
+
+
+class Inputs(NamedTuple):
+    """Of a GEMM or, without a kernel, of the real values."""
+
+    bits: int
+    group: int
+    has_zeros: int
+    wave: int
+    kernel: str = ""
+    dtype: torch.dtype = _BF16
+    out_dtype: torch.dtype = _BF16
+    act: str | None = None
+    bias_dtype: torch.dtype | None = None
+
+    def case(self) -> Case:
+        family = f"int_linear, {self.kernel.partition('-')[0]}"
+        return Case(self, of_a_sum, family, "int_linear") if self.kernel else Case(self)
+
+    def __call__(self) -> tuple[Any, ...]:
+        layout, seeded = packing.Layout(_N, _K, *self[:4]), torch.Generator().manual_seed(2)
+        options: dict[str, Any] = {"generator": seeded, "dtype": torch.int8, "device": "cpu"}
+        codes = torch.randint(-layout.bias, layout.bias, (_N, _K + layout.groups), **options)
+        scale = (0.2 + noise(_N, layout.groups, seed=4).abs()) / layout.bias / 16
+        blocks = scale.new_empty(layout.shape, dtype=torch.uint8)
+        packing.pack(
+            codes[:, :_K], scale, codes[:, _K:] if self.has_zeros else None, layout, blocks
+        )
+        weight = blocks, None if self.group else scale[:, 0].contiguous()
+        if not self.kernel:
+            return *weight, layout, self.out_dtype
+        bias = noise(_N, seed=3).to(self.bias_dtype) if self.bias_dtype else None
+        x = noise(_M, _K, seed=1).to(self.dtype)
+        return x, *weight, bias, layout, self.act, self.out_dtype, self.kernel
+
+
+def like(gemm: Gemm, variant: Variant) -> Case:
+    (x, *_, bias), options = gemm.tensors, gemm.options
+    name = str(variant._replace(splits=min(variant.splits, 2)))
+    epilogue = options.out_dtype, options.act, getattr(bias, "dtype", None)
+    return Inputs(*options.ints[2:], name, x.dtype, *epilogue).case()  # type: ignore[call-arg]
+
+
+def of_dequantize(target: Target) -> Iterator[Case]:
+    for form, dtype in zip(_FORMATS, (_BF16, _F32, _F16), strict=False):
+        yield Inputs(*form, target.wave, out_dtype=dtype).case()
+
+
+def of_gemm(target: Target) -> Iterator[Case]:
+    """Every tile, and each shared one twice. Formats, epilogues and splits take turns."""
+    families = reversed(own_families("int_linear", target))
+    tiles = [tile for each in families for tile in each.variants() * (1 if each.only_on else 2)]
+    turns = zip(tiles, itertools.cycle(_FORMATS), itertools.cycle(_SETTINGS))
+    for tile, (bits, group, zeros), (splits, *rest) in turns:
+        name, group = str(tile._replace(splits=splits)), group * tile.family.takes_groups(tile)
+        yield Inputs(bits, group, zeros, target.wave, name, *rest).case()  # type: ignore[arg-type]

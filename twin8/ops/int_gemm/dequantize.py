@@ -1,0 +1,49 @@
+"""The op behind `IntWeight.dequantize`."""
+
+import math
+from typing import Any
+
+import torch
+
+from twin8.common.formats import INPUT_KERNEL_NAMES
+from twin8.common.target import Target
+from twin8.ops.int_gemm import cases, reference
+from twin8.ops.int_gemm.packing import Layout, repacked
+from twin8.runtime.op import Op
+from twin8.runtime.plan import Call, Steps, launch
+
+STRIP_WAVES = 4  # one for each strip of a block
+
+
+def reading(layout: Layout, dtype: torch.dtype) -> dict[str, int | str]:
+    """The parameters of int_weights.cuh."""
+    sizes = {"BITS": layout.bits, "GROUP": layout.group, "ZEROS": layout.has_zeros}
+    return {**sizes, "INPUT": INPUT_KERNEL_NAMES[dtype]}
+
+
+def in_order_of(target: Target, blocks: Any, layout: Layout) -> Steps:
+    """Gives the blocks and their layout. One that was made outside this emulation is copied."""
+    if layout.wave == target.wave:
+        return blocks, layout
+    copy = blocks.new_empty(blocks.shape)
+    yield Call(lambda to, of: to.copy_(repacked(of, layout, target.wave)), (copy, blocks))
+    return copy, layout._replace(wave=target.wave)
+
+
+def _plan(target: Target, out: Any, blocks: Any, scales: Any, sizes: Any, _: Any) -> Steps:
+    blocks, layout = yield from in_order_of(target, blocks, Layout(*sizes))
+    defines = reading(layout, torch.float16) | {"OUTPUT": INPUT_KERNEL_NAMES[out.dtype]}
+    arguments = {"blocks": blocks, "scales": scales, "out": out}
+    arguments |= {"channels": layout.channels, "depth": layout.depth}
+    count, threads = math.prod(layout.shape[:2]), STRIP_WAVES * target.wave
+    yield launch(target, "int_gemm/int_dequantize.cu", count, threads, defines, arguments)
+    yield cases.Inputs(*layout[2:], out_dtype=out.dtype).case()
+
+
+dequantize_ints = Op(
+    "dequantize_ints(Tensor blocks, Tensor? scale, int[] layout, ScalarType dtype) -> Tensor",
+    results=lambda blocks, scale, layout, dtype: blocks.new_empty(layout[:2], dtype=dtype),
+    plan=_plan,
+    reference=lambda *given: reference.dequantize(*given[:2], Layout(*given[2])).to(given[3]),
+    cases=cases.of_dequantize,
+)

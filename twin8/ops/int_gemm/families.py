@@ -1,0 +1,176 @@
+"""The kernels of the integer GEMM, and a model of their time for shapes that no table lists.
+
+The model's constants are cycles, fitted to an H200.
+"""
+
+import math
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from twin8.common.tensor import ceil_div
+from twin8.ops.activation import activate
+from twin8.ops.families import Variant, own_families
+from twin8.ops.gemm import plan
+from twin8.ops.gemm.families import PANEL_COLS
+from twin8.ops.gemm.launches import Defines, GemmFamily, cut
+from twin8.ops.gemm.problem import K_TILE, Gemm
+from twin8.ops.int_gemm.dequantize import STRIP_WAVES, dequantize_ints, reading
+from twin8.ops.int_gemm.packing import BLOCK_CHANNELS
+from twin8.runtime.plan import Call, Launch, Steps, TensorMap, launch
+
+_MOST_SPLITS = 16
+
+
+class _Costs(NamedTuple):
+    converting: float  # a block of int4 codes; int8 takes half as long again
+    row: float  # multiplying that block by a row of x
+    grouped_row: float  # scaling that row's sums
+    wait: float  # in each K tile, unless other waves cover it
+    l2_bytes_a_cycle: float
+    memory_bytes_a_cycle: float
+    split: float
+    partial_bytes_a_cycle: float
+    epilogue: float  # an element
+
+
+class _Tiled(GemmFamily):
+    op = "int_linear"
+    costs: ClassVar[_Costs]
+    most_grouped_rows: ClassVar[int]  # of a tile 128 wide, whose registers hold a group's sums too
+
+    def fault(self, gemm: Gemm, variant: Variant) -> str | None:
+        if gemm.options.ints.group and not self.takes_groups(variant):
+            return "with groups, its sums would not fit in the registers"
+        return None
+
+    def takes_groups(self, variant: Variant) -> bool:
+        return variant.rows * max(variant.cols, 128) <= self.most_grouped_rows * 128
+
+    def candidates(self, gemm: Gemm) -> list[Variant]:
+        """Each tile whole, and split so as to give each SM one block or more."""
+        found = list[Variant]()
+        for tile in self.variants():
+            whole, most = tile._replace(panel=PANEL_COLS // tile.cols), self._blocks_per_sm(tile)
+            tiles, sms = cut(gemm, whole).pieces, gemm.target.units
+            filling = (min(max(n * sms // tiles, 1), _MOST_SPLITS) for n in (1, 2, 4) if n <= most)
+            found += [whole._replace(splits=splits) for splits in sorted({1, *filling})]
+        return found
+
+    def cycles(self, gemm: Gemm, variant: Variant) -> float:
+        costs, parts, (_, options, target, m, n, k) = self.costs, cut(gemm, variant), gemm
+        (_, rows, cols, *_), bits = variant, options.ints.bits
+        rounds = ceil_div(parts.pieces, target.units * self._blocks_per_sm(variant))
+        row = costs.row + costs.grouped_row * bool(options.ints.group)
+        block = self._block_cycles(costs.converting * (bits + 4) / 8, row * rows)
+        of_busiest_sm = ceil_div(parts.pieces, target.units) * cols / BLOCK_CHANNELS
+        computing = parts.steps_a_split * max(of_busiest_sm * block, rounds * (costs.wait + block))
+        computing *= 1.5 if self._is_cramped(gemm, variant) else 1
+        step_bytes = K_TILE * (2 * min(m, rows) + cols * bits / 8)
+        loading = parts.pieces * parts.steps_a_split * step_bytes / costs.l2_bytes_a_cycle
+        moving = (n * k * bits / 8 + 2 * m * (k + n)) / costs.memory_bytes_a_cycle
+        overlapped: float = (computing**4 + loading**4 + moving**4) ** 0.25
+        finishing = costs.split + 4 * parts.splits * m * n / costs.partial_bytes_a_cycle
+        return overlapped + rounds * costs.epilogue * rows * cols + finishing * (parts.splits > 1)
+
+    def _blocks_per_sm(self, variant: Variant) -> int:
+        return 4
+
+    def _block_cycles(self, converting: float, multiplying: float) -> float:
+        return converting + multiplying
+
+    def _is_cramped(self, gemm: Gemm, variant: Variant) -> bool:
+        return False
+
+
+class Portable(_Tiled):
+    name, rank, tiles = "portable", 2, ((16, 128), (16, 64), (32, 128), (64, 128))
+    costs, most_grouped_rows = _Costs(95, 9.8, 1.0, 990, 3900, 2200, 1400, 1500, 0.5), 32
+
+    def is_too_tall(self, gemm: Gemm) -> bool:
+        """Whether it is quicker to dequantize the weights for the vendor's 16-bit GEMM."""
+        return gemm.m > 256
+
+    def mainloop(self, gemm: Gemm, variant: Variant, defines: Defines, p: Any) -> Launch:
+        defines |= reading(gemm.options.ints, gemm.tensors.x.dtype)
+        blocks, threads = cut(gemm, variant).pieces, STRIP_WAVES * gemm.target.wave
+        return launch(gemm.target, "int_gemm/int_gemm.cu", blocks, threads, defines, {"p": p})
+
+
+class Hopper(_Tiled):
+    name, rank, only_on, clusters = "hopper", 1, "sm_90", ((1, 1),)
+    tiles = (
+        *((rows, cols) for rows in (8, 16, 32, 64) for cols in (128, 64, 256)),
+        *((128, 64), (128, 128), (192, 128), (256, 128)),
+    )
+    costs, most_grouped_rows = _Costs(250, 3.8, 0.3, 87, 8200, 1900, 2200, 1330, 0.2), 128
+    _SHARED_BYTES, _RESERVED_BYTES, _MOST_STAGES = 228 * 1024, 1024, 16  # the second for each block
+
+    def is_too_tall(self, gemm: Gemm) -> bool:
+        return bool(gemm.options.ints.group) and gemm.m > 2048
+
+    def _blocks_per_sm(self, variant: Variant) -> int:
+        """Each converts while another multiplies, but tall tiles need room for stages."""
+        return max((4 if variant.rows < 64 else 2) * BLOCK_CHANNELS // variant.cols, 1)
+
+    def _block_cycles(self, converting: float, multiplying: float) -> float:
+        return math.hypot(converting, multiplying)  # it does both at once
+
+    def _is_cramped(self, gemm: Gemm, variant: Variant) -> bool:
+        """It may spill registers, or has room for only two stages."""
+        spills = bool(gemm.options.ints.group) and variant[1:3] in ((128, 64), (64, 256))
+        return spills or self._memory(gemm, variant)[0] <= 2
+
+    def _memory(self, gemm: Gemm, variant: Variant) -> tuple[int, int]:
+        """The most stages that fit, and then the size of `Shared`."""
+        of_weights = variant.cols // BLOCK_CHANNELS * sum(gemm.options.ints.sections)
+        stage, barriers = 2 * variant.rows * K_TILE + of_weights, 2 * 8 * self._MOST_STAGES
+        room = self._SHARED_BYTES // self._blocks_per_sm(variant) - self._RESERVED_BYTES - barriers
+        stages = min(room // stage, self._MOST_STAGES)
+        return stages, ceil_div(stages * stage + barriers, 1024) * 1024
+
+    def mainloop(self, gemm: Gemm, variant: Variant, defines: Defines, p: Any) -> Launch:
+        (_, rows, cols, *_), (_, options, target, m, _, k) = variant, gemm
+        groups, sharing = cols // BLOCK_CHANNELS, self._blocks_per_sm(variant)
+        stages, shared_bytes = self._memory(gemm, variant)
+        serving_waves = 4 if groups * (rows if options.ints.group else rows // 2) > 128 else 1
+        defines |= reading(options.ints, p["x"].dtype) | {"SLAB_COLS": rows, "STAGES": stages}
+        defines |= {"SERVING_WAVES": serving_waves, "BLOCKS_A_UNIT": sharing}
+        defines["SHARED_BYTES"], path = shared_bytes, "int_gemm/sm90/int_gemm_hopper.cu"
+        arguments = {"x": TensorMap(p["x"], m, k, p["x_pitch"], min(rows, m)), "p": p}
+        blocks = min(cut(gemm, variant).pieces, sharing * target.units)
+        threads = (groups * STRIP_WAVES + serving_waves) * target.wave
+        return launch(
+            target, path, blocks, threads, defines, arguments, dynamic_shared_bytes=shared_bytes
+        )
+
+
+class Dequantize(GemmFamily):
+    """By the vendor's 16-bit GEMM, with the weights' real values."""
+
+    op, name, rank, calls_library = "int_linear", "dequantize", 0, True
+
+    def is_default(self, gemm: Gemm) -> bool:
+        return bool(own_families(self.op, gemm.target)[0].is_too_tall(gemm))
+
+    def fault(self, gemm: Gemm, variant: Variant) -> str | None:
+        is_alike = gemm.options.out_dtype == gemm.tensors.x.dtype
+        return None if is_alike else "its result can only have the dtype of x"
+
+    def steps(self, gemm: Gemm, variant: Variant, out: Any) -> Steps:
+        yield Call(_multiply_real, (gemm.options, out, *gemm.tensors))
+
+
+def _multiply_real(options: Any, out: Any, x: Any, _: None, blocks: Any, *rest: Any) -> None:
+    w, bias = dequantize_ints(blocks, rest[0], options.ints, x.dtype), rest[1]
+    rows, sums = x.view(-1, x.shape[-1])[:, : w.shape[1]], out.view(-1, len(w))
+    if bias is None:
+        torch.mm(rows, w.T, out=sums)  # autocast leaves alone what has `out`
+    else:
+        torch.addmm(bias.to(x.dtype), rows, w.T, out=sums)
+    if options.act:
+        out.copy_(activate(options.act, out))
+
+
+class Reference(plan.Reference):
+    op, name = "int_linear", "reference"
