@@ -36,14 +36,14 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
-def gpu_getters() -> tuple[Callable[[], int], Callable[[int], int]]:
+def gpu_getters() -> tuple[Any, Any]:
     """Of the current GPU, and of a GPU's current stream. A build for the CPU has neither."""
-    return getattr(_C, "_cuda_getDevice", None), _C._cuda_getCurrentRawStream  # type: ignore[return-value]
+    return getattr(_C, "_cuda_getDevice", None), _C._cuda_getCurrentRawStream
 
 
 def stream_of(tensor: Tensor) -> int:
     """PyTorch's current stream on the tensor's device."""
-    return _C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0  # type: ignore[no-any-return]
+    return _C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
 
 
 def is_capturing(device: torch.device) -> bool:

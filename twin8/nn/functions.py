@@ -8,11 +8,11 @@ import torch
 from twin8.nn import passes, sharing
 from twin8.nn.casts import Casts, State
 from twin8.nn.norm_gradient import norm_gradients
-from twin8.nn.passes import Results
 from twin8.ops.checks import check_input
 from twin8.runtime.cache import run
 
 Tensor = torch.Tensor
+Results = tuple[Tensor, ...]  # any may be None
 
 
 class Call(NamedTuple):

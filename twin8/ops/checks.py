@@ -55,7 +55,7 @@ def check_norm(norm: object, eps: float) -> None:
         raise ValueError(f"eps must be finite and not negative, got {eps}")
 
 
-def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+def check_device(name: str, tensor: torch.Tensor | Buffer, device: torch.device) -> None:
     if tensor.device != device:
         raise ValueError(
             f"{name} is on {tensor.device}, but the input is on {device}; put both on one device"

@@ -1,7 +1,7 @@
 """The cache of plans, through which every op and every pass of a layer runs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -12,6 +12,8 @@ from twin8.runtime.conformance import passes_first_use
 from twin8.runtime.executor import Executor, executor_for
 from twin8.runtime.plan import NothingToLaunchError, plan_of
 
+Result = TypeVar("Result")
+
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 MOST_PLANS = 2048
 
@@ -20,11 +22,11 @@ _plans: dict[object, tuple[Executor, ...]] = {}
 forget_plans = _plans.clear
 
 
-def run(function: Callable[..., Any], options: tuple[Any, ...], *operands: Any) -> Any:
+def run(function: Callable[..., Result], options: tuple[Any, ...], *operands: Any) -> Result:
     """`function(*options, *operands)`, for a function that only checks tensors and calls ops.
 
     It is called once with buffers, which gives the sequence of its ops' plans. Later calls that are
-    alike run that plan. Where there are no kernels, or a tracer must see each op, it is just called.
+    alike run that plan. Without kernels, or where a tracer must see each op, it is just called.
 
     Args:
         options: hashable settings. A plan is for one set of them.
@@ -39,10 +41,10 @@ def run(function: Callable[..., Any], options: tuple[Any, ...], *operands: Any) 
         return function(*options, *operands)
     for executor in executors:
         if (results := executor(*operands)) is not None:
-            return results
+            return results  # type: ignore[no-any-return]
     if is_observed() or not are_plain(operands):
         return function(*options, *operands)
-    return _first_call(key, operands)
+    return _first_call(key, operands)  # type: ignore[no-any-return]
 
 
 def run_op(function: Callable[..., Any], options: tuple[Any, ...], operands: Sequence[Any]) -> Any:
@@ -82,7 +84,7 @@ def _first_call(key: Any, operands: Sequence[Any]) -> Any:
     if plan is None:
         return function(*options, *operands)
     executor = executor_for(plan, device, operands)
-    if all(passes_first_use(*each, device, first.device) for each in plan.cases):
+    if all(passes_first_use(op, case, device, first.device) for op, case in plan.cases):
         _plans[key] = executor, *_plans.pop(key, ())[: MOST_PLANS // 16]
         while sum(map(len, list(_plans.values()))) > MOST_PLANS:
             _plans.pop(next(iter(list(_plans)), None), None)  # the key that grew longest ago

@@ -44,7 +44,7 @@ def rounded(got: Tensor, want: Tensor) -> Tensor:
 
 
 class Case(NamedTuple):
-    arguments: Callable[[], Sequence[Any]]  # makes the op's, on the CPU; reports show its repr
+    arguments: Any  # called, it makes the op's arguments on the CPU; reports show its repr
     tolerance: Tolerance = exact
     family: str = ""  # its row in the self-test, by default the op's name
     op: str = ""  # the op that takes these arguments, if another stands in for this one

@@ -150,11 +150,11 @@ class _Writer:
 
     def _read_symbols(self) -> None:
         unread = set(self._used)
-        for name, (_, address, shape, strides, *_) in (
-            (n, b.memory) for n, b in self._given.items()
-        ):
-            if address.name in unread:  # type: ignore[attr-defined]
-                self._lines.append(f"{address.name} = {name}.data_ptr()")  # type: ignore[attr-defined]
+        for name, operand in self._given.items():
+            memory: Any = operand.memory
+            _, address, shape, strides, *_ = memory
+            if address.name in unread:
+                self._lines.append(f"{address.name} = {name}.data_ptr()")
             for numbers, source in (shape, "shape"), (strides, "stride()"):
                 leaves = [n.name if type(n) is Symbol and not n.parts else "_" for n in numbers]
                 if wanted := [each for each in leaves if each in unread]:

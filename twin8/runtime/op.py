@@ -98,7 +98,7 @@ class Op:
             raise ValueError(f"{self.name} has tensors on both {planner.device} and {others[0]}")
         if self.plan is None or (isinstance(first, Buffer) and not first.numel()):
             raise NothingToLaunchError
-        results, cases = self.results(*arguments), list[Case]()
+        results, cases = self.results(*arguments), list[Any]()
         for step in self.plan(planner.target, results, *arguments):
             (planner.plan.steps if isinstance(step, (Launch, Call)) else cases).append(step)
         if planner.target.is_unproven:

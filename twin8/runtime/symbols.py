@@ -175,7 +175,7 @@ def are_disjoint(first: Sequence[Any], second: Sequence[Any]) -> bool:
 def bucket(count: int) -> int:
     """The end of the range that a count lies in. What is chosen from it suits the whole range.
 
-    The ranges end at powers of two up to 64, then every 64 up to 512, and then four times an octave.
+    The ranges end at powers of two up to 64, then every 64 up to 512, then four times an octave.
     """
     octave = 1 << (example(count) - 1).bit_length()
     step = max(octave // 8, min(octave // 2, 64), 1)

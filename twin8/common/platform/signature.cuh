@@ -5,7 +5,8 @@
 
 #define TWIN8_CONSTANT __attribute__((device)) constexpr
 #if defined(__CUDACC_RTC__)
-#define TWIN8_OFFSET(type, member) offsetof(type, member)
+// NVRTC has no offsetof without a header. This is what that macro stands for there.
+#define TWIN8_OFFSET(type, member) unsigned(__INTADDR__(&static_cast<type*>(nullptr)->member))
 #else
 #define TWIN8_OFFSET(type, member) __builtin_offsetof(type, member)
 #endif

@@ -151,7 +151,7 @@ class _CastOnce(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         casts, _, state, _ = self._call
-        return run(_multiply, (casts,), x, *self._weight, self._bias, *state)  # type: ignore[no-any-return]
+        return run(_multiply, (casts,), x, *self._weight, self._bias, *state)
 
 
 def _multiply(

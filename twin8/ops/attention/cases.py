@@ -119,7 +119,7 @@ def of_real_values(target: Target) -> list[Case]:
 def of_attending(target: Target) -> Iterator[Case]:
     for family in own_families("attention", target) if target.multiplies_fp8 else ():
         for form, *rest in (_FORMS[0], 500), (_FORMS[1], -20), ((128, torch.float32), 0, True):
-            yield Attending(family.name, *form, tiles.encoding_of(target), *rest).case()  # type: ignore[arg-type,call-arg,misc]
+            yield Attending(family.name, *form, tiles.encoding_of(target), *rest).case()  # type: ignore[arg-type]
 
 
 def of_gradients(target: Target) -> Iterator[Case]:

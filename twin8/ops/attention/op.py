@@ -47,7 +47,7 @@ def _parse(*given: Any) -> tuple[Operands, Any, Options, str | None]:
 
 def _empty_result(*given: Any) -> tuple[Tensor, Tensor]:
     (q, _, _), _, options, _ = _parse(*given)
-    out = _empty_values(*q, False, options.rows, options.dtype, options.by_token)  # type: ignore[misc]
+    out = _empty_values(*q, False, options.rows, options.dtype, options.by_token)
     return out, out.new_empty(out.shape[:3], dtype=torch.float32)
 
 

@@ -168,7 +168,7 @@ def multi_cast_transpose(
     *buffers, runs, how = run(_multi, (fmt, block), xs[0], xs, scales, amaxes)
     return [
         (unchecked(q, q_scale, how), unchecked(qt, qt_scale, how))
-        for q, q_scale, qt, qt_scale in batch.views_of(buffers, runs)  # type: ignore[misc]
+        for q, q_scale, qt, qt_scale in batch.views_of(buffers, runs)
     ]
 
 

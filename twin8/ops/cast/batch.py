@@ -56,12 +56,12 @@ def _runs(shapes: Sequence[Any], step: int) -> tuple[Run, ...]:
     return tuple(runs)
 
 
-def views_of(buffers: Sequence[Any], runs: Sequence[Sequence[Run]]) -> list[Results]:
+def views_of(buffers: Sequence[Any], runs: Sequence[Sequence[Run]]) -> list[tuple[Any, ...]]:
     qs, qts, scales = (
         [view for run in own for view in buffer.as_strided(*run).unbind()]
         for buffer, own in zip(buffers, runs, strict=True)
     )
-    return [*zip(qs, scales, qts, scales[-len(qs) :], strict=False)]  # type: ignore[list-item]
+    return [*zip(qs, scales, qts, scales[-len(qs) :], strict=False)]
 
 
 def _results(xs: list[Any], dtype: torch.dtype, limit: float, block: Block, *_: Any) -> Any:
@@ -96,7 +96,7 @@ def _reference(*arguments: Any) -> Any:
 
 def _plan(target: Target, buffers: Any, *arguments: Any) -> Steps:
     recipe, parts = _parts(buffers, *arguments)
-    casts = [launches.Cast(recipe, *part, target) for part in parts]
+    casts = [launches.Cast(recipe, given, made, target) for given, made in parts]
     for cast in casts:
         if not cast.operands.x.numel():
             yield Call(

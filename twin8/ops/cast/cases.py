@@ -97,7 +97,7 @@ def like(cast: Cast, tiling: Tiling | None) -> Case:
         width = example((cast.results.q.shape or (1,))[-1])
         rows, cols = 16 if is_exact else 5, min(width, _WIDEST_ROW + width % 128)
     sliced = not is_exact and len(layout_of(x).as_matrix().row_dims) > 1
-    norm = weight and weight.dtype, bias is not None
+    norm = getattr(weight, "dtype", None), bias is not None
     measured = cast.operands.scale is None
     inputs = Inputs(x.dtype, recipe, measured, (rows, cols), sliced, *norm, cast.is_delayed)
     if tiling and has_one_scale:

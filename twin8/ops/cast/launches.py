@@ -118,7 +118,7 @@ def by_rows(task: str, cast: Cast, view: View) -> Launch:
     config = row_config(ceil_div(cols, chunk), fusion.operands, fusion.is_norm, least_lanes, target)
     resident = config.lanes * config.chunks * chunk >= cols
     exact = view.is_aligned(WIDEST_LOAD) and cols % chunk == 0
-    defines = {
+    defines: dict[str, Any] = {
         **_reading(cast, view, WIDEST_LOAD),
         **encoding(torch.float8_e4m3fn if task == "kMeasure" else cast.recipe.fmt.dtype, target),
         **{"PROLOGUE": _prologue(cast), "TASK": task, "RESIDENT": resident, "EXACT": exact},
@@ -130,8 +130,8 @@ def by_rows(task: str, cast: Cast, view: View) -> Launch:
     # A block that holds a long row computes for a long time, with no load in flight.
     rows_ahead = target.units if fusion != PLAIN and resident and config.lanes > target.wave else 0
     rule = _scale_rule(cast) | {"follows": cast.peaks is not None}
-    arguments = {"t": _tensors(cast), "view": view.argument(WIDEST_LOAD), "rule": rule}
-    arguments |= {"eps": fusion.eps, "rows_ahead": rows_ahead}
+    arguments = {"t": _tensors(cast), "view": view.argument(WIDEST_LOAD), "eps": fusion.eps}
+    arguments |= {"rule": rule, "rows_ahead": rows_ahead}
     blocks = ceil_div(view.rows, config.threads // config.lanes)
     return launch(target, "cast/cast_rows.cu", blocks, config.threads, defines, arguments)
 

@@ -68,8 +68,8 @@ class Recipe(NamedTuple):
         flipped = cols, ceil_div(rows, _PADDED_ROWS) * _PADDED_ROWS if self.padded else rows
         of_qt = flipped, scale_shape(flipped, self.block) if self.block else None
         dbias = shape[-1:] if self.fusion.kind == "dbias" else None
-        of_q = shape, scale_shape(shape, self.block)
-        return Results(*of_q, *(of_qt if self.transpose else (None, None)), dbias)
+        qt, qt_scale = of_qt if self.transpose else (None, None)
+        return Results(shape, scale_shape(shape, self.block), qt, qt_scale, dbias)
 
     def empty_results(self, x: Tensor) -> tuple[Any, ...]:
         dtypes = *(self.fmt.dtype, torch.float32) * 2, x.dtype

@@ -82,13 +82,13 @@ class Dequantize(GemmFamily):
         yield finish(gemm, variant, out, sums)
 
 
-def _sum(in_bf16: bool, x_block: Block, w_block: Block, sums: Tensor, *tensors: Tensor) -> None:
+def _sum(in_bf16: bool, x_block: Block, w_block: Block, sums: Tensor, *tensors: Any) -> None:
     """Every code is exact in bf16. The epilogue applies the scales that are not of blocks."""
 
     def matrix(data: Tensor, scale: Tensor, block: Block) -> Tensor:
         data = unchecked(data, scale, scaling_of(block)).dequantize() if has_blocks(block) else data
         return data.to(torch.bfloat16 if in_bf16 else torch.float32).reshape(-1, data.shape[-1])
 
-    x, w = matrix(*tensors[:2], x_block), matrix(*tensors[2:], w_block)  # type: ignore[call-arg]
+    x, w = map(matrix, tensors[::2], tensors[1::2], (x_block, w_block))
     options: dict[str, Any] = {"out_dtype": torch.float32} if in_bf16 else {}
     torch.mm(x, w.T, out=sums[0], **options)  # autocast leaves alone what has `out`

@@ -139,20 +139,21 @@ def _unless_library_fails(
     """
     target, case, _ = key
 
-    def guarded(setting: object, out: Tensor, *tensors: Any) -> object:
+    def guarded(setting: object, out: Tensor, *tensors: Any) -> None:
         handle = out.device, multiply, stream_of(out) if target.is_amd else None
         if handle in _handles.made or not is_capturing(out.device):
             try:
                 passes_first_use(OPS[case.op], case, device_of(out), out.device)  # type: ignore[arg-type]
                 multiply(setting, out, *tensors)
-                return _handles.made.add(handle)
+                _handles.made.add(handle)
+                return
             except (VendorError, MismatchError) as error:
                 fault = getattr(error, "fault", None)
                 told = f"the vendor's GEMM failed its first check: {fault}" if fault else error
                 _say_once(f"{told}. twin8.linear uses its own kernel for it")
                 _refused_by_vendor.add(key)
                 forget_plans()
-        return out.copy_(own(Tensors(*tensors)))
+        out.copy_(own(Tensors(*tensors)))
 
     return guarded
 

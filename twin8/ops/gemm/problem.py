@@ -84,11 +84,11 @@ def readable(tensors: Tensors, options: Options, target: Target, recodes: bool =
             f"M, N and K may each be at most 2**30, got x {list(x.shape)} and w {w_shape}; "
             "split the product"
         )
-    of_x = yield from _readable(x, x_scale, options.x_block, recodes and _is_foreign(x, target))
-    if options.ints:
-        return Tensors(*of_x, w, w_scale, bias)
-    of_w = yield from _readable(w, w_scale, options.w_block, recodes and _is_foreign(w, target))
-    return Tensors(*of_x, *of_w, bias)
+    of_x, of_w = (recodes and _is_foreign(each, target) for each in (x, w))
+    x, x_scale = yield from _readable(x, x_scale, options.x_block, of_x)
+    if not options.ints:
+        w, w_scale = yield from _readable(w, w_scale, options.w_block, of_w)
+    return Tensors(x, x_scale, w, w_scale, bias)
 
 
 def _readable(data: Any, scale: Any, block: Block, recodes: bool) -> Steps:

@@ -37,13 +37,15 @@ def _plan(target: Target, out: Any, blocks: Any, scales: Any, sizes: Any, _: Any
     arguments |= {"channels": layout.channels, "depth": layout.depth}
     count, threads = math.prod(layout.shape[:2]), STRIP_WAVES * target.wave
     yield launch(target, "int_gemm/int_dequantize.cu", count, threads, defines, arguments)
-    yield cases.Inputs(*layout[2:], out_dtype=out.dtype).case()
+    yield cases.Inputs(*layout[2:])._replace(out_dtype=out.dtype).case()
 
 
 dequantize_ints = Op(
     "dequantize_ints(Tensor blocks, Tensor? scale, int[] layout, ScalarType dtype) -> Tensor",
     results=lambda blocks, scale, layout, dtype: blocks.new_empty(layout[:2], dtype=dtype),
     plan=_plan,
-    reference=lambda *given: reference.dequantize(*given[:2], Layout(*given[2])).to(given[3]),
+    reference=lambda *given: reference.dequantize(given[0], given[1], Layout(*given[2])).to(
+        given[3]
+    ),
     cases=cases.of_dequantize,
 )
