@@ -12,8 +12,6 @@ import twin8
 from tests.support import Backend, forget_devices, require_toolchain
 from twin8 import cli
 from twin8.backends import source
-from twin8.backends.launcher import Launcher
-from twin8.ops import conformance
 
 settings.register_profile(
     "seeded",
@@ -117,17 +115,3 @@ def twin8_command(capsys):
 def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-
-
-@pytest.fixture
-def launches(backend, monkeypatch):
-    """The names of the kernels that are launched with pointers worked out beforehand."""
-    names, launch = [], Launcher.at
-    monkeypatch.setattr(conformance, "passes_first_use", lambda *_: True)
-
-    def counted(self, *arguments):
-        names.append(self._function[1].name)
-        launch(self, *arguments)
-
-    monkeypatch.setattr(Launcher, "at", counted)
-    return names

@@ -18,6 +18,7 @@ from twin8.common.target import Target
 from twin8.common.tensor import block_of, matrix_shape
 from twin8.ops import tuning
 from twin8.ops.cast import reference
+from twin8.runtime import cache
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "tests/samples"
@@ -25,7 +26,7 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 E4M3FNUZ, E5M2FNUZ = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
 FP8_DTYPES = [E4M3, E5M2, E4M3FNUZ, E5M2FNUZ]
 INPUT_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-KERNELS = {path.stem for path in (ROOT / "twin8/common/kernels").glob("*.cu")}
+KERNELS = {path.stem for path in (ROOT / "twin8/common/kernels").rglob("*.cu")}
 NAN, INF = float("nan"), float("inf")
 
 
@@ -89,6 +90,7 @@ def forget_devices():
     """The next use of a device is its first, with kernels and tables read anew."""
     for remembered in (devices._emulated, devices._gpu, tuning.table_for):
         remembered.cache_clear()
+    cache.forget_plans()
 
 
 def python(*arguments, cwd=ROOT, check=True, **environment):
