@@ -13,6 +13,7 @@ from twin8.cli.bench import (
     attention,
     cast,
     gemm,
+    host,
     int_gemm,
     loading,
     mlp,
@@ -40,6 +41,7 @@ _OPS = (
     "autotune",
     "serving",
     "loading",
+    "host",
 )
 
 
@@ -98,6 +100,8 @@ def run(options: argparse.Namespace) -> int:
         results, table = serving.measure(where)
     elif options.op == "loading":
         results, table = loading.measure()
+    elif options.op == "host":
+        results, table = host.measure(where)
     else:
         loaders = [workload.load for workload in workloads] if options.input else None
         results, table = recipes.measure(options.op, loaders, where, options.full)

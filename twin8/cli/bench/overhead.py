@@ -1,11 +1,9 @@
 """What a cast costs apart from its time on the GPU."""
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,8 +11,7 @@ from typing import Any
 import torch
 
 import twin8
-
-_CALLS = 200  # few enough that the launch queue never fills
+from twin8.cli.bench.host import host_times
 
 _FIRST_CALL = """
 import sys, time, torch, twin8
@@ -36,9 +33,8 @@ def measure(op: Callable[..., Any], where: torch.device) -> dict[str, Any]:
         "given scale": lambda: op(x, scale=scale, amax=amax),
         "measured scale": lambda: op(x),
     }
-    samples = [{name: _host_time(call) for name, call in calls.items()} for _ in range(25)]
     return {
-        "host_us": {name: round(statistics.median(s[name] for s in samples), 2) for name in calls},
+        "host_us": host_times(calls, where),
         "cold_first_call_s": round(_first_call_seconds(op.__name__), 2),
         "extra_bytes": _extra_bytes(op, where),
     }
@@ -52,14 +48,6 @@ def describe(costs: dict[str, Any]) -> str:
         f"First call with a cold cache: {costs['cold_first_call_s']:.2f} s. "
         f"Peak memory beyond the FP8 outputs: {costs['extra_bytes']} bytes."
     )
-
-
-def _host_time(call: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(_CALLS):
-        call()
-    return (time.perf_counter() - start) * 1e6 / _CALLS
 
 
 def _first_call_seconds(op_name: str) -> float:
