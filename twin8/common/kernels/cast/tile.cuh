@@ -142,12 +142,13 @@ class RowWriter {
 
   TWIN8_DEVICE void begin(const PatchRow (&patch)[kPatchRows]) const {
     const int col = patch_across() * kPatchCols;
+    u8* place = first_ + col;
     TWIN8_UNROLL
-    for (int r = 0; r < kPatchRows; ++r) {
+    for (int r = 0; r < kPatchRows; ++r, place += pitch_) {
       if (needs_staging()) {
         line(r).put(patch_across(), patch[r]);
       } else if (r < rows_ && (EXACT || col < cols_)) {
-        store_result(first_ + r * pitch_ + col, patch[r]);
+        store_result(place, patch[r]);
       }
     }
   }
