@@ -6,6 +6,7 @@ import importlib
 import os
 import re
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -129,6 +130,22 @@ def check_driver_runs(compiler_version: tuple[int, int], driver_version: tuple[i
         )
 
 
+class _TensorMapEncoding(threading.local):
+    """Calls of the driver with their arguments in place: a new token count needs several."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        memory, tensor = ctypes.create_string_buffer(_TENSOR_MAP.size + 64), ctypes.c_void_p()
+        start = -ctypes.addressof(memory) % 64
+        out, *arrays = (ctypes.byref(memory, start + at) for at in (0, 128, 144, 152, 160))
+        dimensions, interleave, swizzle_128b, promote_256b, zero_fill = 2, 0, 3, 3, 0
+        rest = dimensions, tensor, *arrays, interleave, swizzle_128b, promote_256b, zero_fill
+        encoders = {
+            size: functools.partial(library.cuTensorMapEncodeTiled, out, dtype, *rest)
+            for size, dtype in ((1, 0), (2, 1))  # UINT8 and UINT16
+        }
+        self.parts = memory, start, tensor, encoders
+
+
 class CudaRuntime:
     """It launches through ctypes, which takes a third of the host time that cuda-python does."""
 
@@ -191,26 +208,22 @@ class CudaRuntime:
             driver.cuCtxPopCurrent()
         self._check((driver.CUresult(status),), action)
 
+    @functools.cached_property
+    def _encoding(self) -> _TensorMapEncoding:
+        return _TensorMapEncoding(self._library)  # not sooner, since older drivers have no TMA
+
     def _tensor_map(
         self, address: int, rows: int, cols: int, pitch: int, element_bytes: int, box_rows: int
     ) -> bytes:
         """`TensorMap` in sm90/async.cuh, for a matrix of 1- or 2-byte elements."""
-        memory = ctypes.create_string_buffer(_TENSOR_MAP.size + 64)
-        skipped = -ctypes.addressof(memory) % 64
+        memory, start, tensor, encoders = self._encoding.parts
         _TENSOR_MAP.pack_into(
-            memory, skipped, cols, rows, pitch, 128 // element_bytes, box_rows, 1, 1
+            memory, start, cols, rows, pitch, 128 // element_bytes, box_rows, 1, 1
         )
-        out, *arrays = (ctypes.byref(memory, skipped + at) for at in (0, 128, 144, 152, 160))
-        dtype, dimensions = element_bytes - 1, 2  # UINT8 and UINT16 come first
-        interleave, swizzle_128b, l2_promotion_256b, fill_with_zeros = 0, 3, 3, 0
-        encode = functools.partial(
-            self._library.cuTensorMapEncodeTiled,
-            *(out, dtype, dimensions, ctypes.c_void_p(address), *arrays),
-            *(interleave, swizzle_128b, l2_promotion_256b, fill_with_zeros),
-        )
+        tensor.value, encode = address, encoders[element_bytes]
         if status := encode():
             self.relaunch("encode a TMA descriptor", encode, status)
-        return memory.raw[skipped : skipped + 128]
+        return memory[start : start + 128]  # type: ignore[return-value]
 
     def _attributes(self, spec: KernelSpec) -> list[bytes]:
         def attribute(name: str, *values: int) -> bytes:

@@ -129,7 +129,8 @@ class PatchRows {
  private:
   TWIN8_DEVICE RowStatistics statistics(int r) const {
     if constexpr (!Prologue::kIsNorm) return {};
-    const Words<2> both = load_words<2>(statistics_ + 2 * reader_.tile_.patch_row(r));
+    const float* of_tile = statistics_ + 2 * reader_.tile_.row;
+    const Words<2> both = load_words<2>(of_tile + 2 * reader_.tile_.row_in_tile(r));
     return {from_bits(both.word[0]), from_bits(both.word[1])};
   }
 

@@ -38,9 +38,10 @@ struct Tile {
 
   // Of this thread's patch. Past the edges of the matrix, a patch repeats its last row and column.
   TWIN8_DEVICE bool holds_row(int r) const { return patch_down() * kPatchRows + r < rows; }
-  TWIN8_DEVICE i64 patch_row(int r) const {
-    return row + smaller(patch_down() * kPatchRows + r, rows - 1);
+  TWIN8_DEVICE int row_in_tile(int r) const {
+    return smaller(patch_down() * kPatchRows + r, rows - 1);
   }
+  TWIN8_DEVICE i64 patch_row(int r) const { return row + row_in_tile(r); }
   TWIN8_DEVICE i64 patch_col(int c) const {
     const int in_tile = patch_across() * kPatchCols + c;
     return col + (EXACT ? in_tile : smaller(in_tile, cols - 1));
