@@ -7,7 +7,7 @@ namespace twin8 {
 
 constexpr int kThreads = WAVES * kWave;
 
-// Of magnitudes. They compare as integers, where NaN is the largest and so is never lost.
+// The maximum of magnitudes. They compare as integers, where NaN is the largest and is never lost.
 struct Maximum {
   TWIN8_DEVICE static float of(float a, float b) {
     return from_bits(larger(to_bits(a), to_bits(b)));
@@ -18,7 +18,7 @@ struct Sum {
   TWIN8_DEVICE static float of(float a, float b) { return a + b; }
 };
 
-// Over every `kStep`th lane of each aligned group of kLanes. Each lane gets its own result.
+// Reduces over every `kStep`th lane of each aligned group of kLanes. Every lane gets its result.
 template <class Total, int kLanes, int kStep = 1>
 TWIN8_DEVICE float across_lanes(float value) {
   TWIN8_UNROLL
@@ -50,7 +50,7 @@ class BlockTotal {
     return total;
   }
 
-  // In fewer instructions, where whole waves ask.
+  // The same in fewer instructions, but a whole wave must call it.
   TWIN8_DEVICE float result_for_wave() const {
     if constexpr (WAVES <= 8) return result();
     const int lane = thread_index() % kWave;
@@ -63,7 +63,7 @@ class BlockTotal {
 
 using BlockPeak = BlockTotal<Maximum>;
 
-// Every thread gets the result. It passes a barrier.
+// Every thread gets the result. It contains a block barrier.
 template <class Total, class Use>
 TWIN8_DEVICE float across_block(float value) {
   auto& total = shared<BlockTotal<Total, Use>>();

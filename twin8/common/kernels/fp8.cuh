@@ -112,7 +112,8 @@ TWIN8_DEVICE float decode(u32 code) {
   const u32 size = code & 0x7F, sign = (code & 0x80) << 24;
   if (kHasInf && size == kFirstSpecial) return from_bits(sign | kInfBits);
   if (Encoding::kFnuz ? code == 0x80 : size >= kFirstSpecial) return from_bits(kNanBits);
-  // In a float's fields, subnormals too, the code is its value under fp32's bias.
+  // Shifted into a float's fields, the code has its value under fp32's exponent bias, even if it is
+  // subnormal.
   const float rebias = from_bits(u32(127 + 127 - Encoding::kBias) << 23);
   return from_bits(sign | size << (23 - Encoding::kMantissaBits)) * rebias;
 }

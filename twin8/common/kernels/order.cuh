@@ -1,12 +1,13 @@
-// The order in which blocks take the tiles of a matrix.
+// The order in which blocks take the tiles of a matrix (rasterization).
 #pragma once
 
 #include "../platform/platform.cuh"
 
 namespace twin8 {
 
-// Blocks work down a panel that is `panel` tiles wide, row by row, before they start the next. Its
-// width sets the shape of the area that the tiles in flight cover.
+// Blocks work down a panel that is `panel` tiles wide, row by row, before they start the next
+// panel. The width sets the shape of the area that the tiles in flight cover, and so their reuse of
+// L2.
 struct TileOrder {
   struct Place {
     u32 down, across;

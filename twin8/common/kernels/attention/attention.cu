@@ -1,6 +1,7 @@
-// The portable attention kernel, over the platform's matrix instruction. Each wave has 16 queries.
+// The portable attention kernel, using the platform's MMA or MFMA. Each wave has 16 queries.
 //
-// A step's tiles travel to registers while the step before is multiplied out of shared memory.
+// The next step's tiles are loaded into registers while the current step is multiplied from shared
+// memory.
 #include "attention.cuh"
 #include "../block.cuh"
 
@@ -42,7 +43,7 @@ class SharedTile {
 using K = SharedTile<struct OfK>;
 using V = SharedTile<struct OfV>;
 
-// One slice of the depth. `place(row, byte)` is within `codes`, for each of a square's rows.
+// Loads one K slice of an MMA operand. `place(row, byte)` gives an offset into `codes`.
 template <class Place>
 TWIN8_DEVICE Operand operand_of(const u8* codes, int slice, Place place) {
   const int byte = slice * kDepth + matrix::own_piece() * sizeof(Piece);
@@ -54,10 +55,10 @@ TWIN8_DEVICE Operand operand_of(const u8* codes, int slice, Place place) {
   return operand;
 }
 
-// A wave's queries and their sums.
-class WaveSums {
+// One wave's queries and their output accumulator.
+class Accumulator {
  public:
-  TWIN8_DEVICE WaveSums(const Attention& a, const Queries& queries) : softmax_(a, queries, top()) {
+  TWIN8_DEVICE Accumulator(const Attention& a, const Queries& queries) : softmax_(a, queries, top()) {
     TWIN8_UNROLL
     for (int slice = 0; slice < kHeadSlices; ++slice) {
       q_[slice] = operand_of(a.q[queries.q_tile].codes, slice, [](int row, int byte) {
@@ -70,7 +71,7 @@ class WaveSums {
     softmax_.fetch_scales(step);
     matrix::Sums scores[kTokens / kSide];
     TWIN8_UNROLL
-    for (int square = 0; square < kTokens / kSide; ++square) scores[square] = scores_of(square);
+    for (int i = 0; i < kTokens / kSide; ++i) scores[i] = scores_of(i);
     const auto score = [&](int line, int i) -> float& { return scores[i / 4].at[line][i % 4 / kRun][i % kRun]; };
     const Softmax::Conversion conversion =
         softmax_.weigh(step, score, [](int i) { return key_of(matrix::own_piece(), i); });
@@ -87,7 +88,7 @@ class WaveSums {
   }
 
   TWIN8_DEVICE void write() const {
-    softmax_.write([&](int line, int run) { return sums_[run / kLines].at[line][run % kLines]; },
+    softmax_.write([&](int line, int run) { return acc_[run / kLines].at[line][run % kLines]; },
                    [](int run) { return run / kLines * kSide + matrix::own_run(run % kLines); });
   }
 
@@ -96,16 +97,16 @@ class WaveSums {
 
   TWIN8_DEVICE static int top() { return thread_index() / kWave * kSide; }
 
-  // Keys are read in such an order that a lane's scores, in turn, go with its pieces of v.
+  // Keys are permuted so that a lane's scores are already its operand for the GEMM with v.
   TWIN8_DEVICE static int key_of(int piece, int score) {
     constexpr int kBytes = sizeof(Piece);
     return piece * kBytes + tiles::token_in(score / kBytes * kDepth + score % kBytes);
   }
 
-  TWIN8_DEVICE matrix::Sums scores_of(int square) const {
+  TWIN8_DEVICE matrix::Sums scores_of(int fragment) const {
     const auto place = [&](int column, int byte) {
       const int run = column / (4 * kRun), piece = column / kRun % 4;
-      return tiles::place_by_token(key_of(piece, 4 * square + run * kRun + column % kRun), byte);
+      return tiles::place_by_token(key_of(piece, 4 * fragment + run * kRun + column % kRun), byte);
     };
     matrix::Sums scores = {};
     TWIN8_UNROLL
@@ -115,10 +116,10 @@ class WaveSums {
 
   template <class Values>
   TWIN8_DEVICE static matrix::Sums weighted(const Operand (&weights)[kKeySlices], Values values) {
-    matrix::Sums sums = {};
+    matrix::Sums acc = {};
     TWIN8_UNROLL
-    for (int s = 0; s < kKeySlices; ++s) matrix::add_fp8<3, 3>(sums, weights[s], values(s));
-    return sums;
+    for (int s = 0; s < kKeySlices; ++s) matrix::add_fp8<3, 3>(acc, weights[s], values(s));
+    return acc;
   }
 
   TWIN8_DEVICE void add_values(const Operand (&weights)[kKeySlices], const Softmax::Conversion& conversion) {
@@ -132,13 +133,15 @@ class WaveSums {
       factors[line] = softmax_.add_total(conversion, line, totals.at[line][0][0]);
     }
     TWIN8_UNROLL
-    for (int square = 0; square < HEAD / kSide; ++square) {
-      const auto place = [&](int row, int byte) { return tiles::place_by_channel(square * kSide + row, byte); };
+    for (int fragment = 0; fragment < HEAD / kSide; ++fragment) {
+      const auto place = [&](int row, int byte) {
+        return tiles::place_by_channel(fragment * kSide + row, byte);
+      };
       const matrix::Sums of_step = weighted(weights, [&](int s) { return operand_of(V::codes(), s, place); });
       TWIN8_UNROLL
       for (int i = 0; i < 4 * kLines; ++i) {
         const int line = i / 4, run = i % 4 / kRun, c = i % kRun;
-        float& sum = sums_[square].at[line][run][c];
+        float& sum = acc_[fragment].at[line][run][c];
         sum = multiply_add(sum, factors[line], of_step.at[line][run][c]);
       }
     }
@@ -146,7 +149,7 @@ class WaveSums {
 
   Softmax softmax_;
   Operand q_[kHeadSlices];
-  matrix::Sums sums_[HEAD / kSide] = {};
+  matrix::Sums acc_[HEAD / kSide] = {};
 };
 
 TWIN8_KERNEL(kThreads) attention(Attention a) {
@@ -161,16 +164,16 @@ TWIN8_KERNEL(kThreads) attention(Attention a) {
   start_next_kernel();
 
   fetch(0);
-  WaveSums sums(a, queries);
+  Accumulator acc(a, queries);
   for (int step = 0; step < queries.steps; ++step) {
     k.share();
     v.share();
     block_barrier();
     if (step + 1 < queries.steps) fetch(step + 1);
-    sums.add_step(step);
+    acc.add_step(step);
     block_barrier();
   }
-  sums.write();
+  acc.write();
 }
 
 }  // namespace twin8

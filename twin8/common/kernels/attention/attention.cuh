@@ -18,7 +18,7 @@ TWIN8_DEVICE float minus_infinity() { return from_bits(kSignBit | kInfBits); }
 struct Attention {
   const tiles::Tile *q, *k, *v;
   const tiles::Terms *q_terms, *k_terms, *v_terms;
-  const float *earlier_out, *earlier_lse;  // of other keys, to merge with; laid out as the results are
+  const float *earlier_out, *earlier_lse;  // a result for other keys, laid out like `out` and `lse`
   OUTPUT::Bits* out;
   float* lse;
   tiles::Tensor shape;  // of `out`
@@ -27,7 +27,8 @@ struct Attention {
   float scale;
 };
 
-// One block's share. Heads whose keys fit in the cache together go first, the longest rows first.
+// One block's work. Heads are scheduled in sets whose keys fit in L2 together, and within a set the
+// query tiles that see the most keys go first.
 struct Queries {
   u32 head, q_tile, first_kv_tile;
   int first_row, steps, unmasked_steps;
@@ -53,11 +54,11 @@ struct Queries {
 
 // The running softmax of a lane's rows. Exponents are in base 2.
 //
-// A step's probabilities are relative to its own largest score, and v is in its tile's own scale.
-// The sums so far are converted to those units, by the multiplication that adds the step to them.
+// A step's probabilities are relative to its own largest score, and v has its own tile's scale. The
+// accumulator is rescaled to those units by the same FMA that adds the step to it.
 class Softmax {
  public:
-  // For the sums so far: of the probabilities, and of their products with v.
+  // The factors that rescale the softmax's denominator and, with `of_v`, the output accumulator.
   struct Conversion {
     float of_total[kLines], of_v;
   };
@@ -69,7 +70,7 @@ class Softmax {
     for (int line = 0; line < kLines; ++line) peak_[line] = base_[line] = kLowest, total_[line] = 0.0f;
   }
 
-  // Early in a step, so that they have arrived with its scores.
+  // Call it early in a step, so that the scales have arrived when the scores are ready.
   TWIN8_DEVICE void fetch_scales(int step) {
     k_scale_ = load<float>(&a_.k_terms[queries_.first_kv_tile + step].scale);
     v_scale_ = load<float>(&a_.v_terms[queries_.first_kv_tile + step].scale);
@@ -115,9 +116,9 @@ class Softmax {
     return conversion.of_total[line] * conversion.of_v;
   }
 
-  // `sums(line, run)` has the channels from `channel(run)` on.
-  template <class Sums, class Channel>
-  TWIN8_DEVICE void write(Sums sums, Channel channel) const {
+  // The epilogue. `acc(line, run)` gives the accumulators of the channels from `channel(run)` on.
+  template <class Acc, class Channel>
+  TWIN8_DEVICE void write(Acc acc, Channel channel) const {
     TWIN8_UNROLL
     for (int line = 0; line < kLines; ++line) {
       if (row(line) >= a_.shape.tokens) continue;
@@ -135,7 +136,7 @@ class Softmax {
       TWIN8_UNROLL
       for (int run = 0; run < kRuns; ++run) {
         store(a_.out + first + channel(run), packed<OUTPUT, matrix::kRun>([&](int c) {
-                const float own = sums(line, run)[c] * to_mean * to_real;
+                const float own = acc(line, run)[c] * to_mean * to_real;
                 const float other = from_bits(earlier[run].word[c]);
                 return tiles::within_range<OUTPUT>(multiply_add(other, merger.earlier_share, own));
               }));
@@ -147,10 +148,11 @@ class Softmax {
   static constexpr int kScores = kTokens / 4, kRuns = HEAD / 4 / matrix::kRun;
   static constexpr float kLargestExponent = Encoding::kFnuz ? 7.0f : 8.0f;
   static constexpr float kLowest = -3e38f, kHuge = 0x1p16f;
-  // Steps that count for less than this keep coarser units, in which the sums cannot overflow.
+  // A step that contributes less than this uses coarser units, so that rescaling the accumulator to
+  // them cannot overflow.
   static constexpr float kDeepestBase = 24.0f, kLeastUnit = 0x1p-40f;
 
-  // Of two results for one row. A row that has seen no key has a log-sum-exp of -Inf.
+  // Merges two partial results for one row. A row that has seen no key has a log-sum-exp of -Inf.
   struct Merger {
     float lse, own_share, earlier_share;
 
@@ -182,7 +184,7 @@ class Softmax {
     }
   }
 
-  // In two chains, since each maximum waits for the one before.
+  // Uses two dependency chains, to hide the latency of each maximum.
   template <class Value>
   TWIN8_DEVICE static float largest_of(Value value) {
     float chains[2] = {value(0), value(1)};
@@ -191,7 +193,7 @@ class Softmax {
     return larger_number(chains[0], chains[1]);
   }
 
-  // Beside a huge base, the bias would be rounded by enough to push probabilities out of range.
+  // With a huge base, the bias's rounding error could push probabilities out of FP8's range.
   template <class Score>
   TWIN8_DEVICE void subtract_exactly(const float (&largest)[kLines], float factor,
                                      float (&bias)[kLines], Score score) const {

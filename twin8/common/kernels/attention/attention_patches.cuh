@@ -1,4 +1,4 @@
-// How a block of threads shares a tile while it converts one. Parameters: INPUT and WAVES.
+// How a block divides a tile among its threads to convert it. Parameters: INPUT and WAVES.
 #pragma once
 
 #include "attention_tiles.cuh"
@@ -8,7 +8,8 @@ namespace twin8::tiles {
 
 using Element = INPUT::Bits;
 
-// Four slots of eight channels: four loads of 16-bit values, and whole words of codes either way.
+// Four tokens by eight channels. That is four loads of 16-bit values, and gives whole words of
+// codes both by token and by channel.
 struct Patch {
   static constexpr int kSlots = 4, kChannels = 8, kAcross = HEAD / kChannels;
   static constexpr int kOfThread = kTokens / kSlots * kAcross / kThreads;
@@ -23,7 +24,7 @@ struct Patch {
   TWIN8_DEVICE int token(int i) const { return token_in(slot + i); }
 };
 
-// A tile of v passes through shared memory, where neighbouring patches must not meet in a bank.
+// A tile of v is transposed through shared memory, swizzled to avoid bank conflicts.
 TWIN8_DEVICE u8* staged(int place) { return shared<Tile>().codes + (place ^ (place >> 10 & 7) << 4); }
 
 template <class Use>

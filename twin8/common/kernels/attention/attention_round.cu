@@ -4,7 +4,7 @@
 namespace twin8 {
 namespace tiles {
 
-// With a history that has seen a maximum, `scale` replaces the measured ones.
+// Once `history` holds a maximum, the delayed `scale` replaces the measured ones.
 struct Operand {
   const Element* real;
   Tile* tiles;
@@ -14,8 +14,9 @@ struct Operand {
 
 constexpr float kLargest = Encoding::kFnuz ? 224.0f : 448.0f;
 
-// The least power of two that fits the tile. Any other would round a value alike, unless it is tiny,
-// so a token's codes hardly depend on its neighbours, and its real values are exact in 16 bits.
+// The smallest power of two that fits the tile. A larger one would round all but tiny values the
+// same way, so a token's codes hardly depend on its neighbours. The dequantized values are also
+// exact in 16 bits.
 TWIN8_DEVICE float measured_scale(float amax) {
   constexpr u32 kPastSevenQuarters = 0x1FFFFF, kLargestExponent = (Encoding::kFnuz ? 7 : 8) << 23;
   const u32 bits = to_bits(Maximum::of(amax, 0x1p-100f));
@@ -29,7 +30,7 @@ TWIN8_DEVICE float scale_for(const Operand& x, float amax) {
 
 using Rows = Words<4>[Patch::kOfThread][Patch::kSlots];
 
-// Magnitudes compare as integers. As floats, the compiler would keep them all in registers.
+// Compares magnitudes as integers. As floats, the compiler would keep them all in registers.
 TWIN8_DEVICE float amax_of(const Rows& rows) {
   u32 high = 0, low = 0;
   TWIN8_UNROLL

@@ -1,8 +1,9 @@
-// Attention's operands in FP8: tiles of 128 tokens of one head, each with one scale. They lie in
-// memory as Hopper's matrix unit wants them in shared memory, on every target. Parameter: HEAD.
+// Attention's operands in FP8: tiles of 128 tokens of one head, each with one scale. On every
+// target, their layout in global memory is the one that WGMMA expects in shared memory. Parameter:
+// HEAD.
 //
-// Rows of q and k are tokens. Rows of v are channels, and its tokens are shuffled within each 16 so
-// that the probabilities which a lane gets from the first product are its operand for the second.
+// Rows of q and k are tokens. Rows of v are channels, and its tokens are permuted within each 16,
+// so that a lane's accumulators from q @ k.T are already its operand for the GEMM with v.
 #pragma once
 
 #include "../fp8.cuh"
@@ -20,7 +21,7 @@ struct Terms {
   float scale, amax;
 };
 
-// Eight rows' pieces in one column lie in different banks.
+// Swizzles so that the same piece of eight rows lies in different banks.
 template <int kRowBytes>
 TWIN8_DEVICE int swizzled(int row, int byte) {
   const int place = row * kRowBytes + byte;
@@ -49,7 +50,7 @@ struct Tensor {
   i64 batch_stride, head_stride, token_stride;
   int heads, tokens;
 
-  // `head` counts those of the whole batch.
+  // `head` runs over batch * heads.
   TWIN8_DEVICE i64 offset(u32 head, int token) const {
     return head / heads * batch_stride + head % heads * head_stride + token * token_stride;
   }

@@ -1,4 +1,4 @@
-// The real values of an operand's tiles in 16 bits, for the backward pass. One tile a block.
+// Dequantizes an operand's tiles to 16 bits, for the backward pass. One tile per block.
 #include "attention_patches.cuh"
 
 namespace twin8 {

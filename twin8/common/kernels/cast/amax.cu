@@ -1,4 +1,4 @@
-// The first pass of a measured scale: each block leaves the largest magnitude that it saw.
+// The first pass of a measured scale: each block writes the largest magnitude that it has read.
 // Parameter: CHUNKS, the loads that a thread keeps in flight.
 #include "../block.cuh"
 #include "input.cuh"
@@ -12,7 +12,8 @@ amax(const Element* x, float* partials, View view, u32 blocks, u32 delayed) {
   start_next_kernel();
   if (delayed && load<float>(partials + blocks) != 0.0f) return;  // see ScaleRule
 
-  // Backwards: the producer left the end of x in L2, and the cast will start at its beginning.
+  // Reads backwards: the previous kernel left the end of x in L2, and the cast will start at the
+  // beginning.
   float peak = 0.0f;
   for (i64 span = spans - 1 - block_index(); span >= 0; span -= blocks) {
     i64 row[CHUNKS], col[CHUNKS];

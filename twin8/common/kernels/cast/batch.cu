@@ -1,4 +1,4 @@
-// Either pass of the tile routine over many matrices.
+// Runs either pass of tile_routine.cuh on many matrices in one launch.
 // Parameters: ROUTINE, and MOST_JOBS, a power of two.
 #include "tile_routine.cuh"
 

@@ -21,7 +21,8 @@ TWIN8_DEVICE RowStatistics statistics_of(Row& row, float cols, float eps) {
   if constexpr (P::kIsNorm) {
     const auto add = [](float x, float sum) { return sum + x; };
     const float mean = P::kCentres ? row.sum<Mean>(add) / cols : 0.0f;
-    // Not `x - mean`, which a compiler would keep for the results, in more registers than there are.
+    // Avoids `x - mean`, which the compiler would keep for the results, and so run out of
+    // registers.
     const float squares = row.sum<Variance>([=](float x, float sum) {
       const float deviation = P::kCentres ? mean - x : x;
       return multiply_add(deviation, deviation, sum);
@@ -41,7 +42,8 @@ TWIN8_DEVICE float peak_of(Results& results) {
 }
 
 TWIN8_KERNEL(kThreads) cast_rows(Tensors t, View view, ScaleRule rule, float eps, int rows_ahead) {
-  // A first pass runs backwards, to meet in L2 both the producer and the pass after it.
+  // A first pass runs backwards, so that it finds the previous kernel's last rows in L2, and leaves
+  // the first rows there for the next pass.
   const u32 last_block = ceil_div(view.rows, Row::kEachBlock) - 1;
   await_input(rule);
   Row row(t, view, TASK == kMeasure ? last_block - block_index() : block_index());

@@ -1,7 +1,8 @@
-// Zeroes the maxima that a first pass will raise. Unlike a memset, it lets that pass start early.
+// Zeroes the maxima that a first pass will update. Unlike a memset, it lets that pass use PDL.
 //
-// With a history, the last cell gets the delayed scale, or zero while that has seen no maximum. The
-// host cannot decide this: it would have to wait for the GPU, and a graph would keep its answer.
+// With a history, the last cell gets the delayed scale, or zero until the history holds a maximum.
+// The host cannot decide this: it would have to synchronize, and a CUDA graph would freeze its
+// answer.
 #include "../block.cuh"
 
 namespace twin8 {

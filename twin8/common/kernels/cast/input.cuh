@@ -58,8 +58,8 @@ struct View {
 
   TWIN8_DEVICE u64 chunk_count() const { return rows * ceil_div(cols(), kChunkElements); }
 
-  // Deals out the chunks in order: N to each of kThreads threads make a span, and those past the
-  // end repeat the last. Says whether all of this thread's are whole.
+  // Assigns chunks to threads in order. A span is N chunks for each of kThreads threads, and chunks
+  // past the end repeat the last. Returns whether all of this thread's chunks are whole.
   template <int kThreads, int N>
   TWIN8_DEVICE bool place_chunks(u64 span, i64 (&row)[N], i64 (&col)[N]) const {
     const u64 row_chunks = ceil_div(cols(), kChunkElements);
@@ -83,8 +83,9 @@ struct View {
     }
   }
 
-  // N chunks at once. Unless they are `whole`, they may pass the end of their row, and then repeat
-  // its last element: that changes no maximum, and needs no branch to hold up the loads behind it.
+  // Loads N chunks. Unless they are `whole`, they may pass the end of their row, and then repeat
+  // its last element. That changes no maximum, and needs no branch that would delay the later
+  // loads.
   template <int N>
   TWIN8_DEVICE void load_chunks(Chunk (&chunks)[N], const Element* x, const i64 (&row)[N],
                                 const i64 (&col)[N], bool whole) const {

@@ -1,4 +1,4 @@
-// A tile's real values, one patch a thread: computing them, totalling them and writing them.
+// A tile's real values, one patch per thread: computing, reducing and writing them.
 #pragma once
 
 #include "prologue.cuh"
@@ -69,7 +69,7 @@ struct Patch {
   }
 };
 
-// Loads a patch of each operand, and then waits for the kernel ahead.
+// Loads a patch of each operand, and does the PDL wait before or after that (see await_input).
 class PatchReader {
  public:
   TWIN8_DEVICE PatchReader(const Tensors& t, const TileJob& job, u32 tile_index)
@@ -98,8 +98,8 @@ class PatchReader {
   OperandChunks<kPatchRows> chunks_;
 };
 
-// Computes one part's values, and keeps their totals. Each row is to be taken once. Taking them one
-// at a time, where the scale is known, needs far fewer registers than taking all.
+// Computes one part's values, and keeps their maximum and column sums. Take each row exactly once.
+// Where the scale is known, taking one row at a time needs far fewer registers than take_all().
 class PatchRows {
  public:
   TWIN8_DEVICE PatchRows(const PatchReader& reader, int part, const Tensors& t)

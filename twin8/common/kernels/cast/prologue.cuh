@@ -9,7 +9,7 @@
 
 namespace twin8 {
 
-// Of every cast that has a prologue. What a launch does not use is null.
+// The tensors of every cast that has a prologue. Those that a launch does not use are null.
 struct Tensors {
   const Element* x;          // or the gradient
   const Element* act_input;  // beside a gradient
@@ -42,7 +42,7 @@ struct RowStatistics {
   float mean, inverse_deviation;
 };
 
-// What a prologue needs to know about a chunk's columns, if nothing.
+// The per-column inputs of a prologue that has none.
 struct NoColumnTerms {
   TWIN8_DEVICE NoColumnTerms(const Tensors&, i64, i64) {}
 };

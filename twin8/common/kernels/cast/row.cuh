@@ -9,7 +9,7 @@
 
 namespace twin8 {
 
-// Norms are short of arithmetic, and a 64-bit index takes two instructions.
+// Norms are limited by instruction throughput, and a 64-bit index takes two instructions.
 #if RESIDENT
 using Column = int;
 #else
@@ -31,7 +31,7 @@ class Row {
   TWIN8_DEVICE Column cols() const { return view_.cols(); }
   TWIN8_DEVICE static int lane() { return thread_index() % LANES; }
 
-  // Over the row's threads. Each Use has shared memory of its own, which saves a barrier.
+  // Reduces over the row's threads. Each Use has its own shared memory, which saves a barrier.
   template <class Total, class Use>
   TWIN8_DEVICE static float total(float value) {
     if constexpr (LANES <= kWave) return across_lanes<Total, LANES>(value);
@@ -54,7 +54,7 @@ class Row {
     return total<Sum, Use>(sum);
   }
 
-  // Asks for the row that a later block will read, so that memory works while this block computes.
+  // Prefetches the row that a later block will read, to keep memory busy while this block computes.
   TWIN8_DEVICE void prefetch(int rows_ahead) const {
     const i64 row = number_ + rows_ahead;
     if (!EXACT || rows_ahead == 0 || lane() != 0 || u64(row) >= u64(view_.rows)) return;

@@ -11,11 +11,12 @@ struct ScaleRule {
   float max;           // of the format
   float given_factor;  // from the units of a given scale to the encoding's
   u32 partial_count;   // of a tensor's measured maxima: a multiple of 4, or 0 if its scale is given
-  u32 follows;         // the kernel just ahead is part of the same call
+  u32 follows;         // the previous kernel is part of the same call
   u32 delayed;         // after the maxima comes a scale that replaces them, unless it is zero
 };
 
-// That kernel has waited for the input already, so this one may load while it finishes.
+// The PDL wait. If the previous kernel is part of the same call, it has already waited for the
+// input, so this kernel may load the input at once and wait only before it reads the scale.
 TWIN8_DEVICE void await_input(const ScaleRule& rule) {
   if (!rule.follows) await_earlier_kernels();
 }
@@ -52,7 +53,7 @@ TWIN8_DEVICE void raise_in_memory(float* address, float peak) {
   atomic_max(reinterpret_cast<int*>(address), to_bits(peak));
 }
 
-// Raises one of a tensor's partial maxima, which start at zero. It passes a barrier.
+// Updates one of a tensor's partial maxima, which start at zero. It contains a block barrier.
 TWIN8_DEVICE void raise_partial(float* partials, float peak, const ScaleRule& rule) {
   peak = across_block<Maximum, void>(peak);
   if (thread_index() == 0) raise_in_memory(partials + block_index() % rule.partial_count, peak);

@@ -1,10 +1,10 @@
-// Adds up the sums that the rows of tiles left, in a fixed order. Parameter: OUTPUT.
+// Adds up the column sums that each row of tiles wrote, in a fixed order. Parameter: OUTPUT.
 #include "../block.cuh"
 #include "../dtypes.cuh"
 
 namespace twin8 {
 
-constexpr int kColumns = 16;  // a block: few, so that even a narrow matrix fills the GPU
+constexpr int kColumns = 16;  // per block: few, so that even a narrow matrix fills the GPU
 constexpr int kLayers = kThreads / kColumns;
 
 struct Layers {

@@ -35,8 +35,8 @@ TWIN8_DEVICE void cast_tile(const Tensors& t, const TileJob& job, u32 index) {
   running_amax.raise_to(block_peak);
 }
 
-// The first pass, for scales that span tiles. It runs backwards: the producer left the end of the
-// input in L2, and the cast will start at its beginning.
+// The first pass, for scales that span tiles. It runs backwards: the previous kernel left the end
+// of the input in L2, and the cast will start at the beginning.
 template <class Scaling>
 TWIN8_DEVICE void measure_tile(const Tensors& t, const TileJob& job, u32 index) {
   if (job.rule.delayed) {

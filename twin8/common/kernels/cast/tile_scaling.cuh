@@ -8,8 +8,8 @@
 
 namespace twin8 {
 
-// Of the threads whose patches share their rows, thread r looks after the r-th. A wave then
-// divides and stores once for all those rows, and not once for each.
+// Among the threads whose patches share rows, thread r handles the scale of the r-th row. A wave
+// then divides and stores once for all those rows, instead of once for each.
 TWIN8_DEVICE int own_row() { return patch_across() % kPatchRows; }
 TWIN8_DEVICE bool writes_own_row(const Tile& tile) {
   return patch_across() < kPatchRows && tile.holds_row(own_row());
@@ -30,7 +30,7 @@ struct ColumnReciprocals {
   alignas(16) float at[kTileCols];
 };
 
-// Calls `use(column, peak)` once for each of the tile's columns. It passes a barrier.
+// Calls `use(column, peak)` once for each of the tile's columns. It contains a block barrier.
 template <class Use>
 TWIN8_DEVICE void with_column_peaks(const Patch& patch, const Tile& tile, Use use) {
   ColumnTotals& totals = shared<ColumnTotals>();
@@ -190,7 +190,7 @@ struct ByBlock : TileScaling {
     }
   }
 
-  // Most elements raise nothing, and a load is much cheaper than an atomic.
+  // Most elements do not change the maximum, and a load is much cheaper than an atomic.
   TWIN8_DEVICE static void raise(float* address, float peak) {
     if (to_bits(peak) > load<u32>(address)) raise_in_memory(address, peak);
   }

@@ -1,10 +1,11 @@
-// The portable FP8 matrix product: one tile a block, over the platform's matrix instruction.
+// The portable FP8 GEMM: one tile per block, using the platform's MMA or MFMA.
 //
-// A step's operands travel to registers while the step before is multiplied out of shared memory.
+// The next K step's operands are loaded into registers while the current step is multiplied from
+// shared memory.
 // Parameters: TILE_ROWS and TILE_COLS; X_MANTISSA and W_MANTISSA, 3 for e4m3 and 2 for e5m2.
 #include "../../platform/matrix.cuh"
 #include "../block.cuh"
-#include "product.cuh"
+#include "gemm.cuh"
 
 namespace twin8 {
 
@@ -13,25 +14,25 @@ using matrix::kRun;
 using matrix::kSide;
 using matrix::Piece;
 
-constexpr int kRowPieces = kStepDepth / sizeof(Piece);
-constexpr int kSlices = kStepDepth / matrix::kDepth;
+constexpr int kRowPieces = kTileK / sizeof(Piece);
+constexpr int kSlices = kTileK / matrix::kDepth;
 
-// Each wave has kDown by kAcross of the instruction's squares.
+// Each wave holds kDown by kAcross accumulator fragments, each kSide by kSide.
 constexpr int kWavesDown = TILE_ROWS > 2 * kSide ? 2 : 1, kWavesAcross = WAVES / kWavesDown;
 constexpr int kDown = TILE_ROWS / kWavesDown / kSide, kAcross = TILE_COLS / kWavesAcross / kSide;
-static_assert(kDown > 0 && kAcross > 0 && kStepDepth % TILE_COLS == 0);
+static_assert(kDown > 0 && kAcross > 0 && kTileK % TILE_COLS == 0);
 
-// One step of kRows rows of an operand, on its way from memory to the matrix unit.
+// One K step of kRows rows of an operand, on its way from global memory to the tensor cores.
 template <int kRows, class Name>
 class OperandTile {
  public:
-  // Rows past the last repeat it, and zeros follow the depth.
-  TWIN8_DEVICE void fetch(const u8* data, i64 pitch, int first_row, int rows, int step, int depth) {
-    const int at = step * kStepDepth + own_piece() * sizeof(Piece);
+  // Rows past the end repeat the last row, and elements past K are zero.
+  TWIN8_DEVICE void fetch(const u8* data, i64 pitch, int first_row, int rows, int step, int k) {
+    const int at = step * kTileK + own_piece() * sizeof(Piece);
     TWIN8_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
       const u8* row = data + smaller(first_row + own_row(turn), rows - 1) * pitch;
-      fetched_[turn] = has_row(turn) && at < depth ? load_words<4>(row + at) : Piece{};
+      fetched_[turn] = has_row(turn) && at < k ? load_words<4>(row + at) : Piece{};
     }
   }
 
@@ -63,7 +64,8 @@ class OperandTile {
   TWIN8_DEVICE static int own_row(int turn) { return turn * kRowsATurn + thread_index() / kRowPieces; }
   TWIN8_DEVICE static bool has_row(int turn) { return kRows >= kRowsATurn || own_row(turn) < kRows; }
 
-  // Swizzled, so that neither two rows' halves nor one piece of eight rows meet in a bank.
+  // Swizzled to avoid bank conflicts, both between the halves of two rows and between the same
+  // piece of eight rows.
   TWIN8_DEVICE static Piece* place(int row, int piece) {
     return &shared<Storage>().rows[row][piece ^ ((row & 1) << 2 | (row >> 1 & 3))];
   }
@@ -71,13 +73,13 @@ class OperandTile {
   Piece fetched_[kTurns];
 };
 
-// A wave's share of the tile.
-class WaveSums {
+// One wave's part of the output tile.
+class Accumulator {
  public:
   using X = OperandTile<TILE_ROWS, struct OfX>;
   using W = OperandTile<TILE_COLS, struct OfW>;
 
-  TWIN8_DEVICE WaveSums(const Product& p, const Work& work)
+  TWIN8_DEVICE Accumulator(const Gemm& p, const Work& work)
       : p_(p),
         work_(work),
         scales_(p, work, [&](int r) { return work.row + row(r); }, [&](int) { return work.col; }) {}
@@ -91,7 +93,7 @@ class WaveSums {
     for (int down = 0; down < kDown; ++down) {
       X::read(x, top() + down * kSide);
       TWIN8_UNROLL
-      for (int across = 0; across < kAcross; ++across) add_square(down, across, x, w[across]);
+      for (int across = 0; across < kAcross; ++across) add_fragment(down, across, x, w[across]);
     }
   }
 
@@ -104,9 +106,9 @@ class WaveSums {
       for (int c = 0; c < kRun; ++c) columns[c] = column_terms(p_, col + c);
       TWIN8_UNROLL
       for (int r = 0; r < kDown * kLines; ++r) {
-        const float* sums = squares_[r / kLines][run / kLines].at[r % kLines][run % kLines];
+        const float* acc = fragments_[r / kLines][run / kLines].at[r % kLines][run % kLines];
         const int at = work_.row + row(r);
-        write_sums<kRun>(p_, work_.split, at, col, sums, row_scale(p_, at), columns);
+        write_outputs<kRun>(p_, work_.split, at, col, acc, row_scale(p_, at), columns);
       }
     }
   }
@@ -118,29 +120,29 @@ class WaveSums {
     return top() + r / kLines * kSide + matrix::own_line(r % kLines);
   }
 
-  TWIN8_DEVICE void add_square(int down, int across, const matrix::Operand (&x)[kSlices],
-                               const matrix::Operand (&w)[kSlices]) {
+  TWIN8_DEVICE void add_fragment(int down, int across, const matrix::Operand (&x)[kSlices],
+                                 const matrix::Operand (&w)[kSlices]) {
     matrix::Sums of_step = {};
     TWIN8_UNROLL
     for (int s = 0; s < kSlices; ++s) matrix::add_fp8<X_MANTISSA, W_MANTISSA>(of_step, x[s], w[s]);
     TWIN8_UNROLL
     for (int i = 0; i < kLines * kLines * kRun; ++i) {
       const int line = i / kRun / kLines, run = i / kRun % kLines, c = i % kRun;
-      float& sum = squares_[down][across].at[line][run][c];
+      float& sum = fragments_[down][across].at[line][run][c];
       scales_.add(sum, of_step.at[line][run][c], down * kLines + line, 0);
     }
   }
 
-  const Product& p_;
+  const Gemm& p_;
   const Work& work_;
   StepScales<kDown * kLines, 1> scales_;
-  matrix::Sums squares_[kDown][kAcross] = {};
+  matrix::Sums fragments_[kDown][kAcross] = {};
 };
 
-TWIN8_KERNEL(kThreads) gemm(Product p) {
+TWIN8_KERNEL(kThreads) gemm(Gemm p) {
   const Work work = p.work(block_index(), TILE_ROWS, TILE_COLS);
-  WaveSums::X x;
-  WaveSums::W w;
+  Accumulator::X x;
+  Accumulator::W w;
   const auto fetch = [&](int step) {
     x.fetch(p.x, p.x_pitch, work.row, p.rows, work.first_step + step, p.depth);
     w.fetch(p.w, p.w_pitch, work.col, p.cols, work.first_step + step, p.depth);
@@ -149,16 +151,16 @@ TWIN8_KERNEL(kThreads) gemm(Product p) {
   start_next_kernel();
 
   fetch(0);
-  WaveSums sums(p, work);
+  Accumulator acc(p, work);
   for (int step = 0; step < work.steps; ++step) {
     x.share();
     w.share();
     block_barrier();
     if (step + 1 < work.steps) fetch(step + 1);
-    sums.add_step(step);
+    acc.add_step(step);
     block_barrier();
   }
-  sums.write();
+  acc.write();
 }
 
 }  // namespace twin8

@@ -1,5 +1,5 @@
-// The real values of integer weights, one block of them a block of threads. They pass through
-// shared memory, so that neighbouring lanes write neighbouring bytes. Parameter: OUTPUT.
+// Dequantizes integer weights, one `Block` of them per thread block. The values pass through shared
+// memory, so that the stores are coalesced. Parameter: OUTPUT.
 #include "../block.cuh"
 #include "int_weights.cuh"
 
@@ -8,16 +8,16 @@ namespace ints {
 
 static_assert(WAVES == kStrips);
 constexpr int kPieceElements = sizeof(Words<4>) / sizeof(OUTPUT::Bits);
-constexpr int kRowPieces = kDepth / kPieceElements;
+constexpr int kRowPieces = kBlockK / kPieceElements;
 
 struct Real {
-  alignas(16) OUTPUT::Bits rows[kChannels][kDepth + kPieceElements];  // padded, against bank conflicts
+  alignas(16) OUTPUT::Bits rows[kChannels][kBlockK + kPieceElements];  // padded, against bank conflicts
 };
 
 TWIN8_DEVICE void share_line(const Strip& w, int line, int channel, float of_channel) {
   TWIN8_UNROLL
   for (int i = 0; i < 2 * kSlices; ++i) {
-    const u32 pair = w.whole_numbers(i / 2).at[i % 2][line];
+    const u32 pair = w.unpack(i / 2).at[i % 2][line];
     const float scale = GROUP ? w.scale(i / 2 / kGroupSlices, line) : of_channel;
     const int col = i * matrix::kPairsDepth / 2 + 2 * matrix::own_piece();
     store(&shared<Real>().rows[channel][col],
@@ -31,8 +31,8 @@ TWIN8_KERNEL(kThreads)
 int_dequantize(const ints::Block* blocks, const float* scales, OUTPUT::Bits* out, i64 channels,
                i64 depth) {
   using namespace ints;
-  const u32 steps = ceil_div(depth, kDepth), strip = thread_index() / kWave;
-  const i64 top = i64(block_index() / steps) * kChannels, left = i64(block_index() % steps) * kDepth;
+  const u32 steps = ceil_div(depth, kBlockK), strip = thread_index() / kWave;
+  const i64 top = i64(block_index() / steps) * kChannels, left = i64(block_index() % steps) * kBlockK;
   await_earlier_kernels();
   start_next_kernel();
 

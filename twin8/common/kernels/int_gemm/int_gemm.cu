@@ -1,9 +1,9 @@
-// The portable product with integer weights: one tile a block, over the platform's 16-bit matrix
-// instruction. Weights go straight to the registers of the wave that needs them, and x through
-// shared memory. Both travel while the step before is multiplied.
+// The portable GEMM with integer weights: one tile per block, using the platform's 16-bit MMA or
+// MFMA. Weights are loaded directly into the registers of the wave that needs them, and x goes
+// through shared memory. The next K step of both is loaded while the current one is multiplied.
 // Parameters: TILE_ROWS and TILE_COLS.
 #include "../block.cuh"
-#include "int_product.cuh"
+#include "int_gemm.cuh"
 
 namespace twin8 {
 namespace ints {
@@ -13,12 +13,12 @@ constexpr int kDown = TILE_ROWS / kSide, kAcross = TILE_COLS / kChannels;
 
 TWIN8_DEVICE int own_strip() { return thread_index() / kWave; }
 
-// One step of the tile's rows of x.
+// One K step of the tile's rows of x.
 class Activations {
  public:
-  // Zeros follow the last row and the depth.
-  TWIN8_DEVICE void fetch(const Product& p, int first_row, int step) {
-    const int at = step * kDepth + own_piece() * kPieceElements;
+  // Elements past M or K are zero.
+  TWIN8_DEVICE void fetch(const Gemm& p, int first_row, int step) {
+    const int at = step * kBlockK + own_piece() * kPieceElements;
     TWIN8_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
       const int row = first_row + own_row(turn);
@@ -45,7 +45,7 @@ class Activations {
   }
 
  private:
-  static constexpr int kPieceElements = 8, kRowPieces = kDepth / kPieceElements;
+  static constexpr int kPieceElements = 8, kRowPieces = kBlockK / kPieceElements;
   static constexpr int kTurns = TILE_ROWS * kRowPieces / kThreads;
 
   struct Storage {
@@ -61,7 +61,7 @@ class Activations {
 struct Weights {
   Strip strips[kAcross];
 
-  TWIN8_DEVICE void fetch(const Product& p, int first_col, int step) {
+  TWIN8_DEVICE void fetch(const Gemm& p, int first_col, int step) {
     TWIN8_UNROLL
     for (int across = 0; across < kAcross; ++across) {
       strips[across].read(blocks_of(p, first_col + across * kChannels)[step], own_strip());
@@ -69,13 +69,13 @@ struct Weights {
   }
 };
 
-// A wave's share of the tile.
-class WaveSums {
+// One wave's part of the output tile.
+class Accumulator {
  public:
   TWIN8_DEVICE void add_step(const Weights& w) {
     TWIN8_UNROLL
     for (int group = 0; group < kGroups; ++group) {
-      WaveSums of_group;
+      Accumulator of_group;
       TWIN8_UNROLL
       for (int slice = 0; slice < kGroupSlices; ++slice) {
         (GROUP ? of_group : *this).add_slice(w, group * kGroupSlices + slice);
@@ -84,7 +84,7 @@ class WaveSums {
     }
   }
 
-  TWIN8_DEVICE void write(const Product& p, const Work& work) const {
+  TWIN8_DEVICE void write(const Gemm& p, const Work& work) const {
     TWIN8_UNROLL
     for (int across = 0; across < kAcross; ++across) {
       const Columns columns(p, work.col + across * kChannels + own_channel(own_strip()));
@@ -92,7 +92,7 @@ class WaveSums {
       for (int i = 0; i < kDown * kLines * matrix::kRun; ++i) {
         const int down = i / matrix::kRun / kLines, run = i / matrix::kRun % kLines, r = i % matrix::kRun;
         columns.write(work.split, work.row + down * kSide + matrix::own_run(run) + r,
-                      [&](int line) { return squares_[across][down].at[line][run][r]; });
+                      [&](int line) { return fragments_[across][down].at[line][run][r]; });
       }
     }
   }
@@ -104,34 +104,34 @@ class WaveSums {
     for (int down = 0; down < kDown; ++down) x[down] = Activations::read(down, slice);
     TWIN8_UNROLL
     for (int across = 0; across < kAcross; ++across) {
-      const matrix::Pairs numbers = w.strips[across].whole_numbers(slice);
+      const matrix::Pairs numbers = w.strips[across].unpack(slice);
       TWIN8_UNROLL
       for (int down = 0; down < kDown; ++down) {
-        matrix::add_16_bit<INPUT::kIsBfloat>(squares_[across][down], numbers, x[down]);
+        matrix::add_16_bit<INPUT::kIsBfloat>(fragments_[across][down], numbers, x[down]);
       }
     }
   }
 
-  TWIN8_DEVICE void add_scaled(const WaveSums& of_group, const Weights& w, int group) {
+  TWIN8_DEVICE void add_scaled(const Accumulator& of_group, const Weights& w, int group) {
     TWIN8_UNROLL
-    for (int square = 0; square < kAcross * kDown; ++square) {
-      const int across = square / kDown, down = square % kDown;
+    for (int fragment = 0; fragment < kAcross * kDown; ++fragment) {
+      const int across = fragment / kDown, down = fragment % kDown;
       TWIN8_UNROLL
       for (int i = 0; i < kLines * kLines * matrix::kRun; ++i) {
         const int line = i / matrix::kRun / kLines, run = i / matrix::kRun % kLines, r = i % matrix::kRun;
-        float& sum = squares_[across][down].at[line][run][r];
-        sum = multiply_add(of_group.squares_[across][down].at[line][run][r],
+        float& sum = fragments_[across][down].at[line][run][r];
+        sum = multiply_add(of_group.fragments_[across][down].at[line][run][r],
                            w.strips[across].scale(group, line), sum);
       }
     }
   }
 
-  matrix::Sums squares_[kAcross][kDown] = {};
+  matrix::Sums fragments_[kAcross][kDown] = {};
 };
 
 }  // namespace ints
 
-TWIN8_KERNEL(kThreads) int_gemm(Product p) {
+TWIN8_KERNEL(kThreads) int_gemm(Gemm p) {
   const Work work = p.work(block_index(), TILE_ROWS, TILE_COLS);
   ints::Activations x;
   ints::Weights next;
@@ -143,16 +143,16 @@ TWIN8_KERNEL(kThreads) int_gemm(Product p) {
   start_next_kernel();
 
   fetch(0);
-  ints::WaveSums sums;
+  ints::Accumulator acc;
   for (int step = 0; step < work.steps; ++step) {
     const ints::Weights w = next;
     x.share();
     block_barrier();
     if (step + 1 < work.steps) fetch(step + 1);
-    sums.add_step(w);
+    acc.add_step(w);
     block_barrier();
   }
-  sums.write(p, work);
+  acc.write(p, work);
 }
 
 }  // namespace twin8

@@ -1,5 +1,5 @@
-// Integer weights as they lie in memory, and their way into a matrix instruction.
-// ops/ints/packing.py writes this layout.
+// The memory layout of integer weights, and their conversion to MMA operands.
+// ops/int_gemm/packing.py writes this layout.
 //
 // Parameters: BITS; INPUT, the 16-bit type of x; GROUP, the codes that share a scale, or 0 for a
 // whole channel; ZEROS, if there are zero points.
@@ -13,13 +13,13 @@ namespace twin8::ints {
 using matrix::kLines;
 using matrix::kSide;
 
-constexpr int kDepth = 128, kStrips = 4, kChannels = kStrips * kSide;  // of a block
-constexpr int kSlices = kDepth / matrix::kPairsDepth;
-constexpr int kGroups = GROUP ? kDepth / GROUP : 1, kGroupSlices = kSlices / kGroups;
+constexpr int kBlockK = 128, kStrips = 4, kChannels = kStrips * kSide;  // of a block
+constexpr int kSlices = kBlockK / matrix::kPairsDepth;
+constexpr int kGroups = GROUP ? kBlockK / GROUP : 1, kGroupSlices = kSlices / kGroups;
 constexpr int kPairsAWord = 16 / BITS;
 constexpr int kPieces = kSlices * 2 * kLines / kPairsAWord / 4;  // of each lane
 
-// One step of 64 channels, with all that belongs to it. Codes and zero points are stored with
+// One K step of 64 channels, with its scales and zero points. Codes and zero points are stored with
 // 2^(BITS - 1) added.
 struct Block {
   Words<4> codes[kStrips][kPieces][kWave];
@@ -31,7 +31,7 @@ struct Block {
 #endif
 };
 
-// Within its block. A lane's channels are neighbours, so that its results are too.
+// A lane's first channel within its block. Its channels are adjacent, so that its results are too.
 TWIN8_DEVICE int own_channel(int strip) { return strip * kSide + kLines * matrix::own_line(0); }
 
 template <class T>
@@ -39,8 +39,8 @@ struct OfLines {
   alignas(kLines * sizeof(T)) T at[kLines];
 };
 
-// A code in the last bits of a float is a number at a fixed distance from it. Only bf16 has too few
-// bits for a byte, and takes the code's top bit apart.
+// A code placed in the low mantissa bits of a float gives that code plus a constant. bf16 has too
+// few mantissa bits for an 8-bit code, so there the top bit is converted separately.
 constexpr bool kSplitsTopBit = BITS == 8 && INPUT::kIsBfloat;
 constexpr u32 kBothHalves = 0x00010001u;
 
@@ -73,8 +73,8 @@ class Strip {
     }
   }
 
-  // Codes less their zero point, which are exact in INPUT.
-  TWIN8_DEVICE matrix::Pairs whole_numbers(int slice) const {
+  // Gives code - zero as an MMA operand. These integers are exact in INPUT.
+  TWIN8_DEVICE matrix::Pairs unpack(int slice) const {
     matrix::Pairs pairs;
     TWIN8_UNROLL
     for (int i = 0; i < 2 * kLines; ++i) {

@@ -31,7 +31,7 @@ TWIN8_KERNEL(kThreads) update_scales(States states) {
   if (thread_index() == 0) store(t.amax, 0.0f);
   if (!(amax > 0.0f && amax < from_bits(kInfBits))) return;
 
-  // From the oldest entries up, so that each is read before its place is taken.
+  // Shifts the oldest entries first, so that each is read before it is overwritten.
   float peak = 0x1p-100f;
   for (i64 end = settings.length; end > 0; end -= kThreads) {
     const i64 place = end - 1 - thread_index();

@@ -1,4 +1,4 @@
-// Hopper's asynchronous machinery: barriers in shared memory, the copy engine (TMA) and clusters.
+// Hopper's asynchronous instructions: mbarriers, TMA and clusters.
 #pragma once
 
 #include "../platform.cuh"
@@ -15,50 +15,52 @@ TWIN8_DEVICE T& dynamic_shared() {
 
 TWIN8_DEVICE int lane() { return thread_index() % kWave; }
 
-// The lane's number wraps round. The compiler knows that all lanes then agree.
+// Broadcasts from a lane, whose number is taken modulo 32. The compiler knows that the result is
+// uniform across the wave.
 TWIN8_DEVICE int from_lane(int value, u32 lane) { return __shfl_sync(kAllLanes, value, lane); }
 TWIN8_DEVICE int wave_index() { return from_lane(thread_index() / kWave, 0); }
 
-// True in one lane of the wave, always the same. All must ask.
+// True in one lane of the wave, always the same one. All lanes must call it.
 TWIN8_DEVICE bool is_elected() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
 }
 
-// Four waves that start at a multiple of four all call the same one.
+// These change each thread's number of registers. A whole warpgroup must make the same call.
 template <int kRegisters>
-TWIN8_DEVICE void give_up_registers_beyond() {
+TWIN8_DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 template <int kRegisters>
-TWIN8_DEVICE void take_registers_up_to() {
+TWIN8_DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// A barrier for some of a block's waves, by its number from 1 to 15. Only those that await it stop.
+// Named barriers, numbered 1 to 15, for kWaves of a block's waves. Arriving does not block.
 template <int kWaves>
-TWIN8_DEVICE void await_meeting(int number) {
+TWIN8_DEVICE void named_barrier_sync(int number) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(kWaves * kWave));
 }
 template <int kWaves>
-TWIN8_DEVICE void arrive_at_meeting(int number) {
+TWIN8_DEVICE void named_barrier_arrive(int number) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(kWaves * kWave));
 }
 
-// Every block of the cluster may then use the barriers that the others have set up.
+// Afterwards, every block of the cluster may use the mbarriers that the others have set up.
 TWIN8_DEVICE void publish_barriers_to_cluster() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// Lets the copy engine see what this thread has stored in shared memory.
-TWIN8_DEVICE void publish_to_copy_engine() {
+// Makes this thread's stores to shared memory visible to TMA and WGMMA (the async proxy).
+TWIN8_DEVICE void fence_for_tma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// A phase ends when enough threads have arrived and the bytes that they announced have landed.
+// An mbarrier. A phase ends when enough threads have arrived and all the bytes that they expect
+// have been written.
 class Barrier {
  public:
   TWIN8_DEVICE void set_up(u32 arrivals) {
@@ -69,13 +71,13 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // Once for the whole wave.
+  // Counts as one arrival for the whole wave.
   TWIN8_DEVICE void arrive_as_wave() {
     __syncwarp();
     if (is_elected()) arrive();
   }
 
-  // At its counterpart in one of the cluster's blocks.
+  // Arrives at the same barrier in the cluster's block of that rank.
   TWIN8_DEVICE void arrive_in(u32 rank) {
     u32 remote;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address()), "r"(rank));
@@ -87,7 +89,7 @@ class Barrier {
                  : "memory");
   }
 
-  // For the end of an even or an odd phase. A new barrier counts as having ended an odd one.
+  // Waits for an even or an odd phase to end. A new barrier counts as having ended an odd one.
   TWIN8_DEVICE void wait(u32 parity) {
     while (!try_wait(parity)) {
     }
@@ -107,9 +109,9 @@ class Barrier {
   u64 state_;
 };
 
-// A matrix as the copy engine sees it, which moves boxes of one size. A box's rows are 128 bytes
-// long, and piece p of row r lies in shared memory at piece p ^ r % 8. Outside the matrix, loads
-// give zeros and stores do nothing. One thread calls each method.
+// A TMA descriptor of a matrix, which is copied in boxes of one size. A box's rows are 128 bytes
+// long and swizzled: 16-byte piece p of row r lies at piece p ^ r % 8 in shared memory. Out of
+// bounds, loads give zeros and stores do nothing. Only one thread calls each method.
 struct alignas(64) TensorMap {
   u8 opaque[128];
 
@@ -122,8 +124,9 @@ struct alignas(64) TensorMap {
         ::"r"(shared_address(box)), "l"(this), "r"(col), "r"(row), "r"(landed.address()) : "memory");
   }
 
-  // To the same place, and the same barrier, in each block whose rank is a bit of `ranks`.
-  TWIN8_DEVICE void load_to_all(u16 ranks, void* box, int row, int col, Barrier& landed) const {
+  // Loads to the same address, and signals the same barrier, in each block whose bit is set in
+  // `ranks`.
+  TWIN8_DEVICE void load_multicast(u16 ranks, void* box, int row, int col, Barrier& landed) const {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
@@ -137,22 +140,22 @@ struct alignas(64) TensorMap {
   }
 };
 
-// The copy engine brings it to shared memory. Its size and both addresses are multiples of 16.
+// Copies an object to shared memory by TMA. Its size and both addresses must be multiples of 16.
 template <class T>
-TWIN8_DEVICE void load_object(T& to, const T& from, Barrier& landed) {
+TWIN8_DEVICE void tma_load_bulk(T& to, const T& from, Barrier& landed) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(shared_address(&to)), "l"(&from), "n"(sizeof(T)), "r"(landed.address()) : "memory");
 }
 
-// Until this thread's stores have read their boxes.
-TWIN8_DEVICE void await_stored_boxes() {
+// Waits until this thread's TMA stores have finished reading shared memory.
+TWIN8_DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// Four 8x8 matrices of 16-bit elements, of which a lane holds two as a matrix instruction leaves
-// them. Lane l says where row l % 8 of matrix l / 8 goes.
-TWIN8_DEVICE void store_matrices(void* row, const u32 (&pairs)[4]) {
+// Stores four 8x8 matrices of 16-bit elements. A lane holds two elements of each, in the
+// accumulator's layout. Lane l gives the address of row l % 8 of matrix l / 8.
+TWIN8_DEVICE void stmatrix_x4(void* row, const u32 (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(shared_address(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");

@@ -1,24 +1,24 @@
-// The ring of stages between the copy engine and the waves that multiply. Parameter: STAGES.
+// The ring of shared memory stages between TMA and the consumer waves. Parameter: STAGES.
 #pragma once
 
 #include "async.cuh"
 
 namespace twin8::sm90 {
 
-// A place in the ring of stages.
+// A position in the ring.
 struct Cursor {
-  u32 stage = 0, lap = 0;  // only the lap's parity is kept
+  u32 stage = 0, phase = 0;  // the phase flips each time round the ring
 
   TWIN8_DEVICE u32 previous() const { return (stage == 0 ? STAGES : stage) - 1; }
 
   TWIN8_DEVICE void step() {
     const bool wraps = stage == STAGES - 1;
     stage = wraps ? 0 : stage + 1;
-    lap ^= wraps;
+    phase ^= wraps;
   }
 
   TWIN8_DEVICE void skip(u32 steps) {
-    lap ^= (stage + steps) / STAGES % 2;
+    phase ^= (stage + steps) / STAGES % 2;
     stage = (stage + steps) % STAGES;
   }
 };

@@ -1,10 +1,10 @@
-// Hopper's asynchronous matrix instruction, which a group of four waves issues together.
-// Parameters: SLAB_COLS; X_MANTISSA and W_MANTISSA for FP8, or else INPUT.
+// WGMMA, Hopper's asynchronous tensor core instruction, which a warpgroup issues together.
+// Parameters: SLAB_COLS, the instruction's N; X_MANTISSA and W_MANTISSA for FP8, or else INPUT.
 #pragma once
 
 #include "async.cuh"
 
-// The instruction names each of its sums, four for every 8 columns. Its other operands follow them.
+// The assembly lists each accumulator register, four per 8 columns, and then its other operands.
 #define TWIN8_TEN(t) \
   ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define TWIN8_NAMES_8 "%0,%1,%2,%3"
@@ -34,13 +34,13 @@
 #define TWIN8_RUNS_192(r) TWIN8_RUNS_128(r), TWIN8_RUNS_64(r + 16)
 #define TWIN8_RUNS_256(r) TWIN8_RUNS_128(r), TWIN8_RUNS_128(r + 16)
 
-#define TWIN8_KEEPS(keeps, ...) "{ .reg .pred p; setp.ne.b32 p, %" #keeps ", 0;"
-#define TWIN8_BOTH_SHARED(keeps, b, a, ...) "%" #a ", %" #b ", p, 1, 1; }"
-#define TWIN8_FIRST_HELD(keeps, b, a0, a1, a2, a3) \
+#define TWIN8_ACCUMULATE(accumulate, ...) "{ .reg .pred p; setp.ne.b32 p, %" #accumulate ", 0;"
+#define TWIN8_BOTH_SHARED(accumulate, b, a, ...) "%" #a ", %" #b ", p, 1, 1; }"
+#define TWIN8_A_IN_REGISTERS(accumulate, b, a0, a1, a2, a3) \
   "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", p, 1, 1, 0; }"
-#define TWIN8_WGMMA_OF(cols, depth_and_types, operands, ...)                         \
-  asm volatile(TWIN8_AFTER_##cols(TWIN8_KEEPS) "wgmma.mma_async.sync.aligned.m64n" #cols \
-               depth_and_types " {" TWIN8_NAMES_##cols "}, " TWIN8_AFTER_##cols(operands) \
+#define TWIN8_WGMMA_OF(cols, k_and_types, operands, ...) \
+  asm volatile(TWIN8_AFTER_##cols(TWIN8_ACCUMULATE) "wgmma.mma_async.sync.aligned.m64n" #cols \
+               k_and_types " {" TWIN8_NAMES_##cols "}, " TWIN8_AFTER_##cols(operands) \
                : TWIN8_RUNS_##cols(0) : __VA_ARGS__)
 #define TWIN8_WGMMA(...) TWIN8_WGMMA_OF(__VA_ARGS__)
 
@@ -53,16 +53,17 @@
 
 namespace twin8::sm90 {
 
-constexpr int kGroupWaves = 4, kSlabRows = 64, kBoxBytes = 128;
+constexpr int kWarpgroupWaves = 4, kWgmmaRows = 64, kBoxBytes = 128;
 
-// Rows that the copy engine has left in shared memory, from a multiple of eight on.
-TWIN8_DEVICE u64 operand_at(const void* rows) {
+// WGMMA's descriptor for rows that TMA has loaded. The first row must be a multiple of eight.
+TWIN8_DEVICE u64 smem_descriptor(const void* rows) {
   constexpr u64 kSwizzled128 = u64(1) << 62, kEightRowsApart = u64(8 * kBoxBytes >> 4) << 32;
   return kSwizzled128 | kEightRowsApart | (shared_address(rows) & 0x3FFFF) >> 4;
 }
 
-// The sums of 64 rows. Each wave has 16 of them; a lane has two, and two columns of every eight.
-struct Slab {
+// The accumulator of one WGMMA, with 64 rows. Each wave holds 16 of them. A lane holds two rows
+// (its lines), and two columns of each run of eight.
+struct Fragment {
   static constexpr int kRuns = SLAB_COLS / 8;
 
   float at[kRuns][2][2];  // run, line, column
@@ -71,40 +72,41 @@ struct Slab {
   TWIN8_DEVICE static int own_run(int run) { return 8 * run + 2 * (lane() % 4); }
 
 #if defined(X_MANTISSA)
-  // Starts to add a box's depth of products to the sums or, unless it `keeps` them, to zero.
-  TWIN8_DEVICE void start_adding(u64 x, u64 w, bool keeps) {
+  // Issues the WGMMAs for one TMA box of K. Unless `accumulate` is set, they overwrite the
+  // fragment.
+  TWIN8_DEVICE void start_wgmma(u64 x, u64 w, bool accumulate) {
     TWIN8_UNROLL
-    for (int depth = 0; depth < kBoxBytes; depth += 32) {
+    for (int k = 0; k < kBoxBytes; k += 32) {
       TWIN8_WGMMA(SLAB_COLS, "k32" TWIN8_TYPES(X_MANTISSA, W_MANTISSA), TWIN8_BOTH_SHARED,
-                  "r"(u32(keeps || depth > 0)), "l"(w + (depth >> 4)), "l"(x + (depth >> 4)));
+                  "r"(u32(accumulate || k > 0)), "l"(w + (k >> 4)), "l"(x + (k >> 4)));
     }
   }
 #else
-  // The slab's rows are in registers, by half of the depth and by line.
-  TWIN8_DEVICE void start_adding_16_deep(const u32 (&rows)[2][2], u64 cols, bool keeps) {
-    TWIN8_WGMMA(SLAB_COLS, "k16" TWIN8_TYPES(INPUT, INPUT), TWIN8_FIRST_HELD, "r"(u32(keeps)),
+  // With the A operand in registers, indexed by half of K and then by line.
+  TWIN8_DEVICE void start_wgmma_k16(const u32 (&rows)[2][2], u64 cols, bool accumulate) {
+    TWIN8_WGMMA(SLAB_COLS, "k16" TWIN8_TYPES(INPUT, INPUT), TWIN8_A_IN_REGISTERS, "r"(u32(accumulate)),
                 "l"(cols), "r"(rows[0][0]), "r"(rows[0][1]), "r"(rows[1][0]), "r"(rows[1][1]));
   }
 #endif
 
-  // After the wait for its products. The compiler cannot know that they land that late.
-  TWIN8_DEVICE void settle() {
+  // Call it after wgmma_wait(). It keeps the compiler from reading the accumulator any earlier.
+  TWIN8_DEVICE void fence_registers() {
     TWIN8_UNROLL
     for (int r = 0; r < kRuns; ++r) asm volatile("" : TWIN8_RUNS_8(r)::"memory");
   }
 };
 
-// A batch's operands in registers must be complete before it opens.
-TWIN8_DEVICE void finish_writing(u32 (&rows)[2][2]) {
+// Makes the compiler finish computing an A operand in registers before wgmma_fence().
+TWIN8_DEVICE void fence_operand(u32 (&rows)[2][2]) {
   asm volatile("" : "+r"(rows[0][0]), "+r"(rows[0][1]), "+r"(rows[1][0]), "+r"(rows[1][1]));
 }
 
-// Products are started in batches, between these two calls.
-TWIN8_DEVICE void open_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-TWIN8_DEVICE void close_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// WGMMAs are issued in batches, between these two calls.
+TWIN8_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+TWIN8_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kPending>
-TWIN8_DEVICE void await_batches() {
+TWIN8_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 

@@ -1,16 +1,17 @@
-// Attention on Hopper. One wave has the copy engine fill a ring of stages. Two groups of four waves
-// have 64 queries each, and one's softmax runs under the other's products.
+// Attention on Hopper. One producer wave fills a ring of stages by TMA. Two consumer warpgroups
+// have 64 queries each, and one computes its softmax while the other's WGMMAs run.
 // Parameters: STAGES and SHARED_BYTES.
 #include "../attention.cuh"
-#include "attention_products.cuh"
+#include "attention_wgmma.cuh"
 #include "../../../platform/sm90/ring.cuh"
 
 namespace twin8 {
 namespace sm90 {
 
-constexpr int kWaves = kTokens / kSlabRows * kGroupWaves, kThreads = (kWaves + kGroupWaves) * kWave;
+constexpr int kWaves = kTokens / kWgmmaRows * kWarpgroupWaves;
+constexpr int kThreads = (kWaves + kWarpgroupWaves) * kWave;
 
-// What is multiplied at one time: a step's keys, and the values of the step before.
+// The operands of one iteration: a step's keys, and the previous step's values.
 struct Stage {
   alignas(1024) tiles::Tile k;
   ValuesAndOnes values;
@@ -21,7 +22,7 @@ struct Shared {
   Stage stages[STAGES];
   Barrier full[STAGES], free[STAGES];
 
-  // By every thread.
+  // Every thread calls it.
   TWIN8_DEVICE void set_up() {
     constexpr int kWords = sizeof(ValuesAndOnes::ones) / 4;
     for (int i = thread_index(); i < STAGES * kWords; i += kThreads) {
@@ -31,38 +32,38 @@ struct Shared {
       full[thread_index()].set_up(1);
       free[thread_index()].set_up(kWaves);
     }
-    publish_to_copy_engine();
+    fence_for_tma();
   }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 TWIN8_DEVICE Shared& memory() { return dynamic_shared<Shared>(); }
 
-// By one wave. The first stage has no values, and brings the queries; the last has no keys.
+// Run by one wave. The first stage has the queries instead of values, and the last has no keys.
 TWIN8_DEVICE void fetch_tiles(const Attention& a, const Queries& queries) {
   Cursor cursor;
   for (int step = 0; step <= queries.steps; ++step, cursor.step()) {
     Stage& stage = memory().stages[cursor.stage];
     Barrier& full = memory().full[cursor.stage];
-    memory().free[cursor.stage].wait(cursor.lap ^ 1);
+    memory().free[cursor.stage].wait(cursor.phase ^ 1);
     if (!is_elected()) continue;
     const bool has_keys = step < queries.steps;
     full.arrive_and_expect((1 + has_keys) * sizeof(tiles::Tile));
-    if (step == 0) load_object(memory().q, a.q[queries.q_tile], full);
-    if (step > 0) load_object(stage.values.v, a.v[queries.first_kv_tile + step - 1], full);
-    if (has_keys) load_object(stage.k, a.k[queries.first_kv_tile + step], full);
+    if (step == 0) tma_load_bulk(memory().q, a.q[queries.q_tile], full);
+    if (step > 0) tma_load_bulk(stage.values.v, a.v[queries.first_kv_tile + step - 1], full);
+    if (has_keys) tma_load_bulk(stage.k, a.k[queries.first_kv_tile + step], full);
   }
 }
 
-// One wave's queries and their sums. The matrix unit would lose small terms of a long sum, so each
-// step is summed apart.
-class WaveSums {
+// One wave's queries and their output accumulator. The tensor cores would lose the small terms of a
+// long sum, so each step is accumulated separately and added in fp32.
+class Accumulator {
  public:
-  TWIN8_DEVICE WaveSums(const Attention& a, const Queries& queries, int wave)
-      : softmax_(a, queries, wave * kSlabRows / kGroupWaves),
-        q_(tokens_at(memory().q.codes + wave / kGroupWaves * kSlabRows * HEAD)) {}
+  TWIN8_DEVICE Accumulator(const Attention& a, const Queries& queries, int wave)
+      : softmax_(a, queries, wave * kWgmmaRows / kWarpgroupWaves),
+        q_(token_descriptor(memory().q.codes + wave / kWarpgroupWaves * kWgmmaRows * HEAD)) {}
 
-  // A step's softmax starts under the product of the step before with its values.
+  // A step's softmax overlaps with the GEMM of the previous step's probabilities and values.
   TWIN8_DEVICE void multiply(int steps) {
     softmax_.fetch_scales(0);
     await_stage();
@@ -76,9 +77,9 @@ class WaveSums {
       await_stage();
       start_scores();
       start_values();
-      await_batches<1>();
+      wgmma_wait<1>();
       const Softmax::Conversion next = weigh(step);
-      scores_.settle();
+      scores_.fence_registers();
       finish_stage();
       add_values();
       conversion_ = next;
@@ -87,32 +88,32 @@ class WaveSums {
 
     await_stage();
     start_values();
-    await_batches<0>();
+    wgmma_wait<0>();
     add_values();
   }
 
   TWIN8_DEVICE void write() const {
-    softmax_.write([&](int line, int run) { return sums_[run][line]; },
-                   [](int run) { return Slab::own_run(run); });
+    softmax_.write([&](int line, int run) { return acc_[run][line]; },
+                   [](int run) { return Fragment::own_run(run); });
   }
 
  private:
-  TWIN8_DEVICE void await_stage() const { memory().full[cursor_.stage].wait(cursor_.lap); }
+  TWIN8_DEVICE void await_stage() const { memory().full[cursor_.stage].wait(cursor_.phase); }
 
   TWIN8_DEVICE void start_scores() {
-    open_batch();
-    scores_.start(q_, tokens_at(&memory().stages[cursor_.stage].k));
-    close_batch();
+    wgmma_fence();
+    scores_.start(q_, token_descriptor(&memory().stages[cursor_.stage].k));
+    wgmma_commit();
   }
 
   TWIN8_DEVICE void start_values() {
-    open_batch();
+    wgmma_fence();
     of_step_.start(weights_, memory().stages[cursor_.stage].values);
-    close_batch();
+    wgmma_commit();
   }
 
   TWIN8_DEVICE void finish_stage() {
-    await_batches<0>();
+    wgmma_wait<0>();
     if (lane() == 0) memory().free[cursor_.stage].arrive();
     cursor_.step();
   }
@@ -120,9 +121,9 @@ class WaveSums {
   TWIN8_DEVICE float& score(int line, int i) { return scores_.at[i / 2][line][i % 2]; }
 
   TWIN8_DEVICE Softmax::Conversion weigh(int step) {
-    scores_.settle();
+    scores_.fence_registers();
     return softmax_.weigh(step, [&](int line, int i) -> float& { return score(line, i); },
-                          [](int i) { return Slab::own_run(i / 2) + i % 2; });
+                          [](int i) { return Fragment::own_run(i / 2) + i % 2; });
   }
 
   TWIN8_DEVICE void round_weights() {
@@ -135,17 +136,17 @@ class WaveSums {
       }
     }
     TWIN8_UNROLL
-    for (auto& held : weights_.at) finish_writing(held);
+    for (auto& held : weights_.at) fence_operand(held);
   }
 
   TWIN8_DEVICE void add_values() {
-    of_step_.settle();
+    of_step_.fence_registers();
     TWIN8_UNROLL
     for (int line = 0; line < kLines; ++line) {
       const float factor = softmax_.add_total(conversion_, line, of_step_.total(line));
       TWIN8_UNROLL
       for (int i = 0; i < 2 * WeightedValues::kRuns; ++i) {
-        float& sum = sums_[i / 2][line][i % 2];
+        float& sum = acc_[i / 2][line][i % 2];
         sum = multiply_add(sum, factor, of_step_.at[i / 2][line][i % 2]);
       }
     }
@@ -158,7 +159,7 @@ class WaveSums {
   Weights weights_;
   Softmax::Conversion conversion_;
   WeightedValues of_step_;
-  float sums_[WeightedValues::kRuns][2][2] = {};
+  float acc_[WeightedValues::kRuns][2][2] = {};
 };
 
 }  // namespace sm90
@@ -173,13 +174,13 @@ TWIN8_KERNEL(sm90::kThreads) attention_hopper(const __grid_constant__ Attention 
   start_next_kernel();
 
   if (wave >= kWaves) {
-    give_up_registers_beyond<24>();
+    setmaxnreg_dec<24>();
     if (wave == kWaves) fetch_tiles(a, queries);
   } else {
-    take_registers_up_to<240>();
-    WaveSums sums(a, queries, wave);
-    sums.multiply(queries.steps);
-    sums.write();
+    setmaxnreg_inc<240>();
+    Accumulator acc(a, queries, wave);
+    acc.multiply(queries.steps);
+    acc.write();
   }
 }
 

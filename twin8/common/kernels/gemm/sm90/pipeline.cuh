@@ -1,21 +1,21 @@
-// How a Hopper block's waves share their work and their memory, and the three that serve the rest.
+// The Hopper GEMM's pipeline: its shared memory, its tile loop and its three producer waves.
 //
-// Parameters: TILE_ROWS and TILE_COLS; GROUPS of four waves that multiply; PINGPONG, if those take
-// turns at whole tiles and do not share each; STAGES; CLUSTER_ROWS by CLUSTER_COLS blocks that share
-// their loads; STAGED_OUTPUT, if results leave through the copy engine; SHARED_BYTES; W_BY_ROW and
-// HAS_BIAS.
+// Parameters: TILE_ROWS and TILE_COLS; GROUPS, the number of consumer warpgroups; PINGPONG, if
+// those alternate between whole tiles instead of sharing each; STAGES; CLUSTER_ROWS by
+// CLUSTER_COLS, the blocks that share loads by multicast; STAGED_OUTPUT, if results are stored by
+// TMA; SHARED_BYTES; W_BY_ROW and HAS_BIAS.
 #pragma once
 
-#include "../product.cuh"
+#include "../gemm.cuh"
 #include "../../../platform/sm90/ring.cuh"
 #include "../../../platform/sm90/wgmma.cuh"
 
 namespace twin8::sm90 {
 
 constexpr int kCluster = CLUSTER_ROWS * CLUSTER_COLS;
-constexpr int kTeams = PINGPONG ? GROUPS : 1;  // a team works on one tile
-constexpr int kTeamWaves = GROUPS * kGroupWaves / kTeams;
-constexpr int kWaveRows = kSlabRows / kGroupWaves;
+constexpr int kTeams = PINGPONG ? GROUPS : 1;  // a team is the warpgroups that share a tile
+constexpr int kTeamWaves = GROUPS * kWarpgroupWaves / kTeams;
+constexpr int kWaveRows = kWgmmaRows / kWarpgroupWaves;
 
 struct alignas(1024) Stage {
   u8 x[TILE_ROWS][kBoxBytes];
@@ -24,7 +24,8 @@ struct alignas(1024) Stage {
 
 constexpr int kBoxCols = kBoxBytes / 2;  // of results
 
-// Shared memory's bandwidth bounds the epilogue, so it reads no term that all columns share.
+// The epilogue's scales and biases. It is bound by shared memory bandwidth, so it does not reload a
+// term that is the same for all columns.
 struct TileTerms {
   alignas(8) float scales[TILE_COLS], biases[HAS_BIAS ? TILE_COLS : 1];
   float row_scales[TILE_ROWS];
@@ -56,20 +57,21 @@ struct Shared {
       turn[team].set_up(kTeamWaves);
     }
     results_full.set_up(kTeamWaves);
-    publish_to_copy_engine();
+    fence_for_tma();
   }
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && kStepDepth == kBoxBytes);
+static_assert(sizeof(Shared) <= SHARED_BYTES && kTileK == kBoxBytes);
 
 TWIN8_DEVICE Shared& memory() { return dynamic_shared<Shared>(); }
 
 TWIN8_DEVICE int rank_down() { return block_index() % kCluster / CLUSTER_COLS; }
 TWIN8_DEVICE int rank_across() { return block_index() % CLUSTER_COLS; }
 
-// A whole wave calls `use(work, count)` for each of this block's tiles. A cluster's may lie past the
-// edges. Placing a tile is a long chain of divisions, so each lane places one of the next 32.
+// The persistent tile loop: a whole wave calls `use(work, count)` for each of this block's tiles.
+// In a cluster, a tile may lie outside the result. Locating a tile takes a long chain of divisions,
+// so each lane locates one of the next 32.
 template <class Use>
-TWIN8_DEVICE void for_each_tile(const Product& p, Use use) {
+TWIN8_DEVICE void for_each_tile(const Gemm& p, Use use) {
   const u32 clusters = gridDim.x / kCluster;
   Work ahead;
   for (u32 count = 0, i = block_index() / kCluster; i < p.work_count(); ++count, i += clusters) {
@@ -83,43 +85,44 @@ TWIN8_DEVICE void for_each_tile(const Product& p, Use use) {
   }
 }
 
-// kSharers blocks, kRanksApart from one another, need the same rows. Each loads a part for all.
+// kSharers blocks, whose cluster ranks differ by kRanksApart, need the same rows. Each loads a part
+// of them and multicasts it.
 template <int kSharers, int kRanksApart, int kRows>
 TWIN8_DEVICE void load_part(const TensorMap& map, u8 (&rows)[kRows][kBoxBytes], int part,
-                            int first_row, int depth, Barrier& landed) {
-  if constexpr (kSharers == 1) return map.load(rows, first_row, depth, landed);
+                            int first_row, int k, Barrier& landed) {
+  if constexpr (kSharers == 1) return map.load(rows, first_row, k, landed);
   constexpr u32 kRanks = ((1 << kSharers * kRanksApart) - 1) / ((1 << kRanksApart) - 1);
   const int first_rank = block_index() % kCluster - part * kRanksApart;
   const int row = part * (kRows / kSharers);
-  map.load_to_all(kRanks << first_rank, rows[row], first_row + row, depth, landed);
+  map.load_multicast(kRanks << first_rank, rows[row], first_row + row, k, landed);
 }
 
-// By one wave.
-TWIN8_DEVICE void fetch_operands(const Product& p, const TensorMap& x, const TensorMap& w) {
-  // The copy engine is slow to make up missing rows, so a short x has a box of its own height. The
-  // rest of its stage holds anything, and gives sums that nobody writes.
+// Run by one wave, which fills the ring of stages.
+TWIN8_DEVICE void fetch_operands(const Gemm& p, const TensorMap& x, const TensorMap& w) {
+  // TMA is slow to zero-fill missing rows, so if M is less than the tile's height, so is x's box.
+  // The rest of its stage holds garbage, which only reaches accumulators that are never written.
   const int x_rows = CLUSTER_COLS == 1 ? smaller(p.rows, TILE_ROWS) : TILE_ROWS;
   Cursor cursor;
   for_each_tile(p, [&](const Work& work, u32) {
     for (int step = 0; step < work.steps; ++step, cursor.step()) {
       Stage& stage = memory().stages[cursor.stage];
       Barrier& full = memory().stage_full[cursor.stage];
-      const int depth = (work.first_step + step) * kStepDepth;
-      memory().stage_free[cursor.stage].wait(cursor.lap ^ 1);
+      const int k = (work.first_step + step) * kTileK;
+      memory().stage_free[cursor.stage].wait(cursor.phase ^ 1);
       if (!is_elected()) continue;
       full.arrive_and_expect((x_rows + TILE_COLS) * kBoxBytes);
-      load_part<CLUSTER_ROWS, CLUSTER_COLS>(w, stage.w, rank_down(), work.col, depth, full);
-      load_part<CLUSTER_COLS, 1>(x, stage.x, rank_across(), work.row, depth, full);
+      load_part<CLUSTER_ROWS, CLUSTER_COLS>(w, stage.w, rank_down(), work.col, k, full);
+      load_part<CLUSTER_COLS, 1>(x, stage.x, rank_across(), work.row, k, full);
     }
   });
   // The block must outlive the last arrivals from its cluster.
   for (int stage = 0; kCluster > 1 && stage < STAGES; ++stage, cursor.step()) {
-    memory().stage_free[cursor.stage].wait(cursor.lap ^ 1);
+    memory().stage_free[cursor.stage].wait(cursor.phase ^ 1);
   }
 }
 
-// By one wave, while the tile is multiplied.
-TWIN8_DEVICE void fetch_terms(const Product& p) {
+// Run by one wave, which loads the epilogue's scales and biases during the tile's mainloop.
+TWIN8_DEVICE void fetch_terms(const Gemm& p) {
   for_each_tile(p, [&](const Work& work, u32 count) {
     const int team = count % kTeams;
     TileTerms& terms = memory().terms[team];
@@ -139,8 +142,8 @@ TWIN8_DEVICE void fetch_terms(const Product& p) {
 }
 
 #if STAGED_OUTPUT
-// By one wave, while the next tile is multiplied.
-TWIN8_DEVICE void send_results(const Product& p, const TensorMap& out) {
+// Run by one wave, which stores a tile's results by TMA during the next tile's mainloop.
+TWIN8_DEVICE void send_results(const Gemm& p, const TensorMap& out) {
   for_each_tile(p, [&](const Work& work, u32 count) {
     memory().results_full.wait(count % 2);
     if (!is_elected()) return;
@@ -148,7 +151,7 @@ TWIN8_DEVICE void send_results(const Product& p, const TensorMap& out) {
     for (int box = 0; box < TILE_COLS / kBoxCols; ++box) {
       out.store(memory().results[box], work.row, work.col + box * kBoxCols);
     }
-    await_stored_boxes();
+    tma_store_wait();
     memory().results_free[(count + 1) % kTeams].arrive();
   });
 }

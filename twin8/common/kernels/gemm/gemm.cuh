@@ -1,10 +1,10 @@
-// What every matrix product shares: the problem, its scales and its epilogue.
+// What all GEMM kernels share: the problem, its scales and its epilogue.
 //
-// The result is act(x @ w.T + bias). Rows are those of x, columns are the rows of w, and both
-// operands are walked in steps along their depth.
+// The result is act(x @ w.T + bias). Its rows (M) are the rows of x, and its columns (N) are the
+// rows of w. The mainloop walks K in steps of kTileK.
 //
-// Parameters: X_BLOCKS and W_BLOCKS, if that operand's scale changes with each step; ACTIVATION;
-// OUTPUT; PARTIAL, if a kernel leaves plain fp32 sums for gemm_finish.cu.
+// Parameters: X_BLOCKS and W_BLOCKS, if that operand's scale changes with each K step; ACTIVATION;
+// OUTPUT; PARTIAL, for split-K, where the kernel writes fp32 partial sums for gemm_finish.cu.
 #pragma once
 
 #include "../activation.cuh"
@@ -12,7 +12,7 @@
 
 namespace twin8 {
 
-constexpr int kStepDepth = 128;  // that of a scale's block, and the most that a matrix unit sums well
+constexpr int kTileK = 128;  // the K of a scale block, and the most that tensor cores sum accurately
 
 // Strides count elements, and are 0 where a scale is shared.
 struct ScaleGrid {
@@ -24,22 +24,22 @@ struct ScaleGrid {
 
 enum BiasDtype : int { kNoBias, kBiasF32, kBiasF16, kBiasBF16 };
 
-// A tile, and the steps of it that one block sums.
+// An output tile, and the K steps of it that one block accumulates.
 struct Work {
   int row, col;
   int split;
   int first_step, steps;
 };
 
-struct Product {
-  const u8 *x, *w;  // every row starts at a multiple of 16 bytes, and the depth is one too
+struct Gemm {
+  const u8 *x, *w;  // every row starts at a multiple of 16 bytes, and K is such a multiple too
   const float *x_scale, *w_scale;
   const void* bias;
   void* out;        // dense
   float* partials;  // [splits, rows, cols]
   i64 x_pitch, w_pitch, bias_stride;
   ScaleGrid x_grid, w_grid;
-  int rows, cols, depth;
+  int rows, cols, depth;  // M, N and K
   BiasDtype bias_dtype;
   int splits, steps_a_split;
   TileOrder order;
@@ -53,7 +53,7 @@ struct Product {
   }
 
   TWIN8_DEVICE Work work_at(int row, int col, int split) const {
-    const int first_step = split * steps_a_split, left = ceil_div(depth, kStepDepth) - first_step;
+    const int first_step = split * steps_a_split, left = ceil_div(depth, kTileK) - first_step;
     return {row, col, split, first_step, PARTIAL ? smaller(steps_a_split, left) : steps_a_split};
   }
 
@@ -66,13 +66,14 @@ struct Product {
   }
 };
 
-// The block scales of one step, for kRows of a thread's rows and kBlocks of w's blocks. Each step is
-// summed apart and then added in fp32, since FP8 matrix units drop low bits of a long sum.
+// The block scales of one K step, for kRows of a thread's rows and kBlocks of w's blocks. Each step
+// is accumulated separately and then added in fp32, since FP8 tensor cores drop the low bits of a
+// long sum.
 template <int kRows, int kBlocks>
 class StepScales {
  public:
   template <class RowOf, class ColOf>
-  TWIN8_DEVICE StepScales(const Product& p, const Work& work, RowOf row_of, ColOf col_of) : p_(p) {
+  TWIN8_DEVICE StepScales(const Gemm& p, const Work& work, RowOf row_of, ColOf col_of) : p_(p) {
     TWIN8_UNROLL
     for (int r = 0; r < kRows; ++r) x_at_[r] = p.scales_of_row(row_of(r));
     TWIN8_UNROLL
@@ -80,7 +81,7 @@ class StepScales {
     fetch(work.first_step);
   }
 
-  // Call it at the start of each step. It also asks for the next step's scales.
+  // Call it at the start of each step. It also prefetches the next step's scales.
   TWIN8_DEVICE void advance(const Work& work, int step) {
     TWIN8_UNROLL
     for (int i = 0; i < kRows * kBlocks; ++i) factors_[i] = x_[i % kRows] * w_[i / kRows];
@@ -104,17 +105,17 @@ class StepScales {
     }
   }
 
-  const Product& p_;
+  const Gemm& p_;
   const float *x_at_[kRows], *w_at_[kBlocks];
   float x_[kRows], w_[kBlocks], factors_[kRows * kBlocks];
 };
 
-// What the epilogue needs to know about a column, and then about a row.
+// The epilogue's inputs for one column. The one for a row comes from row_scale().
 struct ColumnTerms {
   float scale, bias;
 };
 
-TWIN8_DEVICE ColumnTerms column_terms(const Product& p, int col) {
+TWIN8_DEVICE ColumnTerms column_terms(const Gemm& p, int col) {
   const i64 at = smaller(col, p.cols - 1) * p.bias_stride;
   ColumnTerms terms = {W_BLOCKS ? 1.0f : load<float>(p.scales_of_col(col)), 0.0f};
   if (p.bias_dtype == kBiasF32) {
@@ -126,32 +127,33 @@ TWIN8_DEVICE ColumnTerms column_terms(const Product& p, int col) {
   return terms;
 }
 
-TWIN8_DEVICE float row_scale(const Product& p, int row) {
+TWIN8_DEVICE float row_scale(const Gemm& p, int row) {
   return X_BLOCKS ? 1.0f : load<float>(p.scales_of_row(row));
 }
 
-// The scales meet first: a sum times one of them may overflow where the result does not.
+// The two scales are multiplied first: the accumulator times one of them may overflow even though
+// the result does not.
 TWIN8_DEVICE float finished(float sum, float row_scale, const ColumnTerms& column) {
   const float scale = X_BLOCKS ? column.scale : row_scale * column.scale;
   return ACTIVATION::value(multiply_add(sum, scale, column.bias));
 }
 
-// Writes N neighbouring sums of one row, as far as they lie within the result.
+// Runs the epilogue on N neighbouring accumulators of one row, and writes those that are in bounds.
 template <int N>
-TWIN8_DEVICE void write_sums(const Product& p, int split, int row, int col, const float* sums,
-                             float row_scale, const ColumnTerms* columns) {
+TWIN8_DEVICE void write_outputs(const Gemm& p, int split, int row, int col, const float* acc,
+                                float row_scale, const ColumnTerms* columns) {
   if (row >= p.rows) return;
   const i64 at = (i64(split) * p.rows + row) * p.cols + col;
   if constexpr (N == 1) {
     const auto out = static_cast<OUTPUT::Bits*>(PARTIAL ? p.partials : p.out) + at;
-    const float result = PARTIAL ? sums[0] : finished(sums[0], row_scale, columns[0]);
+    const float result = PARTIAL ? acc[0] : finished(acc[0], row_scale, columns[0]);
     if (col < p.cols) store(out, OUTPUT::rounded(result));
   } else if constexpr (PARTIAL) {
-    const auto bits = packed<F32, N>([&](int i) { return sums[i]; });
+    const auto bits = packed<F32, N>([&](int i) { return acc[i]; });
     store_first(reinterpret_cast<u32*>(p.partials) + at, bits, p.cols - col);
   } else {
     const auto results =
-        packed<OUTPUT, N>([&](int i) { return finished(sums[i], row_scale, columns[i]); });
+        packed<OUTPUT, N>([&](int i) { return finished(acc[i], row_scale, columns[i]); });
     store_first(static_cast<OUTPUT::Bits*>(p.out) + at, results, p.cols - col);
   }
 }
