@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import twin8
-from tests.attention.support import assert_within, both_passes, errors, in_float64, operands, states
+from tests.ops.attention.support import assert_within, both_passes, errors, in_float64, operands, states
 from tests.distributed.launch import Scenarios
 from twin8.distributed import ring, shard_sequence, unshard_sequence
 from twin8.ops.attention import op

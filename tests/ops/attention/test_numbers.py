@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import twin8
-from tests.attention.support import (
+from tests.ops.attention.support import (
     assert_within,
     both_passes,
     errors,

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import twin8
-from tests.attention.support import both_passes, errors, operands, states
+from tests.ops.attention.support import both_passes, errors, operands, states
 from tests.nn.support import assert_identical, unemulated
 from tests.support import NAN
 from twin8.backends import devices

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.attention.support import assert_within, both_passes, in_float64, operands
+from tests.ops.attention.support import assert_within, both_passes, in_float64, operands
 from twin8.ops import conformance
 from twin8.ops.attention import backward, flash
 

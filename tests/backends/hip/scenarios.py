@@ -1,4 +1,4 @@
-"""`python -m tests.hip.scenarios NAME LIBRARY`. Each needs a process of its own."""
+"""`python -m tests.backends.hip.scenarios NAME LIBRARY`. Each needs a process of its own."""
 
 import ctypes
 import os
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import twin8
-from tests.hip.machine import Machine
+from tests.backends.hip.machine import Machine
 from tests.support import KERNELS, hex_of
 from twin8.backends import devices, rocm
 from twin8.backends.devices import device_for

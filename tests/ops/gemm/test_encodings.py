@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import twin8
-from tests.conformance.test_linear import F32, SCALINGS, kernels, ones, operands, own_families
+from tests.ops.gemm.support import F32, SCALINGS, kernels, ones, operands, own_families
 from tests.support import (
     E4M3,
     E4M3FNUZ,

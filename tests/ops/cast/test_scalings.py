@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import twin8
-from tests.conformance.test_shapes import VIEWS
+from tests.ops.cast.test_shapes import VIEWS
 from tests.support import (
     FP8_DTYPES,
     INF,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import twin8
-from tests.conformance.test_linear import ones, operands
+from tests.ops.gemm.support import ones, operands
 from tests.support import Backend, assert_product, exact_product, python
 from twin8.backends.devices import device_for
 from twin8.ops.gemm.kernel import CLUSTERS, tiles_of
@@ -164,7 +164,7 @@ def test_captures_that_no_warm_up_has_prepared_and_without_pdl(gpu):
     """The vendor GEMM is warm only in another thread, and flash backward has not been probed."""
     script = """
 import threading, torch, twin8
-from tests.attention.support import assert_within, both_passes, in_float64, operands
+from tests.ops.attention.support import assert_within, both_passes, in_float64, operands
 from twin8.ops.gemm import plan
 plan._families = lambda target: ("vendor", "portable")
 q, given = twin8.quantize(torch.ones(32, 64)).to("cuda"), operands("cuda", 150)
