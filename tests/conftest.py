@@ -1,8 +1,6 @@
 import contextlib
 import os
-import re
 import shutil
-import zlib
 
 import pytest
 import torch
@@ -12,6 +10,8 @@ import twin8
 from tests.support import Backend, forget_devices, require_toolchain
 from twin8 import cli
 from twin8.backends import source
+from twin8.backends.launcher import Device
+from twin8.runtime import cache
 
 settings.register_profile(
     "seeded",
@@ -38,17 +38,12 @@ def private_folders(tmp_path_factory):
 
 
 def pytest_collection_modifyitems(items):
-    """Each case compiles kernels of its own, and CI has no time to do that for both vendors."""
-    if not torch.cuda.is_available():
-        items[:] = [item for item in items if not is_thinned_out(item)]
+    """Only the emulator can run gfx942's cases. Each compiles kernels, so sm_90's go to a GPU."""
+    items[:] = [item for item in items if not is_left_to_a_gpu(item)]
 
 
-def is_thinned_out(item):
-    target = re.search(r"emulated-(\w+)-", item.name)
-    if not (target and item.get_closest_marker("thinned")):
-        return False
-    case = zlib.crc32(item.name.replace(target[0], "").encode())
-    return target[1] != ("gfx942" if case % 3 else "sm_90")
+def is_left_to_a_gpu(item):
+    return "emulated-sm_90" in item.name and item.get_closest_marker("thinned")
 
 
 def pytest_runtest_setup(item):
@@ -115,3 +110,28 @@ def twin8_command(capsys):
 def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the kernels launched so far, without those of the check at first use."""
+    names, new_record = [], Device.new_record
+
+    def counting(device, kernel, layout):
+        pack, launch = new_record(device, kernel, layout)
+        return pack, lambda *given: names.append(kernel.function.spec.name) or launch(*given)
+
+    monkeypatch.setattr(Device, "new_record", counting)
+    monkeypatch.setattr(cache, "passes_first_use", lambda *_: True)
+    cache.forget_plans()
+    yield names
+    cache.forget_plans()
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The plans made so far, from an empty cache."""
+    made, plan_of = [], cache.plan_of
+    monkeypatch.setattr(cache, "plan_of", lambda *call: made.append(plan_of(*call)) or made[-1])
+    cache.forget_plans()
+    return made

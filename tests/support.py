@@ -19,6 +19,7 @@ from twin8.common.tensor import block_of, matrix_shape
 from twin8.ops import tuning
 from twin8.ops.cast import reference
 from twin8.runtime import cache
+from twin8.runtime.op import OPS, Op
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "tests/samples"
@@ -26,7 +27,7 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 E4M3FNUZ, E5M2FNUZ = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
 FP8_DTYPES = [E4M3, E5M2, E4M3FNUZ, E5M2FNUZ]
 INPUT_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-KERNELS = {path.stem for path in (ROOT / "twin8/common/kernels").rglob("*.cu")}
+KERNELS = {path.stem for path in (ROOT / "twin8/common/kernels").glob("*/*.cu")}  # the portable
 NAN, INF = float("nan"), float("inf")
 
 
@@ -91,6 +92,19 @@ def forget_devices():
     for remembered in (devices._emulated, devices._gpu, tuning.table_for):
         remembered.cache_clear()
     cache.forget_plans()
+
+
+def unlisted_op(schema, **parts):
+    """An op for one test module, which `selftest` and `compile` must not find in the others."""
+    absent = {"results": lambda *_: None, "reference": None, "cases": lambda _: []}
+    return OPS.pop(Op(schema, **absent | parts).name)
+
+
+def keep_cases(monkeypatch, name, count=None):
+    """Leaves `selftest` and `compile` only the first cases of one op."""
+    for op in OPS.values():
+        some = slice(count if op.name == name else 0)
+        monkeypatch.setattr(op, "cases", lambda at, of=op.cases, some=some: [*of(at)][some])
 
 
 def python(*arguments, cwd=ROOT, check=True, **environment):

@@ -11,10 +11,9 @@ import pytest
 
 from twin8.backends import cache, source
 from twin8.backends.interface import CodeObject, KernelSpec
-from twin8.backends.launcher import build
 from twin8.common.target import Target
 
-SPEC = KernelSpec("cast", "cast.cu", (("WAVES", 4),), 0, (), 128)
+SPEC = KernelSpec("cast", "cast/cast.cu", (("WAVES", 4),), (), 128)
 TARGET = Target("sm_90")
 
 
@@ -37,8 +36,8 @@ def compiles(spec=SPEC, **differences):
     """Whether a new compiler has to run, given what is in the cache."""
     compiler = EchoCompiler()
     vars(compiler).update(differences)
-    code = build(spec, TARGET, compiler)
-    assert code == EchoCompiler().compile(source.kernel_source(spec, TARGET))
+    text = source.kernel_source(spec, TARGET)
+    assert cache.compile_cached(compiler, spec.name, text) == EchoCompiler().compile(text)
     return compiler.runs == 1
 
 
@@ -55,7 +54,7 @@ def test_a_moved_install_hits_until_a_header_that_it_uses_changes(sources):
         original.setattr(source, "COMMON", Path(source.__file__).parents[1] / "common")
         assert compiles()
     assert not compiles()
-    sources("kernels/tile.cuh", "#pragma once", "// not used by this kernel")
+    sources("kernels/cast/tile.cuh", "#pragma once", "// not used by this kernel")
     sources("platform/hip.cuh", "#pragma once", "// not used by this vendor")
     assert not compiles()
     sources("platform/ptx.cuh", "#pragma once", "// four includes down")

@@ -11,15 +11,15 @@ import torch
 
 from tests.support import KERNELS, llvm_tool, require_toolchain
 from twin8.backends import amdgpu, cuda, source
-from twin8.backends.arguments import POINTER, Arguments
 from twin8.backends.devices import compiler_for
+from twin8.backends.launcher import build
 from twin8.cli.compile import every_kernel, label
 from twin8.cli.console import build_all
 from twin8.common.errors import KernelError, SetupError
 from twin8.common.target import Target, UnknownTargetError
 
 MAIN_TARGETS = ("sm_90", "gfx942")
-PORTABLE_PRODUCTS = ("gemm", "int_gemm", "attention")
+TENSOR_CORE_KERNELS = ("gemm", "int_gemm", "attention")
 WIDTHS = {4: "dword", 8: "dwordx2", 16: "dwordx4"}
 
 pytestmark = pytest.mark.xdist_group("compilers")
@@ -72,14 +72,14 @@ def test_every_kernel_compiles_within_its_resources(arch):
     in_fp8 = {name for name in KERNELS if name == "gemm" or name.startswith("attention")}
     expected = KERNELS - in_fp8 if arch in ("sm_80", "gfx90a") else KERNELS
     assert {spec.name for spec in codes} == expected | (
-        {f"{name}_hopper" for name in PORTABLE_PRODUCTS} if arch == "sm_90" else set()
+        {f"{name}_hopper" for name in TENSOR_CORE_KERNELS} if arch == "sm_90" else set()
     )
     assert len({label(spec) for spec in codes}) == len(codes)
     for spec, code in codes.items():
         registers, shared_bytes, spill_bytes = compiler.resources(code)
         assert code.binary.startswith(b"\x7fELF")
         # ptxas may spill a few words to fit one more block on an SM.
-        is_tuned = arch == "sm_90" and spec.name not in PORTABLE_PRODUCTS
+        is_tuned = arch == "sm_90" and spec.name not in TENSOR_CORE_KERNELS
         assert spill_bytes <= (0 if "gfx" in arch else 64 if is_tuned else 256), label(spec)
         assert "serialized" not in code.log, label(spec)  # ptxas gave up on overlapping wgmma
         assert registers > 0
@@ -92,7 +92,7 @@ def test_gfx942_code_is_what_was_planned(tmp_path):
     for spec, code in codes.items():
         defines, text = dict(spec.defines), disassembly(code, tmp_path)
         metadata = amdgpu.kernel_metadata(code.binary)
-        assert metadata[".vgpr_count"] <= (256 if spec.name in PORTABLE_PRODUCTS else 128), label(
+        assert metadata[".vgpr_count"] <= (256 if spec.name in TENSOR_CORE_KERNELS else 128), label(
             spec
         )
         if spec.name == "gemm":
@@ -167,9 +167,10 @@ def test_the_atomic_max_needs_only_one_of_clangs_two_builtins(gfx942_compiler, t
 
 
 def test_packed_arguments_lie_where_gfx942_code_reads_them():
-    for spec, code in built("gfx942")[1].items():
-        params = (POINTER,) * spec.pointers + spec.params
-        packed = [(at, p.size) for at, p in zip(Arguments(params).offsets, params, strict=True)]
+    compiler, codes = built("gfx942")
+    for spec in codes:
+        code, parameters = build(spec, Target("gfx942"), compiler)
+        packed = [(each.offset, each.size) for each in parameters]
         declared = amdgpu.kernel_metadata(code.binary)[".args"]
         assert packed == [(argument[".offset"], argument[".size"]) for argument in declared]
 

@@ -1,5 +1,7 @@
 """The launches that the CUDA runtime asks for, with the driver's calls replaced."""
 
+import ctypes
+import struct
 from types import SimpleNamespace
 
 import pytest
@@ -21,6 +23,8 @@ def test_pdl_has_an_off_switch(monkeypatch, switch, uses_pdl):
     monkeypatch.delenv("TWIN8_PDL", raising=False)
     if switch:
         monkeypatch.setenv("TWIN8_PDL", switch)
-    config = cuda.CudaRuntime(0)._config(KernelSpec("k", "k.cu", (), 0, (), 32, cluster=2), 2, 0)
-    asked = [each.id.name.removeprefix("CU_LAUNCH_ATTRIBUTE_") for each in config.attrs]
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: None)
+    attributes = cuda.CudaRuntime(0)._attributes(KernelSpec("k", "k.cu", (), (), 32, cluster=2))
+    names = (driver.CUlaunchAttributeID(*struct.unpack_from("I", each)).name for each in attributes)
+    asked = [each.removeprefix("CU_LAUNCH_ATTRIBUTE_") for each in names]
     assert asked == ["CLUSTER_DIMENSION"] + ["PROGRAMMATIC_STREAM_SERIALIZATION"] * uses_pdl

@@ -7,14 +7,15 @@ import pytest
 import torch
 
 import twin8
-from tests.support import SAMPLES, forget_devices, require_toolchain
+from tests.ops.gemm.support import tiles_of
+from tests.support import SAMPLES, forget_devices, keep_cases, require_toolchain
 from twin8.backends.emulator.runtime import TARGETS
 from twin8.cli import int_products, products, tune_casts, tune_gemm
 from twin8.common.target import Target
-from twin8.ops import conformance, tuning
-from twin8.ops.gemm.kernel import Kernel, tiles_of
+from twin8.ops import tuning
 from twin8.ops.tiles import TileConfig
 from twin8.ops.tuning.table import Table, read_entries
+from twin8.runtime.op import OPS
 
 
 def test_info_without_a_gpu_says_what_is_missing(twin8_command, no_gpu, monkeypatch):
@@ -38,8 +39,7 @@ def test_info_on_a_gpu(twin8_command):
 @pytest.mark.parametrize(("arch", "suffix"), [("gfx942", "hsaco"), ("sm_90", "cubin")])
 def test_compile_writes_each_code_object(twin8_command, tmp_path, monkeypatch, arch, suffix):
     require_toolchain(arch)
-    every_case = conformance.cases
-    monkeypatch.setattr(conformance, "cases", lambda *where: list(every_case(*where))[:3])
+    keep_cases(monkeypatch, "quantize", 3)
     status, out, _ = twin8_command("compile", "--target", arch, "--out", tmp_path / "code")
     listed = re.findall(r"^(\S+) +\d+ +\d+ +\d+$", out, re.MULTILINE)
     assert status == 0
@@ -53,7 +53,8 @@ def test_a_missing_package_is_reported_before_any_work(
     twin8_command, emulator, no_gpu, tmp_path, monkeypatch, command
 ):
     monkeypatch.setitem(sys.modules, "msgpack", None)
-    monkeypatch.setattr(conformance, "kernels_of", lambda *_: pytest.fail("the work began"))
+    for op in OPS.values():
+        monkeypatch.setattr(op, "plan", lambda *_: pytest.fail("the work began"))
     with twin8.emulate("gfx942"):
         status, out, err = twin8_command(*command, "--out", tmp_path / "new/out")
     assert (status, out, [*tmp_path.iterdir()]) == (1, "", [])
@@ -82,12 +83,13 @@ def test_selftest_passes_in_the_emulator(twin8_command, emulator):
 
 
 def test_selftest_fails_on_a_mismatch(twin8_command, emulator, sources, monkeypatch):
-    every_case = conformance.cases
-    monkeypatch.setattr(conformance, "cases", lambda *where: list(every_case(*where))[:1])
+    keep_cases(monkeypatch, "quantize", 1)
     sources("kernels/fp8.cuh", "clamp_number(scaled, max_)", "scaled")
     status, out, _ = twin8_command("selftest", "--emulate", "gfx942")
     assert status == 1
-    assert re.search(r"FAILED quantize, float32 to float8_e4m3fnuz.* elements of q differ", out)
+    assert re.search(
+        r"FAILED quantize, .*float32.*float8_e4m3fnuz.* elements of result 0 differ", out
+    )
 
 
 def test_tune_keeps_the_fastest_and_then_only_tiles_that_divide_more():
@@ -116,20 +118,20 @@ def test_tune_writes_a_table_that_is_used(twin8_command, tuning_folder, monkeypa
     assert {entry.input_bytes for entry in table.entries} == {2, 4}
     assert list(table.kernels("fast", 200, 2048, 2048))
     assert list(table.kernels("int4", 100, 512, 2048))
-    forget_devices()  # the tuner's own products have read the tables
+    forget_devices()  # the tuner's own GEMMs have read the tables
     assert f"{path}, then" in twin8_command("info")[1]
 
 
 def test_tune_prefers_the_vendor_within_noise_and_then_names_our_best():
-    vendor, quick, slow = Kernel("vendor"), *tiles_of("hopper")[:2]
+    vendor, quick, slow = *tiles_of("vendor"), *tiles_of("hopper")[:2]
     assert tune_gemm.choose({vendor: 101, quick: 100, slow: 110}) == [vendor, quick]
     assert tune_gemm.choose({vendor: 104, quick: 100, slow: 110}) == [quick]
     assert tune_gemm.choose({slow: 110, quick: 100}) == [quick]
     assert tune_gemm.choose({slow: 101, quick: 100}) == [slow]
 
 
-def test_tuning_integer_products(twin8_command, emulator, tuning_folder, no_gpu, monkeypatch):
-    slow, quick = (Kernel("portable", 16, cols, panel=5) for cols in (64, 128))
+def test_tuning_integer_gemms(twin8_command, emulator, tuning_folder, no_gpu, monkeypatch):
+    slow, quick = (each._replace(panel=5) for each in tiles_of("portable", "int_linear")[1::-1])
     monkeypatch.setattr(tune_gemm, "int_candidates", lambda *_: [slow, quick])
     monkeypatch.setattr(tune_gemm, "time_products", lambda *_, **__: {slow: 2.0, quick: 1.0})
     with twin8.emulate("gfx942"):
@@ -143,7 +145,7 @@ def test_tuning_integer_products(twin8_command, emulator, tuning_folder, no_gpu,
 def test_tuning_a_shape_keeps_the_files_other_entries(
     twin8_command, emulator, tuning_folder, no_gpu, monkeypatch
 ):
-    target, quick = TARGETS["gfx942"], Kernel("portable", 64, 64, panel=5)
+    target, quick = TARGETS["gfx942"], tiles_of("portable")[1]._replace(panel=5)
     path = tuning.user_file(target)
     path.write_bytes((SAMPLES / "tuning-v2.json").read_bytes())
     before = read_entries(path, target)

@@ -44,7 +44,7 @@ def test_streams_are_followed_and_share_nothing():
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("scale", [None, 0.25])
-def test_a_kernel_that_starts_early_sees_its_predecessors_results(scale):
+def test_with_pdl_a_kernel_sees_its_predecessors_results(scale):
     """Each cast reads the bytes that the one before it wrote, with nothing else between them."""
 
     def chain(x, scale):

@@ -48,11 +48,15 @@ def environment(request, libraries):
     ],
 )
 def test_with_each_hip_python(scenario, library, libraries, environment):
-    done = python("-m", "tests.backends.hip.scenarios", scenario, libraries / library, **environment)
+    done = python(
+        "-m", "tests.backends.hip.scenarios", scenario, libraries / library, **environment
+    )
     assert done.stdout == "passed\n"
 
 
 @pytest.mark.parametrize("environment", ["installed"], indirect=True)
 def test_kernels_are_checked_at_first_use(libraries, environment):
-    done = python("-m", "tests.backends.hip.scenarios", "first_use", libraries / LIBRARIES[0], **environment)
+    done = python(
+        "-m", "tests.backends.hip.scenarios", "first_use", libraries / LIBRARIES[0], **environment
+    )
     assert done.stdout == "passed\n"

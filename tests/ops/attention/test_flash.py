@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.ops.attention.support import assert_within, both_passes, in_float64, operands
-from twin8.ops import conformance
+from tests.support import keep_cases
 from twin8.ops.attention import backward, flash
 
 
@@ -66,7 +66,7 @@ def test_selftest_covers_the_backward_pass(
     library, emulator, twin8_command, monkeypatch, factor, status, counts
 ):
     library.base, library.factor = 2, factor
-    monkeypatch.setattr(conformance, "cases", lambda *_: [])
+    keep_cases(monkeypatch, "attention_gradients")
     found, out, _ = twin8_command("selftest", "--emulate", "gfx942")
     assert found == status
-    assert re.search(f"attention, backward +{counts}", out)
+    assert re.search(f"attention_gradients +{counts}", out)

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import twin8
+from tests.nn.support import assert_identical, distance, unemulated, with_kernels
 from tests.ops.attention.support import (
     assert_within,
     both_passes,
@@ -18,7 +19,6 @@ from tests.ops.attention.support import (
     operands,
     states,
 )
-from tests.nn.support import assert_identical, distance, unemulated, with_kernels
 from tests.support import INF, NAN, assert_same
 from twin8.ops.attention import op
 from twin8.ops.attention.problem import Options, Result

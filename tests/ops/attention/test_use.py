@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import twin8
-from tests.ops.attention.support import both_passes, errors, operands, states
 from tests.nn.support import assert_identical, unemulated
+from tests.ops.attention.support import both_passes, errors, operands, states
 from tests.support import NAN
 from twin8.backends import devices
 from twin8.common.target import Target

@@ -5,7 +5,7 @@ import torch
 
 import twin8
 from tests.support import assert_same, codes
-from twin8.ops import multi
+from twin8.ops import checks
 
 pytestmark = pytest.mark.thinned
 
@@ -52,7 +52,7 @@ def test_many_tensors_take_few_launches(backend, launches):
     xs = [backend.randn(5, 7, seed=i) * (i + 1) for i in range(150)]
     pairs = twin8.multi_cast_transpose(xs)
     batches = 0 if backend.name == "reference" else 10 if backend.fnuz else 3
-    assert launches == ["batch"] * 2 * batches
+    assert launches == ["clear"] * bool(batches) + ["batch"] * 2 * batches
     assert_equal_to_single_calls(pairs, xs)
 
 
@@ -88,11 +88,12 @@ def test_a_repeated_call_skips_the_checks_unless_it_has_a_subclass(backend, monk
     class Marked(torch.Tensor):
         pass
 
-    x, checked, check = backend.randn(8, 8), [], multi._checked_scales
-    for xs in ([x, x], [x, x.as_subclass(Marked)]):
+    x, checked, check = backend.randn(8, 8), [], checks.check_input
+    for xs, is_checked in ([x, x], backend.name == "reference"), ([x, x.as_subclass(Marked)], True):
         twin8.multi_cast_transpose(xs)
         with monkeypatch.context() as patch:
-            patch.setattr(multi, "_checked_scales", lambda *a: checked.append(a) or check(*a))
+            patch.setattr(checks, "check_input", lambda *a: checked.append(a) or check(*a))
             (q, _), _ = twin8.multi_cast_transpose(xs)
         assert type(q.data) is type(xs[1])
-    assert len(checked) == (2 if backend.name == "reference" else 1)
+        assert bool(checked) == is_checked
+        checked.clear()

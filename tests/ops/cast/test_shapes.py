@@ -1,4 +1,4 @@
-"""Shapes, views and tile configurations, on every backend."""
+"""Shapes and views, on every backend."""
 
 import pytest
 import torch
@@ -7,8 +7,6 @@ from hypothesis import strategies as st
 
 import twin8
 from tests.support import INPUT_DTYPES, assert_casts_equal_reference
-from twin8.backends.devices import device_for
-from twin8.ops import conformance, tuning
 
 pytestmark = pytest.mark.thinned
 
@@ -88,16 +86,6 @@ def test_amax_looks_at_every_part_of_a_tensor_larger_than_its_grid(backend):
         x[position] = 448 * (2 + position % 3)
         assert twin8.quantize(x).scale == (2 + position % 3) * (1 + backend.fnuz)
         x[position] = 0
-
-
-def test_every_shipped_configuration(backend):
-    device = device_for(backend.device)
-    if device is None:
-        pytest.skip("the reference has no configurations")
-    cases = conformance.cases(device.target, tuning.shipped_table(device.target))
-    if backend.name == "sm_90":  # a GPU runs them all
-        cases = list(cases)[::5]
-    assert not {str(c): f for c in cases if (f := conformance.mismatch(c, device, backend.device))}
 
 
 @settings(max_examples=60)

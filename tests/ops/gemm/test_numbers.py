@@ -8,6 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import twin8
+from tests.ops.gemm.support import (
+    BF16,
+    F16,
+    F32,
+    SCALINGS,
+    kernels,
+    ones,
+    operands,
+    own_families,
+    tiles_of,
+)
 from tests.support import (
     INF,
     NAN,
@@ -15,52 +26,9 @@ from tests.support import (
     exact_product,
     in_float64,
 )
-from twin8.backends.devices import device_for
 from twin8.common.formats import ENCODINGS
-from twin8.ops.gemm.kernel import tiles_of
 
 pytestmark = pytest.mark.thinned
-
-F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-SCALINGS = [
-    ("tensor", "tensor"),
-    ("row", "row"),
-    ("tensor", "row"),
-    ("row", "tensor"),
-    ((1, 128), (128, 128)),
-    ((128, 128), "row"),
-    ("row", (128, 128)),
-]
-
-
-def own_families(backend):
-    if backend.name == "reference":
-        return ["reference"]
-    target = device_for(backend.device).target
-    if not target.multiplies_fp8:
-        return ["dequantize"]
-    return ["portable"] + ["hopper"] * (target.arch == "sm_90" and not target.emulated)
-
-
-def kernels(backend):
-    """What a user gets, and each of twin8's own families."""
-    return [None, *own_families(backend), "dequantize"] if backend.name == "gpu" else [None]
-
-
-def operands(backend, m, n, k, scalings=("row", "row"), fmts=("e4m3", "e4m3"), seed=0):
-    """Sizes differ by row and along K, so that a scale from the wrong place shows."""
-
-    def operand(rows, scaling, fmt, seed):
-        sizes = torch.linspace(0.5, 2, rows)[:, None] * torch.linspace(2, 0.5, k)
-        real = backend.randn(rows, k, dtype=F32, seed=seed) * sizes.to(backend.device)
-        return twin8.quantize(real * max(k, 1) ** -0.25, fmt, scaling=scaling)
-
-    return tuple(map(operand, (m, n), scalings, fmts, (2 * seed, 2 * seed + 1)))
-
-
-def ones(backend, rows, k):
-    data = torch.ones(rows, k).to(twin8.get_format("e4m3", backend.device).dtype)
-    return twin8.Fp8Tensor(data, torch.ones(rows, 1), "row").to(backend.device)
 
 
 @pytest.mark.parametrize("scalings", SCALINGS, ids=str)
@@ -133,7 +101,7 @@ def test_long_positive_sums(backend, scalings):
         assert_product(twin8.linear(x, w, out_dtype=F32, kernel=kernel), exact_product(x, w), 1e-3)
 
 
-def test_sums_are_narrowed_once(backend):
+def test_accumulators_are_narrowed_once(backend):
     """Before its scale, each sum is far beyond fp16."""
     x = twin8.quantize(backend.tensor([[8.0] * 4096]), scaling="row")
     w = twin8.quantize(backend.tensor([[2**-5] * 4096] * 8), scaling="row")
@@ -209,7 +177,7 @@ def test_a_non_finite_input_reaches_its_own_row_alone(backend, bad):
         assert y.isnan().sum(1).tolist() == [32 * (row == 3) for row in range(20)]
 
 
-def test_empty_products(backend):
+def test_empty_gemms(backend):
     bias = backend.randn(32).requires_grad_()
     x = backend.randn(0, 16).requires_grad_()
     y = twin8.linear(x, operands(backend, 1, 32, 16)[1], bias)

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import twin8
-from tests.ops.gemm.support import ones, operands
+from tests.ops.gemm.support import ones, operands, tiles_of
 from tests.support import Backend, assert_product, exact_product, python
 from twin8.backends.devices import device_for
-from twin8.ops.gemm.kernel import CLUSTERS, tiles_of
 
 pytestmark = pytest.mark.gpu
 
@@ -18,15 +17,20 @@ FORMS = [
     (tile, mode)
     for tile in tiles_of("hopper")
     for mode in SCALINGS
-    if mode == "fast" or not tile.needs_fast_accum
+    if mode == "fast" or not (tile.pingpong and tile.cols > 128)
 ]
+CLUSTERS = FORMS[0][0].family.clusters
+VENDOR_FIRST = """
+from twin8.ops.families import families_of
+families_of("linear").sort(key=lambda family: family.name != "vendor")
+"""
 
 
 @pytest.fixture
 def gpu():
     backend = Backend("gpu", torch.device("cuda:0"))
     if not device_for(backend.device).target.multiplies_fp8:
-        pytest.skip("needs FP8 matrix units")
+        pytest.skip("needs FP8 tensor cores")
     return backend
 
 
@@ -84,7 +88,7 @@ def test_the_vendor_runs_all_that_it_is_said_to_accept(gpu, scaling):
 
 @pytest.mark.heavy
 def test_graphs_replay_and_streams_share_nothing(gpu):
-    """With split sums, and a chain in which each kernel starts before the last has ended."""
+    """With split-K, and a chain in which PDL starts each kernel before the last has ended."""
     w = twin8.quantize(gpu.randn(2048, 2048) / 45, scaling="row")
 
     def chain(x):
@@ -115,18 +119,17 @@ def test_graphs_replay_and_streams_share_nothing(gpu):
 def test_first_use_in_a_new_thread_and_during_a_capture(gpu):
     script = """
 import threading, torch, twin8
-from twin8.ops.gemm import plan
 q = twin8.quantize(torch.ones(32, 64), scaling="row").to("cuda")
 thread = threading.Thread(target=lambda: print(twin8.linear(q, q, act="relu")[3, 5].item()))
 thread.start(), thread.join()
-plan._families = lambda target: ("vendor", "portable")
+assert twin8.linear_kernel(q, q) == "vendor"
 graph = torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
     y = twin8.linear(q, q)
 graph.replay()
 print(y[3, 5].item(), twin8.linear(q, q)[3, 5].item())
 """
-    assert python("-c", script).stdout.split() == ["64.0"] * 3
+    assert python("-c", VENDOR_FIRST + script).stdout.split() == ["64.0"] * 3
 
 
 @pytest.mark.heavy
@@ -165,9 +168,8 @@ def test_captures_that_no_warm_up_has_prepared_and_without_pdl(gpu):
     script = """
 import threading, torch, twin8
 from tests.ops.attention.support import assert_within, both_passes, in_float64, operands
-from twin8.ops.gemm import plan
-plan._families = lambda target: ("vendor", "portable")
 q, given = twin8.quantize(torch.ones(32, 64)).to("cuda"), operands("cuda", 150)
+assert twin8.linear_kernel(q, q) == "vendor"
 twin8.linear(q, q)
 def capture():
     graph = torch.cuda.CUDAGraph()
@@ -179,5 +181,5 @@ def capture():
 thread = threading.Thread(target=capture)
 thread.start(), thread.join()
 """
-    done = python("-c", script, TWIN8_PDL=0)
+    done = python("-c", VENDOR_FIRST + script, TWIN8_PDL=0)
     assert done.stdout == "64.0\n", done.stderr

@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from twin8.ops.gemm.kernel import parse
 
 import twin8
 from tests.support import E4M3, E4M3FNUZ, E5M2, INF, assert_product, exact_product, forget_devices
@@ -20,7 +21,6 @@ from twin8.backends.launcher import Device
 from twin8.common.target import Target
 from twin8.ops import conformance, tuning
 from twin8.ops.gemm import op, plan, steps
-from twin8.ops.gemm.kernel import parse
 from twin8.ops.gemm.problem import MODES, GemmProblem, Operand
 
 H100, MI300X = Target("sm_90", 132), Target("gfx942", 304)

@@ -1,4 +1,4 @@
-"""Products with integer weights against float64, on every backend."""
+"""GEMMs with integer weights against float64, on every backend."""
 
 import itertools
 
@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import twin8
 from tests.support import INF, NAN
 from twin8.backends.devices import device_for
-from twin8.ops.gemm.kernel import own_family, tiles_of
+from twin8.ops.families import own_families
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 TOLERANCES = {F16: {"rtol": 1e-3, "atol": 2e-3}, BF16: {"rtol": 1e-2, "atol": 1e-2}}
@@ -27,6 +27,10 @@ each_form = pytest.mark.parametrize("form", FORMS, ids=str)
 
 def kernels(backend):
     return [None, "portable"] if backend.name == "gpu" else [None]
+
+
+def own_family(backend):
+    return own_families("int_linear", device_for(backend.device).target)[0]
 
 
 def random_weight(backend, n, k, bits=8, group_size=None, zero_point=False):
@@ -105,7 +109,7 @@ def test_any_shape(backend, m, n, k, form):
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 32, 16), (3, 0, 16), (3, 5, 0)])
 @pytest.mark.parametrize("form", FORMS[1:3], ids=str)
-def test_an_empty_product_gives_the_bias(backend, m, n, k, form):
+def test_an_empty_gemm_gives_the_bias(backend, m, n, k, form):
     bias = backend.randn(n)
     y = twin8.linear(backend.randn(m, k), random_weight(backend, n, k, *form)[0], bias)
     assert torch.equal(y, bias.expand(m, n))
@@ -128,11 +132,7 @@ def test_views_of_x_equal_their_dense_copies(backend):
 def test_nothing_is_narrowed_early(backend, split):
     codes = torch.full((16, 256), 127, dtype=torch.int8, device=backend.device)
     w = twin8.IntWeight.from_codes(codes, backend.tensor([1 / 256] * 16), 8)
-    kernel = (
-        None
-        if backend.name == "reference"
-        else f"{own_family(device_for(backend.device).target)}-{split}"
-    )
+    kernel = None if backend.name == "reference" else f"{own_family(backend)}-{split}"
     assert (
         twin8.linear(torch.full((2, 256), 8.0).to(backend.device, F16), w, kernel=kernel) == 1016
     ).all()
@@ -214,17 +214,17 @@ class TestAtFullSize:
     @each_form
     @pytest.mark.heavy
     def test_every_tile_over_several_rounds(self, backend, form):
-        family = own_family(device_for(backend.device).target)
+        family = own_family(backend)
         (w, real), x = random_weight(backend, 9000, 1500, *form), backend.randn(600, 1500)
-        for i, tile in enumerate(tiles_of(family, ints=True)):
-            if tile.takes_int_groups or not form[1]:
+        for i, tile in enumerate(family.variants()):
+            if family.takes_groups(tile) or not form[1]:
                 kernel = f"{family}-{tile.rows}x{tile.cols}-split{1 + (i + form[2]) % 2}"
                 y = twin8.linear(x, w, out_dtype=F32, kernel=kernel)
                 assert_exact_sum(y, x.double() @ real.T)
 
     @each_form
-    def test_few_rows_at_any_number_of_steps(self, backend, form):
-        kernel = f"{own_family(device_for(backend.device).target)}-split1"
+    def test_few_rows_at_any_number_of_k_tiles(self, backend, form):
+        kernel = f"{own_family(backend)}-split1"
         for steps in range(1, 10):
             (w, real), x = (
                 random_weight(backend, 200, 128 * steps, *form),

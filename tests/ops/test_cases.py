@@ -1,0 +1,21 @@
+"""Every op's own cases, which cover each shipped tile, against its reference."""
+
+import pytest
+
+from twin8.backends.devices import device_for
+from twin8.runtime.conformance import mismatch
+from twin8.runtime.op import OPS
+
+
+@pytest.mark.parametrize(
+    "backend", ["gfx942", "sm_90", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("name", sorted(OPS))
+def test_kernels_equal_the_reference(backend, name):
+    op, device = OPS[name], device_for(backend.device)
+    cases = list(op.cases(device.target))
+    assert cases or not device.target.multiplies_fp8
+    if backend.name == "sm_90":  # a GPU runs them all
+        cases = cases[::5]
+    faults = {str(case.arguments): mismatch(op, case, device, backend.device) for case in cases}
+    assert not {case: fault for case, fault in faults.items() if fault}
