@@ -18,7 +18,7 @@ from twin8.common.tensor import BY_ROW, Block
 from twin8.ops import tuning
 from twin8.ops.cast.launches import Cast, Tiling
 from twin8.ops.cast.problem import PLAIN, Fusion, Recipe
-from twin8.ops.tiles import TileConfig
+from twin8.ops.tiles import TileConfig, transpose_config
 from twin8.ops.views import layout_of
 from twin8.runtime.conformance import Case, exact, noise, rounded
 from twin8.runtime.symbols import example
@@ -87,6 +87,9 @@ def like(cast: Cast, tiling: Tiling | None) -> Case:
     """A small case for the kernels that a plan runs."""
     (x, _, _, _, weight, bias, *_), fusion = cast.operands, cast.recipe.fusion
     fusion, is_exact = fusion._replace(eps=1e-5 * fusion.is_norm), bool(tiling and tiling.exact)
+    if fusion.is_norm and cast.results.qt and not tiling:  # transpose.cu has an exact form too
+        view, pitch = layout_of(cast.results.q).as_matrix(), cast.results.qt.shape[1]
+        is_exact = transpose_config(cast.target).suits(view, pitch)
     fmt = Format(cast.recipe.fmt.dtype, example(cast.recipe.fmt.max))
     recipe, (rows, cols) = (
         cast.recipe._replace(fmt=fmt, fusion=fusion),
