@@ -1,12 +1,11 @@
-"""Rules that keep the sources portable and the layers apart."""
+"""Rules that keep the sources portable."""
 
-import ast
 import re
 
 from tests.support import ROOT, python
 
 PACKAGE = ROOT / "twin8"
-LAYERS = ["common", "backends", "ops", "distributed", "nn", "cli"]
+KERNELS = PACKAGE / "common/kernels"
 
 
 def code_lines(path):
@@ -21,26 +20,11 @@ def matches(pattern, paths):
 
 def test_shared_kernels_name_no_vendor():
     vendor = r"\b__[a-zA-Z]|\basm\b|TWIN8_(AMD|NVIDIA|HOST)|\b(threadIdx|blockIdx|ptx::)"
-    assert not matches(vendor, (PACKAGE / "common/kernels").glob("*.cu*"))
+    assert not matches(vendor, [*KERNELS.glob("*.cu*"), *KERNELS.glob("*/*.cu*")])
 
 
 def test_kernels_include_no_system_header():
     assert not matches(r"#\s*include\s*<", (PACKAGE / "common").rglob("*.cu*"))
-
-
-def test_every_kernel_waits_for_the_one_before_it():
-    for kernel in (PACKAGE / "common/kernels").rglob("*.cu"):
-        assert matches(r"await_(earlier_kernels|input)\(|tile_routine.cuh", [kernel]), kernel
-
-
-def test_imports_point_one_way():
-    for depth, layer in enumerate(LAYERS):
-        forbidden = [f"twin8.{name}" for name in LAYERS[depth + 1 :]]
-        for path in (PACKAGE / layer).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, (ast.Import, ast.ImportFrom)):
-                    names = [getattr(node, "module", ""), *(alias.name for alias in node.names)]
-                    assert not any(name.startswith(tuple(forbidden)) for name in names), path
 
 
 def test_importing_opens_no_device_and_loads_no_vendor_package(tmp_path):

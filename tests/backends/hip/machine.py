@@ -15,6 +15,8 @@ import torch
 from twin8.backends import amdgpu, launcher
 from twin8.backends.emulator import host
 from twin8.backends.emulator.runtime import TARGETS, EmulatorRuntime
+from twin8.backends.interface import ARGUMENTS_AT, HEADER
+from twin8.backends.signature import Kind
 
 STREAMS = [0, 0x7000_0000_2000]  # PyTorch's default stream is the null one
 HOOKS = {
@@ -47,9 +49,9 @@ class Machine:
         return device.value
 
     def _build_and_remember(self, spec, target, compiler):
-        code = self._build(spec, target, compiler)
-        self._specs[code.binary] = spec
-        return code
+        built = self._build(spec, target, compiler)
+        self._specs[built.code.binary] = spec, built.parameters
+        return built
 
     def _guarded(self, name):
         def hook(*arguments):
@@ -79,14 +81,18 @@ class Machine:
         assert 0 < blocks * threads < 2**32
         assert kernel[".group_segment_fixed_size"] + dynamic_lds <= 64 * 1024
         assert size == kernel[".kernarg_segment_size"]
-        spec, last = self._specs[binary], kernel[".args"][-1]
-        kinds = [argument[".value_kind"] for argument in kernel[".args"]]
-        assert kinds == ["global_buffer"] * spec.pointers + ["by_value"] * len(spec.params)
+        (spec, parameters), last = self._specs[binary], kernel[".args"][-1]
+        declared = [(each[".value_kind"], each[".offset"]) for each in kernel[".args"]]
+        kinds = {Kind.POINTER: "global_buffer"}
+        assert declared == [(kinds.get(each.kind, "by_value"), each.offset) for each in parameters]
         assert size == last[".offset"] + last[".size"]
         self.launches.append(kernel[".name"])
 
         target = TARGETS["gfx942"]
-        code = self._build(spec, target, host.HostKernelCompiler())
-        entry, _ = EmulatorRuntime(target, reverse_lanes=False).load(code, spec)
-        anywhere = [(1, 2**63)]
-        host.executor().execute(entry, arguments, size, blocks, threads, 64, 2**16, False, anywhere)
+        code, _ = self._build(spec, target, host.HostKernelCompiler())
+        emulator = EmulatorRuntime(target, reverse_lanes=False)
+        header = HEADER.pack(*shape[:7], 0, b"").ljust(ARGUMENTS_AT, b"\0")
+        record = ctypes.create_string_buffer(header + ctypes.string_at(arguments, size))
+        offsets, anywhere = [each.offset for each in parameters], [(1, 2**63)]
+        function = emulator.load(code, spec)
+        emulator.launcher(function, ctypes.addressof(record), offsets, size)(anywhere)

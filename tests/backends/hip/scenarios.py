@@ -14,8 +14,11 @@ from tests.support import KERNELS, hex_of
 from twin8.backends import devices, rocm
 from twin8.backends.devices import device_for
 from twin8.common.errors import KernelError, SetupError
-from twin8.ops import cast_op, conformance, tuning
+from twin8.ops.cast.cases import Inputs
+from twin8.ops.cast.op import quantize
 from twin8.ops.cast.problem import Recipe
+from twin8.runtime import conformance
+from twin8.runtime.op import every_case
 
 CPU = torch.device("cpu")
 
@@ -34,17 +37,18 @@ def everyday_use(machine, library):
     assert fmt == (torch.float8_e4m3fnuz, 224)
 
     launched = set()
-    cases = conformance.cases(second.target, tuning.table_for(second.target))
-    for case in cases:
+    for op, case in every_case(second.target):
         # Kernels of one name and one list of parameters are launched alike.
-        forms = {(spec.name, spec.params) for spec in conformance.kernels_of(case, second.target)}
+        forms = {
+            (spec.name, spec.members) for spec in conformance.kernels_of(op, case, second.target)
+        }
         if not forms <= launched:
-            assert conformance.mismatch(case, second, CPU) is None
+            assert conformance.mismatch(op, case, second, CPU) is None
             assert machine.current_device == 0
             launched |= forms
     assert set(machine.launches) == KERNELS
 
-    case = conformance.CastCase(torch.bfloat16, Recipe(fmt, transpose=False), measured=False)
+    case = Inputs(torch.bfloat16, Recipe(fmt, transpose=False), measured=False).case()
     for hook, error, message in [
         ("load", 209, "load cast on cuda:0: hipErrorNoBinaryForGpu"),
         ("get_function", 500, "load cast on cuda:0: hipErrorNotFound"),
@@ -52,13 +56,13 @@ def everyday_use(machine, library):
     ]:
         machine.errors = {hook: error}
         with pytest.raises(KernelError, match=f"{message}, the stand-in's own words"):
-            conformance.mismatch(case, first, CPU)
+            conformance.mismatch(quantize, case, first, CPU)
         assert machine.library.hipPeekAtLastError() == 0
     machine.errors = {"launch": 4321}
     with pytest.raises(KernelError, match=r"launch cast .* 4321 .* hip-python .*TWIN8_KERNELS=0"):
-        conformance.mismatch(case, first, CPU)
+        conformance.mismatch(quantize, case, first, CPU)
     machine.errors = {}
-    assert conformance.mismatch(case, first, CPU) is None
+    assert conformance.mismatch(quantize, case, first, CPU) is None
     with pytest.raises(KernelError, match="cuda:2: hipErrorInvalidDevice"):
         open_gpu(2)
 
@@ -68,7 +72,7 @@ def first_use(machine, library):
     devices._emulation.device, devices._emulation.fnuz = open_gpu(0), True  # CPU tensors go there
 
     with pytest.MonkeyPatch.context() as capture:
-        capture.setattr(conformance.check, "is_capturing", lambda _: True)
+        capture.setattr(conformance, "is_capturing", lambda _: True)
         twin8.cast_transpose(x, scale=1.0)
     assert machine.launches == ["cast_transpose"]
     for _ in range(2):
@@ -80,7 +84,6 @@ def first_use(machine, library):
     for _ in range(2):
         with pytest.raises(KernelError, match=r"first check on AMD .* differ.*TWIN8_KERNELS=0"):
             twin8.quantize(x)
-    assert len(cast_op._prepared) == 2
 
     os.environ["TWIN8_KERNELS"] = "0"
     assert open_gpu(1) is None

@@ -9,13 +9,15 @@ import torch
 
 from tests.ops.attention.support import assert_within, both_passes, in_float64, operands
 from tests.support import keep_cases
-from twin8.ops.attention import backward, flash
+from twin8.ops.attention import backward, flash, reference
+from twin8.runtime import conformance
+from twin8.runtime.op import OPS
 
 
 @pytest.fixture
 def library(monkeypatch):
     """CPU tensors take a GPU's way, to an op whose probabilities are exp(score) / base ** lse."""
-    state = SimpleNamespace(base=math.e, calls=0, factor=1)
+    state = SimpleNamespace(base=math.e, calls=0, factor=1, on_cpu=reference.gradients)
 
     def stand_in(grad, q, k, v, out, lse, _, __, rows, keys, dropout, is_causal, *seeds, scale):
         state.calls += 1
@@ -29,7 +31,7 @@ def library(monkeypatch):
         of_k, of_v = (x.unflatten(1, (-1, group)).sum(2) for x in (of_scores.mT @ q, p.mT @ grad))
         return (of_scores @ k).to(dtype), (of_k * state.factor).to(dtype), of_v.to(dtype)
 
-    monkeypatch.setattr(backward.reference, "gradients", backward._by_pytorch)
+    monkeypatch.setattr(reference, "gradients", backward._by_pytorch)
     monkeypatch.setattr(flash, "_lse_factors", {})
     with torch.library._scoped_library("aten", "IMPL") as aten:
         aten.impl("_scaled_dot_product_flash_attention_backward", stand_in, "CPU")
@@ -66,7 +68,18 @@ def test_selftest_covers_the_backward_pass(
     library, emulator, twin8_command, monkeypatch, factor, status, counts
 ):
     library.base, library.factor = 2, factor
-    keep_cases(monkeypatch, "attention_gradients")
+    op, moved = OPS["attention_gradients"], []
+
+    def by_device(*arguments, run=op.reference):
+        """Only what the self-test has moved to its device reaches the stand-in."""
+        with monkeypatch.context() as patch:
+            if not any(each is arguments[0] for each in moved):
+                patch.setattr(reference, "gradients", library.on_cpu)
+            return run(*arguments)
+
+    monkeypatch.setattr(conformance, "_moved", lambda value, _: moved.append(value) or value)
+    monkeypatch.setattr(op, "reference", by_device)
+    keep_cases(monkeypatch, op.name)
     found, out, _ = twin8_command("selftest", "--emulate", "gfx942")
     assert found == status
     assert re.search(f"attention_gradients +{counts}", out)

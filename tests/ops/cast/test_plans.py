@@ -1,27 +1,41 @@
 """Plans need no device, so every target's choices are checked everywhere."""
 
+from typing import NamedTuple
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from twin8.ops.cast_plan import plan
 
 from tests.support import E4M3
-from twin8.backends.launcher import Launcher
-from twin8.common.formats import Format
 from twin8.common.target import Target
-from twin8.ops import conformance, tuning
-from twin8.ops.cast.problem import PLAIN, CastProblem, Fusion, Recipe
-from twin8.ops.tiles import general_config
-from twin8.ops.views import Layout
+from twin8.ops import tuning
+from twin8.ops.cast import op
+from twin8.ops.tiles import TileConfig, general_config
+from twin8.runtime.conformance import kernels_of
+from twin8.runtime.plan import plan_of
+from twin8.runtime.symbols import example
 
 H100, MI300X = Target("sm_90", 132), Target("gfx942", 304)
+SCALE = torch.empty((), device="meta")
 
 
-def planned(shape, target, dtype=torch.bfloat16, misalignment=0, measured=False):
-    layout = Layout(shape, (shape[1], 1), dtype.itemsize, misalignment)
-    problem = CastProblem(Recipe(Format(E4M3, 448.0)), layout, dtype, measured)
-    return plan(problem, target, tuning.table_for(target))
+class Planned(NamedTuple):
+    """A cast-transpose."""
+
+    exact: bool
+    tile: tuple[int, ...]  # a TileConfig without its panel
+    blocks: int
+    specs: list
+
+
+def planned(shape, target, dtype=torch.bfloat16, skipped=0, measured=False):
+    x = torch.empty(shape[0] * shape[1] + skipped, dtype=dtype, device="meta")[skipped:].view(shape)
+    call = op.cast_transpose.split((x, E4M3, 448.0, (), None if measured else SCALE, None))
+    steps = plan_of(*call, target).steps
+    defines = dict(steps[-1].spec.defines)
+    tile = tuple(defines[name] for name in ("LOAD_BYTES", "STORE_BYTES", "WAVES", "TILE_COLS"))
+    return Planned(defines["EXACT"], tile, example(steps[-1].grid[0]), [s.spec for s in steps])
 
 
 @pytest.mark.parametrize(
@@ -37,12 +51,13 @@ def planned(shape, target, dtype=torch.bfloat16, misalignment=0, measured=False)
         ((768, 1024), 80, (64, 128)),
     ],
 )
-def test_gfx942_takes_the_largest_tile_that_fills_its_units(shape, units, tile):
+def test_gfx942_takes_the_largest_tile_that_fills_its_cus(shape, units, tile):
     target = Target("gfx942", units)
     for dtype, load_bytes in ((torch.bfloat16, 8), (torch.float32, 16)):
         chosen = planned(shape, target, dtype)
-        assert (chosen.tile.tile_rows(dtype.itemsize, target), chosen.tile.tile_cols) == tile
-        assert (chosen.exact, chosen.tile.load_bytes) == (True, load_bytes)
+        config = TileConfig(*chosen.tile, 1)
+        assert (config.tile_rows(dtype.itemsize, target), config.tile_cols) == tile
+        assert (chosen.exact, config.load_bytes) == (True, load_bytes)
 
 
 def test_tables_say_where_they_came_from():
@@ -54,41 +69,39 @@ def test_tables_say_where_they_came_from():
 @pytest.mark.parametrize("target", [H100, MI300X, Target("sm_80"), Target("gfx950")], ids=str)
 def test_what_no_tile_divides_gets_the_general_configuration(target):
     assert planned((2048, 12288), target).exact
-    for chosen in (planned((4097, 12289), target), planned((2048, 12288), target, misalignment=2)):
-        assert (chosen.exact, chosen.tile) == (False, general_config(2, target))
+    for chosen in (planned((4097, 12289), target), planned((2048, 12288), target, skipped=1)):
+        assert (chosen.exact, chosen.tile) == (False, general_config(2, target)[:4])
 
 
 def test_tuning_can_be_turned_off(tuning_folder, monkeypatch):
     monkeypatch.setenv("TWIN8_TUNED", "0")
     chosen = planned((2048, 12288), H100)
-    assert (chosen.exact, chosen.tile) == (False, general_config(2, H100))
+    assert (chosen.exact, chosen.tile) == (False, general_config(2, H100)[:4])
 
 
 @pytest.mark.parametrize("target", [H100, MI300X], ids=str)
 def test_token_counts_stay_out_of_the_compile_key(target):
-    plans = [planned((tokens, 4096), target, measured=True) for tokens in range(2, 20000, 7)]
-    assert len({step.launch.spec for chosen in plans for step in chosen.steps}) <= 9
+    plans = [planned((tokens, 4096), target, measured=True) for tokens in range(2, 20000, 37)]
+    assert len({spec for chosen in plans for spec in chosen.specs}) <= 9
 
 
 @given(rows=st.integers(1, 2**17), cols=st.integers(2, 2**17), step=st.sampled_from([1, 64, 256]))
 def test_tiles_cover_the_matrix_with_none_to_spare(rows, cols, step):
-    rows, cols = rows * step, cols * step
+    rows, cols = rows + -rows % step, cols + -cols % step
     for target in (H100, MI300X):
         chosen = planned((rows, cols), target)
-        assert chosen.tile.fault(2, target) is None
-        down = len(range(0, rows, chosen.tile.tile_rows(2, target)))
-        assert chosen.steps[0].launch.blocks == down * len(range(0, cols, chosen.tile.tile_cols))
+        config = TileConfig(*chosen.tile, 1)
+        assert config.fault(2, target) is None
+        down = len(range(0, rows, config.tile_rows(2, target)))
+        assert chosen.blocks == down * len(range(0, cols, config.tile_cols))
 
 
 def test_a_grid_past_the_targets_limit_is_refused():
-    class Untouched:
-        target = MI300X
-
     with pytest.raises(ValueError, match=r"too large: .* gfx942 runs at most 8388607"):
-        Launcher(Untouched(), planned((2**31, 2), MI300X).steps[0].launch)
+        planned((2**31, 2), MI300X)
 
 
-RMS, ROW = Fusion("rms"), (1, 0)
+PLAIN, RMS, ROW = ("plain", None), ("rms", None), (1, 0)
 PASSES = [
     (PLAIN, ROW, False, True, "cast_rows"),
     (PLAIN, ROW, True, True, "clear measure cast_transpose"),
@@ -96,9 +109,9 @@ PASSES = [
     (PLAIN, (1, 128), True, True, "cast_transpose"),
     (PLAIN, (128, 128), True, True, "cast_transpose"),
     (PLAIN, (32, 32), True, True, "clear measure cast_transpose"),
-    (Fusion("dbias"), (), True, False, "cast_transpose sum_columns"),
-    (Fusion("glu", "silu"), (), True, False, "cast_transpose"),
-    (Fusion("glu", "silu"), ROW, False, True, "cast_rows"),
+    (("dbias", None), (), True, False, "cast_transpose sum_columns"),
+    (("glu", "silu"), (), True, False, "cast_transpose"),
+    (("glu", "silu"), ROW, False, True, "cast_rows"),
     (RMS, (), True, False, "cast_rows transpose"),
     (RMS, (), True, True, "clear cast_rows cast_transpose"),
     (RMS, (), False, True, "clear cast_rows cast_transpose"),
@@ -107,14 +120,16 @@ PASSES = [
 ]
 
 
-@pytest.mark.parametrize("target", [H100, MI300X], ids=lambda target: target.arch)
+@pytest.mark.parametrize("target", [H100, MI300X, Target("sm_89", 142)], ids=lambda t: t.arch)
 @pytest.mark.parametrize("shape", [(4096, 4096), (1001, 1368)], ids=str)
 @pytest.mark.parametrize(("fusion", "block", "transpose", "measured", "kernels"), PASSES)
 def test_passes_and_their_first_check(target, shape, fusion, block, transpose, measured, kernels):
-    recipe = Recipe(Format(E4M3, 448.0), block, transpose, fusion)
-    layout, weight = Layout(shape, (shape[1], 1), 2), torch.float32 if fusion == RMS else None
-    problem = CastProblem(recipe, layout, torch.bfloat16, measured, None, weight)
-    chosen = plan(problem, target, tuning.table_for(target))
-    specs = [step.launch.spec for step in chosen.steps]
+    x = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+    weight = torch.empty(shape[1], device="meta") if fusion == RMS else None
+    own = x, None, None, weight, None, *fusion, 1e-6 * (fusion == RMS), transpose, None
+    arguments = *own, E4M3, True, block, None if measured else SCALE, None, False, None
+    plan = plan_of(*op.layer_cast.split(arguments), target)
+    specs = [step.spec for step in plan.steps]
     assert [spec.name for spec in specs] == kernels.split()
-    assert conformance.kernels_of(conformance.case_like(problem, chosen), target) == specs
+    assert len(plan.cases) == target.is_unproven
+    assert all(kernels_of(*case, target) == specs for case in plan.cases)

@@ -1,6 +1,5 @@
-"""`linear`'s arguments, and which kernel a product gets on each target."""
+"""`linear`'s arguments, and which kernel a GEMM gets on each target."""
 
-import dataclasses
 import functools
 import re
 import threading
@@ -12,16 +11,28 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from twin8.ops.gemm.kernel import parse
 
 import twin8
-from tests.support import E4M3, E4M3FNUZ, E5M2, INF, assert_product, exact_product, forget_devices
+from tests.support import (
+    E4M3,
+    E4M3FNUZ,
+    E5M2,
+    INF,
+    assert_product,
+    exact_product,
+    forget_devices,
+    keep_cases,
+)
 from twin8.backends.devices import device_for
-from twin8.backends.launcher import Device
 from twin8.common.target import Target
-from twin8.ops import conformance, tuning
-from twin8.ops.gemm import op, plan, steps
-from twin8.ops.gemm.problem import MODES, GemmProblem, Operand
+from twin8.common.tensor import ceil_div, scale_shape
+from twin8.ops import tuning
+from twin8.ops.families import parse
+from twin8.ops.gemm import cases, library, plan
+from twin8.ops.gemm.op import fp8_linear
+from twin8.ops.gemm.problem import Options, Tensors, gemm_of
+from twin8.runtime.plan import plan_of
+from twin8.runtime.symbols import example
 
 H100, MI300X = Target("sm_90", 132), Target("gfx942", 304)
 X, W = twin8.quantize(torch.ones(4, 32)), twin8.quantize(torch.ones(16, 32))
@@ -78,14 +89,23 @@ def test_a_side_past_the_limit_is_refused_before_any_copy(emulator):
                 twin8.linear(*operands)
 
 
-def problem(m, n, k, mode="precise", w_dtype=E4M3, **changes):
-    x_block, w_block = ((1, 128), (128, 128)) if mode == "block" else ((1, 0), (1, 0))
-    operands = Operand(m, k, E4M3, x_block, (1, 0)), Operand(n, k, w_dtype, w_block, (1, 0))
-    return GemmProblem(*operands, k, None, torch.bfloat16, mode, None, 0, True)._replace(**changes)
+def problem(m, n, k, mode="precise", w_dtype=E4M3, bias_dtype=None, dense=True, **changes):
+    blocks = ((1, 128), (128, 128)) if mode == "block" else ((1, 0), (1, 0))
+
+    def operand(rows, dtype, block, pitch):
+        data = torch.empty(rows, pitch, dtype=dtype, device="meta")[:, :k]
+        return data, torch.empty(scale_shape((rows, k), block), device="meta")
+
+    x, w = operand(m, E4M3, blocks[0], k), operand(n, w_dtype, blocks[1], k if dense else 2 * k)
+    bias = bias_dtype and torch.empty(n, dtype=bias_dtype, device="meta")
+    options = Options(*blocks, None, torch.bfloat16, mode == "fast")._replace(**changes)
+    return Tensors(*x, *w, bias), options
 
 
 def chosen(problem, target, request=None, table=tuning.GENERAL_ONLY):
-    return next(plan.ranked(problem, target, table, request and parse(request)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tuning, "table_for", lambda _: table)
+        return next(plan.ranked(gemm_of(*problem, target), request and parse(request, "linear")))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +124,7 @@ def chosen(problem, target, request=None, table=tuning.GENERAL_ONLY):
 )
 def test_gfx942_prefers_the_vendor_for_what_that_accepts(changes, family):
     given = problem(**{"m": 4096, "n": 4096, "k": 4096, **changes})
-    assert chosen(given, MI300X, table=tuning.shipped_table(MI300X)).family == family
+    assert chosen(given, MI300X, table=tuning.shipped_table(MI300X)).family.name == family
 
 
 @pytest.mark.parametrize(
@@ -130,8 +150,8 @@ def test_the_table_comes_first_within_its_range_and_a_request_before_that():
     own = "hopper-128x256-cooperative-cluster1x2-split{}-panel3"
     assert str(chosen(inside, H100, None, table)) == "vendor"
     assert str(chosen(inside, H100, "hopper-split1", table)) == own.format(1)
-    assert chosen(inside._replace(act="relu"), H100, None, table).cluster == (1, 2)
-    assert chosen(inside, H100, "hopper-64x64", table)[:3] == ("hopper", 64, 64)
+    assert chosen(problem(200, 4096, 4096, act="relu"), H100, None, table).cluster == (1, 2)
+    assert str(chosen(inside, H100, "hopper-64x64", table)).startswith("hopper-64x64-")
     for outside in (problem(201, 4096, 4096), problem(200, 4096, 4096, "fast")):
         assert chosen(outside, H100, None, table) == chosen(outside, H100)
 
@@ -140,7 +160,7 @@ def test_the_table_comes_first_within_its_range_and_a_request_before_that():
     ("target", "request_", "message"),
     [
         (MI300X, "hopper", "it needs sm_90, and this is gfx942"),
-        (Target("sm_80"), "portable", "sm_80 has no FP8 matrix units"),
+        (Target("sm_80"), "portable", "sm_80 has no FP8 tensor cores"),
         (H100, "hopper-128x192-pingpong", "needs fast_accum=True"),
         (H100, "vendor", "the vendor's library has no activation"),
         (H100, "reference", "only CPU tensors"),
@@ -153,17 +173,22 @@ def test_a_kernel_that_cannot_run_is_never_replaced(target, request_, message):
 
 @given(
     shape=st.tuples(*[st.integers(1, 20000)] * 3),
-    mode=st.sampled_from(MODES),
+    mode=st.sampled_from(["fast", "precise", "block"]),
     target=st.sampled_from([H100, MI300X, Target("sm_90", 78), Target("sm_89", 142)]),
 )
 def test_a_plan_covers_its_problem_and_can_be_named(shape, mode, target):
-    given = problem(*shape, mode, act="relu")
+    (m, n, k), fp8 = shape, E4M3FNUZ if target.is_amd else E4M3
+    tensors, options = given = problem(m, n, 16 * ceil_div(k, 16), mode, act="relu")
+    tensors = tensors._replace(x=tensors.x.view(fp8), w=tensors.w.view(fp8))
     kernel = chosen(given, target)
-    cut, spec = steps.cut(given, kernel), steps.main_launch(given, kernel, target).spec
-    assert (cut.splits - 1) * cut.steps_a_split < given.steps <= cut.splits * cut.steps_a_split
-    assert cut.down * kernel.rows * kernel.cluster[0] >= shape[0]
-    assert cut.across * kernel.cols * kernel.cluster[1] >= shape[1]
-    assert spec.dynamic_shared_bytes <= 227 * 1024
+    call = fp8_linear.split((*tensors, *options[:5], str(kernel), False))
+    mainloop = plan_of(*call, target).steps[0]
+    p = mainloop.arguments["p"]
+    splits, k_tiles = example(p["splits"]), example(p["steps_a_split"])
+    assert (splits - 1) * k_tiles < ceil_div(k, 128) <= splits * k_tiles
+    assert p["order"]["down"] * kernel.rows * kernel.cluster[0] >= m
+    assert p["order"]["across"] * kernel.cols * kernel.cluster[1] >= n
+    assert mainloop.spec.dynamic_shared_bytes <= 227 * 1024
     assert chosen(given, target, str(kernel)) == kernel
 
 
@@ -171,14 +196,14 @@ def test_a_plan_covers_its_problem_and_can_be_named(shape, mode, target):
 def pretend(emulator, request):
     """Plans as for other hardware, while the emulator runs the kernels."""
     forget_devices()
-    op._say_once.cache_clear()
+    plan._say_once.cache_clear()
     with twin8.emulate(getattr(request, "param", "gfx942")):
         yield device_for(torch.device("cpu")).target
     forget_devices()
 
 
 @pytest.mark.parametrize("scaling", ["row", (128, 128)], ids=str)
-def test_without_fp8_matrix_units_it_dequantizes_and_says_so_once(pretend, monkeypatch, scaling):
+def test_without_fp8_tensor_cores_it_dequantizes_and_says_so_once(pretend, monkeypatch, scaling):
     monkeypatch.setattr(Target, "multiplies_fp8", False)
     x, w = (twin8.quantize(torch.randn(rows, 300), scaling=scaling) for rows in (9, 140))
     bias = torch.randn(140)
@@ -188,7 +213,7 @@ def test_without_fp8_matrix_units_it_dequantizes_and_says_so_once(pretend, monke
             y = twin8.linear(x, w, bias, act=act, out_dtype=torch.float32)
             assert_product(y, exact_product(x, w, bias, act))
     assert [str(each.message) for each in said] == [
-        "emulated gfx942 has no FP8 matrix units, so twin8.linear dequantizes its operands."
+        "emulated gfx942 has no FP8 tensor cores, so twin8.linear dequantizes."
     ]
     assert twin8.linear_kernel(x, w) == "dequantize"
 
@@ -198,18 +223,17 @@ def vendor(pretend, monkeypatch):
     """Plans choose the vendor GEMM. Its stand-in runs the hooks in this list on each result."""
     hooks = []
 
-    def scaled_mm(a, b, a_scale, b_scale, bias, _, dtype, fast_accum):
-        out = (a.double() * a_scale) @ (b.double() * b_scale) + (0 if bias is None else bias)
+    def scaled_mm(a, b, a_scale, b_scale, bias, _, dtype, fast_accum, *, out):
+        exact = (a.double() * a_scale) @ (b.double() * b_scale) + (0 if bias is None else bias)
         for hook in hooks:
-            hook(out)
-        return out.to(dtype)
+            hook(exact)
+        return out.copy_(exact)
 
-    as_hardware = dataclasses.replace(pretend, arch="sm_89", emulated=False)
-    monkeypatch.setattr(op, "ranked", lambda p, _, *rest: plan.ranked(p, as_hardware, *rest))
+    monkeypatch.setattr(library.Vendor, "runs_on", lambda *_: True)
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    op._refused_by_vendor.clear()
+    plan._refused_by_vendor.clear()
     yield hooks
-    op._refused_by_vendor.clear()
+    plan._refused_by_vendor.clear()
 
 
 def test_what_the_vendor_turns_down_goes_to_our_kernel_with_a_warning(vendor):
@@ -230,7 +254,7 @@ def test_a_vendor_gemm_that_fails_its_first_check_gives_way_with_a_warning(vendo
     vendor.append(lambda out: out.mul_(2))
     with pytest.raises(RuntimeError, match="first check"):
         twin8.linear(X, W, kernel="vendor")
-    with pytest.warns(UserWarning, match="_scaled_mm failed its first check: .* its own kernel"):
+    with pytest.warns(UserWarning, match="GEMM failed its first check: .* its own kernel"):
         assert twin8.linear(X, W).tolist() == [[32] * 16] * 4
     assert twin8.linear_kernel(X, W).startswith("portable")
 
@@ -260,10 +284,11 @@ def test_a_capture_never_makes_the_vendors_handle(pretend, vendor, monkeypatch, 
         return out
 
     vendor.append(use_handle)
-    monkeypatch.setattr(op, "is_capturing", lambda _: now.capturing)
-    monkeypatch.setattr(op, "stream_of", lambda _: now.stream, raising=False)
+    monkeypatch.setattr(plan, "is_capturing", lambda _: now.capturing)
+    monkeypatch.setattr(plan, "stream_of", lambda _: now.stream)
+    monkeypatch.setattr(plan._handles, "made", set())
     x = torch.ones(300 if caller == "integers" else 4, 32, dtype=torch.bfloat16)
-    if caller == "layer":  # which is played back from its third call
+    if caller == "layer":
         gemm = twin8.nn.Linear(32, 16, False, dtype=x.dtype).requires_grad_(False)
         gemm.weight.fill_(1)
     elif caller == "integers":
@@ -292,10 +317,8 @@ def test_a_capture_never_makes_the_vendors_handle(pretend, vendor, monkeypatch, 
 
 
 def test_selftest_covers_the_vendor_gemm(vendor, twin8_command, no_gpu, monkeypatch):
-    device = device_for(torch.device("cpu"))
-    monkeypatch.setattr(device, "target", dataclasses.replace(device.target, emulated=False))
-    monkeypatch.setattr(device, "load", Device(device.runtime, device.compiler).load)
-    monkeypatch.setattr(conformance, "cases", lambda *_: [])
+    keep_cases(monkeypatch, "linear")
+    monkeypatch.setattr(fp8_linear, "cases", lambda target: list(cases.every(target))[-5:])
     status, out, _ = twin8_command("selftest", "--emulate", "gfx942")
     assert (status, bool(re.search(r"linear, vendor +5 +0", out))) == (0, True)
     vendor.append(lambda out: out.mul_(2))  # as if it read FNUZ as OCP
