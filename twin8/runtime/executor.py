@@ -182,8 +182,8 @@ class _Writer:
             records = "".join(f"pack{i}, launch{i}, " for i in range(len(self._makers)))
             of_thread = f"{records}= {self._constant(_Records(self._makers))}.all"
             self._lines[start:start] = [f"stream = {stream}", of_thread]
-        if plan.written:
-            written = self._text(tuple(Buffer(b.planner, b.memory) for b in plan.written))
+        if operands := [b for b in plan.written if b.memory.name in self._given]:
+            written = self._text(tuple(Buffer(b.planner, b.memory) for b in operands))
             self._lines.append(f"{self._constant(torch_compat.mark_written)}({written})")
         self._lines.append(f"return {self._text(plan.results)}")
 
