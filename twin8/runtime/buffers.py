@@ -17,7 +17,8 @@ ALIGNMENT = 64  # in bytes, which the allocators of both CPU and GPU give
 
 
 def dense_strides(shape: Sequence[int]) -> Shape:
-    strides, step = list[int](), 1
+    strides: list[int] = []
+    step = 1
     for size in reversed(shape):
         strides.insert(0, step)
         step = step * (torch.sym_max(size, 1) if isinstance(size, torch.SymInt) else max(size, 1))

@@ -44,7 +44,8 @@ def runs_of(recipe: Recipe, shapes: Sequence[Sequence[int]]) -> tuple[tuple[Run,
 
 
 def _runs(shapes: Sequence[Any], step: int) -> tuple[Run, ...]:
-    runs, end = list[Run](), 0
+    runs: list[Run] = []
+    end = 0
     for shape in shapes:
         size = ceil_div(math.prod(shape), step) * step
         # Comparing would make torch.compile fix the sizes.
