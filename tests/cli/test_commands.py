@@ -154,6 +154,7 @@ def test_tuning_a_shape_keeps_the_files_other_entries(
     with twin8.emulate("gfx942"):
         for shape in ("8x32x40", "8x32x40", "12x32x40"):
             assert twin8_command("tune", "--shape", shape)[0] == 0
+        tuning.table_for.cache_clear()  # the tuner's own GEMMs have read the tables
         x, w = (twin8.quantize(torch.ones(rows, 40)) for rows in (5, 32))
         assert twin8.linear_kernel(x, w) == str(quick)
         after = read_entries(path, target)

@@ -6,11 +6,12 @@ from twin8.backends.devices import device_for
 from twin8.runtime.conformance import mismatch
 from twin8.runtime.op import OPS
 
+# Only on a GPU does an op without a plan run anything but the code that it is compared with.
+EMULATED = [(arch, name) for arch in ("gfx942", "sm_90") for name in OPS if OPS[name].plan]
+ON_A_GPU = [pytest.param("gpu", name, marks=pytest.mark.gpu) for name in OPS]
 
-@pytest.mark.parametrize(
-    "backend", ["gfx942", "sm_90", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
-)
-@pytest.mark.parametrize("name", sorted(OPS))
+
+@pytest.mark.parametrize(("backend", "name"), EMULATED + ON_A_GPU, indirect=["backend"])
 def test_kernels_equal_the_reference(backend, name):
     op, device = OPS[name], device_for(backend.device)
     cases = list(op.cases(device.target))

@@ -27,6 +27,10 @@ def open_gpu(index):
     return device_for(torch.device("cuda", index))
 
 
+def send_cpu_tensors_to(device):
+    devices._emulation.device, devices._emulation.fnuz = device, True
+
+
 def everyday_use(machine, library):
     first, second = open_gpu(0), open_gpu(1)
     assert (first.target.units, first.target.card) == (304, "AMD Instinct MI300X")
@@ -37,6 +41,7 @@ def everyday_use(machine, library):
     assert fmt == (torch.float8_e4m3fnuz, 224)
 
     launched = set()
+    send_cpu_tensors_to(second)
     for op, case in every_case(second.target):
         # Kernels of one name and one list of parameters are launched alike.
         forms = {
@@ -48,6 +53,7 @@ def everyday_use(machine, library):
             launched |= forms
     assert set(machine.launches) == KERNELS
 
+    send_cpu_tensors_to(first)
     case = Inputs(torch.bfloat16, Recipe(fmt, transpose=False), measured=False).case()
     for hook, error, message in [
         ("load", 209, "load cast on cuda:0: hipErrorNoBinaryForGpu"),
@@ -69,7 +75,7 @@ def everyday_use(machine, library):
 
 def first_use(machine, library):
     x = torch.tensor([[1.0, 2.0]])
-    devices._emulation.device, devices._emulation.fnuz = open_gpu(0), True  # CPU tensors go there
+    send_cpu_tensors_to(open_gpu(0))
 
     with pytest.MonkeyPatch.context() as capture:
         capture.setattr(conformance, "is_capturing", lambda _: True)
