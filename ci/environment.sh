@@ -1,6 +1,7 @@
 # Sourced by the scripts in ci/ and examples/. It keeps an environment in .venv and extra compilers
 # in .toolchains, and changes nothing outside the checkout.
 # With TWIN8_PYTHON set, that interpreter is used as it is and nothing is installed.
+# TWIN8_TORCH names the version of PyTorch to install where there is none.
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 PYTHON=${TWIN8_PYTHON:-$ROOT/.venv/bin/python}
@@ -29,7 +30,7 @@ make_venv() {
     exit 1
   else
     echo "Installing PyTorch into $ROOT/.venv"
-    pip_install torch==2.13.0
+    pip_install "torch==${TWIN8_TORCH:-2.13.0}"
   fi
 }
 
@@ -43,6 +44,12 @@ install_twin8() {
   [ -n "$(torch_says torch.version.hip)" ] && extras=(--editable "$ROOT[rocm]")
   echo "Installing twin8 into $ROOT/.venv"
   pip_install --editable "$ROOT" "${extras[@]}" "$@"
+}
+
+# For the quick loops, which do not wait for pip to find that nothing has changed.
+install_once() {
+  [ -x "$ROOT/.venv/bin/twin8" ] && [ -x "$ROOT/.venv/bin/pytest" ] ||
+    install_twin8 --editable "$ROOT[dev]"
 }
 
 # Both vendors' compilers, whatever the GPU, and other peers. Tests skip what is missing, and say why.

@@ -13,6 +13,12 @@ jobs:
     runs-on: ubuntu-24.04
     container: python:3.11-bookworm
     timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        torch: ["2.8.0", "2.13.0"] # the oldest and the newest that twin8 supports
+    env:
+      TWIN8_TORCH: ${{ matrix.torch }}
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
