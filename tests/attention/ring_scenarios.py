@@ -11,8 +11,15 @@ import torch
 import torch.distributed as dist
 
 import twin8
-from tests.ops.attention.support import assert_within, both_passes, errors, in_float64, operands, states
 from tests.distributed.launch import Scenarios
+from tests.ops.attention.support import (
+    assert_within,
+    both_passes,
+    errors,
+    in_float64,
+    operands,
+    states,
+)
 from twin8.distributed import ring, shard_sequence, unshard_sequence
 from twin8.ops.attention import op
 

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 import twin8
-from tests.ops.attention.support import both_passes, errors, exact, in_float64, operands
 from tests.checkpoint.support import TOKENS, in_one_process, llama
 from tests.nn.support import distance, gpt2_and_english, unemulated
+from tests.ops.attention.support import both_passes, errors, exact, in_float64, operands
 from tests.support import python
 from twin8.nn import hf_attention
 
