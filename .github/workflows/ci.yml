@@ -19,6 +19,8 @@ jobs:
         torch: ["2.8.0", "2.13.0"] # the oldest and the newest that twin8 supports
     env:
       TWIN8_TORCH: ${{ matrix.torch }}
+      # A peer that the tests compare with may not install beside the oldest.
+      TWIN8_REQUIRE_TOOLCHAINS: ${{ matrix.torch == '2.8.0' && '0' || '1' }}
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
