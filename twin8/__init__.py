@@ -3,10 +3,10 @@
 from twin8 import distributed, nn
 from twin8.backends.devices import emulate
 from twin8.common.tensor import Fp8Tensor
-from twin8.nn import hf_attention as _hf_attention
+from twin8.hf import plugin as _hf_plugin
+from twin8.hf.checkpoint.load import load
+from twin8.hf.checkpoint.save import save
 from twin8.nn.attention import attention
-from twin8.nn.checkpoint.load import load
-from twin8.nn.checkpoint.save import save
 from twin8.nn.convert import convert
 from twin8.nn.freeze import freeze
 from twin8.nn.scaling import DelayedScaling, update_scales
@@ -54,4 +54,4 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
-_hf_attention.register_with_transformers()
+_hf_plugin.install()

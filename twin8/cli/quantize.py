@@ -8,11 +8,11 @@ import torch
 
 from twin8.cli.console import UsageError, check_writable, progress, writing
 from twin8.common.errors import some_of
+from twin8.hf.checkpoint import companions, destination, methods, skeleton
+from twin8.hf.checkpoint.load import config_of, read_model
+from twin8.hf.checkpoint.save import check_expressible, write_model
+from twin8.hf.checkpoint.source import CONFIG, Source
 from twin8.nn import freeze
-from twin8.nn.checkpoint import companions, destination, methods, skeleton
-from twin8.nn.checkpoint.load import config_of, read_model
-from twin8.nn.checkpoint.save import check_expressible, write_model
-from twin8.nn.checkpoint.source import CONFIG, Source
 from twin8.nn.experts import stacked_experts
 from twin8.nn.frozen.making import SCHEMES
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from twin8.distributed import fsdp
-from twin8.nn import fusing
+from twin8.nn import extensions, fusing
 from twin8.nn.formula import Formula
 from twin8.nn.formula_trace import formula_of
 from twin8.nn.gated import PROJECTIONS, GatedMLP, is_intercepted
 from twin8.nn.linear import Linear
-from twin8.nn.selection import has_foreign_forward, is_conv1d
+from twin8.nn.selection import has_foreign_forward
 
 Module = torch.nn.Module
 
@@ -70,12 +70,8 @@ def replace(units: Iterable[Unit], recipe: str, fp8_all_gather: bool = False) ->
 
 
 def _replace_layer(layer: Any, recipe: str, fp8_all_gather: bool) -> None:
-    if is_conv1d(type(layer)):
-        from twin8.nn.conv1d import Conv1D
-
-        layer.__class__ = Conv1D
-    else:
-        layer.__class__ = Linear
+    is_transposed = extensions.is_transposed_linear(type(layer))
+    layer.__class__ = extensions.fp8_class_of(type(layer)) if is_transposed else Linear
     layer._set_up(recipe)
     rebind_forward(layer)
     if fp8_all_gather:

@@ -12,6 +12,7 @@ from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.tensor import describe
 from twin8.distributed.fsdp import local_part, unwrapped
 from twin8.nn.experts import routers
+from twin8.nn.extensions import is_transposed_linear
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.joined import joined_sets
 from twin8.nn.layer import Fp8Layer
@@ -20,7 +21,6 @@ from twin8.runtime.cache import PLAIN_TYPES
 Module = torch.nn.Module
 Skip = str | Iterable[str] | Callable[[str, Module], bool] | None
 
-_CONV1D = ("transformers.pytorch_utils", "Conv1D")
 _TASK_HEADS = ("score", "classifier", "qa_outputs")  # as Hugging Face names them
 
 
@@ -67,17 +67,13 @@ def check_any(fates: Mapping[str, str | None], verb: str) -> None:
 
 def weight_is_flipped(layer: Module) -> bool:
     """Whether it is [in, out]."""
-    return any(map(is_conv1d, type(layer).__mro__))
+    return any(map(is_transposed_linear, type(layer).__mro__))
 
 
 def shape_of(layer: Any) -> tuple[int, int]:
     """Its outputs and its inputs."""
     first, second = layer.weight.shape
     return (second, first) if weight_is_flipped(layer) else (first, second)
-
-
-def is_conv1d(kind: type) -> bool:
-    return (kind.__module__, kind.__name__) == _CONV1D
 
 
 def _is_linear(module: Module) -> bool:
@@ -102,7 +98,7 @@ def _unfit(layer: Any, freezing: bool) -> str | None:
         kind = kind.__bases__[-1] if kind.__bases__[0] is Fp8Layer else kind  # what was converted
     if kind is torch.nn.modules.linear.NonDynamicallyQuantizableLinear:
         return "MultiheadAttention reads its weight and never calls it"
-    if kind is not torch.nn.Linear and not is_conv1d(kind):
+    if kind is not torch.nn.Linear and not is_transposed_linear(kind):
         return f"{kind.__name__} is a subclass, which may compute something else"
     if has_foreign_forward(layer):
         return "its forward has been replaced"

@@ -8,7 +8,8 @@ import torch
 from twin8.backends.devices import stores_fnuz
 from twin8.common.formats import resolve_format
 from twin8.common.tensor import Block, Fp8Tensor, block_of, scaling_of, unchecked
-from twin8.nn.frozen import products, save_guard, stored
+from twin8.nn import extensions
+from twin8.nn.frozen import products, stored
 from twin8.nn.frozen.stored import Quantized, Scheme
 from twin8.nn.frozen.view import WeightView, refuse_write
 from twin8.nn.operands import autocast_dtype
@@ -116,7 +117,8 @@ class FrozenLinear(torch.nn.Linear):
         # Accelerate takes each name in this set for a tensor.
         held = {name for name in _BUFFERS if self._buffers[name] is not None}
         self._non_persistent_buffers_set = self._non_persistent_buffers_set - {*_BUFFERS} | held
-        save_guard.guard_against(FrozenLinear)
+        for hook in extensions.frozen_layer_hooks:
+            hook()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":

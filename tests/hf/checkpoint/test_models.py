@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import twin8
-from tests.checkpoint.support import (
+from tests.hf.checkpoint.support import (
     TOKENS,
     UP,
     each_scheme,

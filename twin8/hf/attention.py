@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
-from twin8.common.imports import when_imported
 from twin8.common.torch_compat import constant_when_compiled, is_capturing, never_compiled
-from twin8.nn import hf_packing
+from twin8.hf import packing
 from twin8.nn.attention import attention
 from twin8.ops.attention.tiles import HEAD_SIZES
 
@@ -28,12 +27,8 @@ _NEVER_HONOURED = {
 _shifts = WeakIdKeyDictionary()  # every layer of a model is given the same mask
 
 
-def register_with_transformers() -> None:
-    """Without importing it, which takes seconds."""
-    when_imported("transformers.modeling_utils", _register)
-
-
-def _register(modeling: Any) -> None:
+def register(modeling: Any) -> None:
+    """`modeling` is the module `transformers.modeling_utils`."""
     try:
         masks = importlib.import_module("transformers.masking_utils")
     except ImportError:  # an old release, which could not say what a mask hides
@@ -43,7 +38,7 @@ def _register(modeling: Any) -> None:
         _check_family(type(options.get("config")), modeling.PreTrainedModel)
         made = masks.sdpa_mask(*arguments, **options)
         if not torch.compiler.is_compiling():
-            hf_packing.begin_pass()
+            packing.begin_pass()
             if made is not None:
                 _shifts[made] = None, None
         return made
@@ -104,7 +99,7 @@ def _forward(
             f"twin8's attention cannot apply a sliding window of {window} to {keys} keys"
         )
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    packed = hf_packing.packed_mask(query, keys, attention_mask, causal, others)
+    packed = packing.packed_mask(query, keys, attention_mask, causal, others)
     if packed is not None:
         attention_mask = packed
     elif attention_mask is not None:

@@ -3,8 +3,8 @@ import re
 import pytest
 import torch
 
-from tests.attention.ring_scenarios import scenario as scenarios
 from tests.distributed.launch import LOOPBACK, assert_passed, launch
+from tests.distributed.ring_scenarios import scenario as scenarios
 from tests.support import python, require_toolchain
 
 pytestmark = [pytest.mark.xdist_group("ring"), pytest.mark.heavy]
@@ -21,7 +21,7 @@ def ranks(request, tmp_path_factory):
         pytest.skip("needs a GPU")
     if request.param == ("cpu", 2):
         require_toolchain("emulator")
-    run = launch("tests.attention.ring_scenarios", device, tmp_path_factory.mktemp("ring"), count)
+    run = launch("tests.distributed.ring_scenarios", device, tmp_path_factory.mktemp("ring"), count)
     print(*sorted(set(re.findall(r"(?:error|traffic) over.*?: [\d.]+", run.stdout))), sep="\n")
     return run
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import twin8
-from tests.checkpoint.support import (
+from tests.hf.checkpoint.support import (
     UP,
     edit_json,
     edit_tensors,
@@ -141,7 +141,7 @@ def test_no_weight_is_ever_built_in_full_precision(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_json_as_windows_saves_it(encoding, tmp_path, monkeypatch):
-    monkeypatch.setattr("twin8.nn.checkpoint.folder.SHARD_BYTES", 2**17)
+    monkeypatch.setattr("twin8.hf.checkpoint.folder.SHARD_BYTES", 2**17)
     model = saved(tmp_path)
     for path in tmp_path.glob("*.json"):
         path.write_text(path.read_text(), encoding, newline="\r\n")
@@ -251,7 +251,7 @@ def test_modelopts_own_file_is_noticed(tmp_path):
 
 
 def test_damaged_files_are_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("twin8.nn.checkpoint.folder.SHARD_BYTES", 2**16)
+    monkeypatch.setattr("twin8.hf.checkpoint.folder.SHARD_BYTES", 2**16)
     saved(folder := tmp_path / "model", **ONE_LAYER)
     shard, index = min(folder.glob("model-*")), folder / "model.safetensors.index.json"
 

@@ -1,4 +1,4 @@
-"""What each rank of a ring does. `python -m tests.attention.ring_scenarios DEVICE FOLDER RANKS`.
+"""What each rank of a ring does. `python -m tests.distributed.ring_scenarios DEVICE FOLDER RANKS`.
 
 Each prints the name of every scenario that it passes, and stops at the first that fails.
 """

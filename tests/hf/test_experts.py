@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import twin8
-from tests.checkpoint.support import TOKENS, in_one_process
+from tests.hf.checkpoint.support import TOKENS, in_one_process
 from twin8.nn import experts as moe
 
 pytestmark = in_one_process

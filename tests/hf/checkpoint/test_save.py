@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import twin8
-from tests.checkpoint.support import (
+from tests.hf.checkpoint.support import (
     TOKENS,
     UP,
     each_scheme,
@@ -129,10 +129,10 @@ def test_a_save_that_stops_anywhere_leaves_a_whole_checkpoint(
     old_shard, new_shard, tmp_path, monkeypatch
 ):
     small = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
-    monkeypatch.setattr("twin8.nn.checkpoint.folder.SHARD_BYTES", old_shard)
+    monkeypatch.setattr("twin8.hf.checkpoint.folder.SHARD_BYTES", old_shard)
     old, new = saved(folder := tmp_path / "model", "int8", **small), frozen("fp8", **small, seed=1)
     (folder / "tokenizer.json").write_text("{}")
-    monkeypatch.setattr("twin8.nn.checkpoint.folder.SHARD_BYTES", new_shard)
+    monkeypatch.setattr("twin8.hf.checkpoint.folder.SHARD_BYTES", new_shard)
     moments = []
 
     def with_a_snapshot(change):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from twin8.common.errors import SetupError, first_line
-from twin8.nn.checkpoint import methods
-from twin8.nn.checkpoint.source import CONFIG, GENERATION_CONFIG, WEIGHTS_KEY
+from twin8.hf.checkpoint import methods
+from twin8.hf.checkpoint.source import CONFIG, GENERATION_CONFIG, WEIGHTS_KEY
 
 Json = dict[str, Any]
 

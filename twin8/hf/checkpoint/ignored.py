@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from twin8.nn.checkpoint.names import Published, owner_of
+from twin8.hf.checkpoint.names import Published, owner_of
 from twin8.nn.experts import stacked_experts
 
 Tensor = torch.Tensor

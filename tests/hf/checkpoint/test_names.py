@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import twin8
-from tests.checkpoint.support import (
+from tests.hf.checkpoint.support import (
     FAMILIES,
     UP,
     edit_json,
@@ -20,7 +20,7 @@ from tests.checkpoint.support import (
     of_family,
     real_weights,
 )
-from tests.checkpoint.test_save import fill_as_the_samples
+from tests.hf.checkpoint.test_save import fill_as_the_samples
 from tests.nn.support import assert_identical
 from tests.support import SAMPLES
 

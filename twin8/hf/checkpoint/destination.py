@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from twin8.common.errors import some_of
-from twin8.nn.checkpoint import companions, methods, skeleton
-from twin8.nn.checkpoint.source import (
+from twin8.hf.checkpoint import companions, methods, skeleton
+from twin8.hf.checkpoint.source import (
     ADAPTER_CONFIG,
     CONFIG,
     GENERATION_CONFIG,

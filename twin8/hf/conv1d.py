@@ -11,6 +11,8 @@ from twin8.nn.operands import result_dtype
 class Conv1D(Fp8Layer, pytorch_utils.Conv1D):  # type: ignore[misc]
     """Its weight stays [in, out], which is what checkpoints and adapters expect."""
 
+    __module__ = "twin8.nn.conv1d"  # saved models name the class, so this must never change
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         weight = self.weight.t()
         call = self._call(x, weight, result_dtype(x, weight))

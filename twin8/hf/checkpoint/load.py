@@ -12,9 +12,9 @@ from twin8.common.errors import some_of
 from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.tensor import checked_device
 from twin8.common.tensor_files import Entry
-from twin8.nn.checkpoint import limits, methods, names, skeleton, unread
-from twin8.nn.checkpoint.names import Stored
-from twin8.nn.checkpoint.source import ADAPTER_CONFIG, MODELOPT_CONFIG, Source
+from twin8.hf.checkpoint import limits, methods, names, skeleton, unread
+from twin8.hf.checkpoint.names import Stored
+from twin8.hf.checkpoint.source import ADAPTER_CONFIG, MODELOPT_CONFIG, Source
 from twin8.nn.frozen import making
 from twin8.nn.frozen.stored import LayerReader, Scheme
 

@@ -1,4 +1,4 @@
-"""Acts on another package's module once the program has imported it."""
+"""Ways to refer to a module without importing it yet."""
 
 import importlib.util
 import sys
@@ -8,7 +8,21 @@ from types import ModuleType
 from typing import Any
 
 
+def alias_module(alias: str, name: str, attribute: str) -> None:
+    """Makes `from alias import attribute` import the module `name` and take it from there."""
+
+    def look_up(wanted: str) -> Any:
+        if wanted != attribute:  # tools such as `inspect` probe every module in sys.modules
+            raise AttributeError(f"module {alias!r} has no attribute {wanted!r}")
+        return getattr(importlib.import_module(name), attribute)
+
+    module = importlib.util.module_from_spec(ModuleSpec(alias, None))
+    vars(module)["__getattr__"] = look_up
+    sys.modules[alias] = module
+
+
 def when_imported(name: str, act: Callable[[ModuleType], None]) -> None:
+    """Calls `act` with the module once the program has imported it, or now if it already has."""
     if name in sys.modules:
         act(sys.modules[name])
     else:

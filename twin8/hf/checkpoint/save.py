@@ -16,10 +16,10 @@ from twin8.common.errors import some_of
 from twin8.common.formats import dtype_name
 from twin8.common.tensor import describe
 from twin8.distributed import fsdp
-from twin8.nn.checkpoint import destination, ignored, methods, skeleton
-from twin8.nn.checkpoint.folder import write_checkpoint
-from twin8.nn.checkpoint.names import Published, owner_of
-from twin8.nn.checkpoint.source import GENERATION_CONFIG
+from twin8.hf.checkpoint import destination, ignored, methods, skeleton
+from twin8.hf.checkpoint.folder import write_checkpoint
+from twin8.hf.checkpoint.names import Published, owner_of
+from twin8.hf.checkpoint.source import GENERATION_CONFIG
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.frozen.stored import Scheme, tensors_of
 from twin8.nn.joined import joined_sets

@@ -18,8 +18,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from twin8.nn.checkpoint.destination import earlier_in
-from twin8.nn.checkpoint.source import (
+from twin8.hf.checkpoint.destination import earlier_in
+from twin8.hf.checkpoint.source import (
     CONFIG,
     GENERATION_CONFIG,
     HIDDEN,

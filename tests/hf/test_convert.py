@@ -1,4 +1,4 @@
-"""transformers, PEFT and Accelerate, which are imported only by the tests that need them."""
+"""Converted models under transformers, PEFT and Accelerate."""
 
 import copy
 import json
@@ -24,11 +24,6 @@ pytestmark = pytest.mark.xdist_group("transformers")
 
 TOKENS = torch.randint(64, (2, 24), generator=torch.Generator().manual_seed(0))
 MOST_DIVERGENCE = {"rowwise": 0.035, "tensorwise": 0.035, "fp8": 0.035, "int8": 5e-3, "int4": 0.15}
-
-
-@pytest.fixture
-def transformers():
-    return pytest.importorskip("transformers")
 
 
 @pytest.fixture

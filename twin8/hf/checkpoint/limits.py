@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from twin8.common.tensor_files import Entry
-from twin8.nn.checkpoint.source import CONFIG
+from twin8.hf.checkpoint.source import CONFIG
 
 # The counts that a config's own constructor loops over, before there is a model to watch.
 _COUNT = re.compile(r"(?:^|_)(layer|block|depth|stage|label)s?$")

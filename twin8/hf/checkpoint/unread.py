@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from twin8.common.errors import some_of
-from twin8.nn.checkpoint import methods
-from twin8.nn.checkpoint.names import Stored, existing_part
+from twin8.hf.checkpoint import methods
+from twin8.hf.checkpoint.names import Stored, existing_part
 
 # Buffers that models now work out for themselves, and the delayed recipe's state.
 _NEEDLESS = re.compile(

@@ -3,7 +3,7 @@
 import importlib
 from pathlib import Path
 
-from twin8.nn.checkpoint.source import Source
+from twin8.hf.checkpoint.source import Source
 
 _NAMES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import twin8
-from tests.checkpoint.support import (
+from tests.hf.checkpoint.support import (
     UP,
     edit_json,
     edit_tensors,

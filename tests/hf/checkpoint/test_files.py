@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import twin8
-from tests.checkpoint.support import edit_json, frozen, in_one_process, llama, logits, saved
+from tests.hf.checkpoint.support import edit_json, frozen, in_one_process, llama, logits, saved
 from tests.nn.support import assert_identical
 from twin8.common.tensor_files import Entry
 
@@ -189,10 +189,10 @@ def test_the_next_save_first_clears_what_a_killed_one_left(tmp_path, monkeypatch
         save_file(tensors, path, metadata)
 
     model = saved(fill(tmp_path / "model", {".tmp_notes": "mine"}), **SMALL)
-    monkeypatch.setattr("twin8.nn.checkpoint.folder.save_file", killed)
+    monkeypatch.setattr("twin8.hf.checkpoint.folder.save_file", killed)
     with pytest.raises(KeyboardInterrupt):
         twin8.save(model, tmp_path / "model")
-    monkeypatch.setattr("twin8.nn.checkpoint.folder.save_file", with_room)
+    monkeypatch.setattr("twin8.hf.checkpoint.folder.save_file", with_room)
     twin8.save(model, tmp_path / "killed")
     assert contents(tmp_path / "killed") == contents(tmp_path / "model")
     assert [path.name for path in (tmp_path / "model").glob(".*")] == [".tmp_notes"]

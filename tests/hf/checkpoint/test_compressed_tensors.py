@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import twin8
-from tests.checkpoint.support import (
+from tests.hf.checkpoint.support import (
     UP,
     each_scheme,
     frozen,
@@ -67,7 +67,7 @@ def test_it_reads_shards_with_every_scheme_and_a_plain_layer(read, tmp_path, mon
     twin8.freeze(model, "int4", skip=["*.self_attn", UP])
     twin8.freeze(model, "int8", skip=["*.layers.0"])
     twin8.freeze(model, "fp8", skip=[UP])
-    monkeypatch.setattr("twin8.nn.checkpoint.folder.SHARD_BYTES", 2**17)
+    monkeypatch.setattr("twin8.hf.checkpoint.folder.SHARD_BYTES", 2**17)
     twin8.save(model, tmp_path)
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2
     assert_identical(weights_of(read(tmp_path)), real_weights(model))
@@ -162,7 +162,7 @@ def test_static_w8a8_keeps_its_scheme(package, tmp_path):
 
 def test_it_reads_a_save_that_was_cut_short(read, tmp_path, monkeypatch):
     saved(tmp_path, "int8", seed=1)
-    monkeypatch.setattr("twin8.nn.checkpoint.folder._Stage.publish", lambda *_: 1 / 0)
+    monkeypatch.setattr("twin8.hf.checkpoint.folder._Stage.publish", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         saved(tmp_path, "int4")
     assert_identical(weights_of(read(tmp_path)), real_weights(frozen("int4")))

@@ -9,16 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 import twin8
-from tests.checkpoint.support import TOKENS, each_scheme, frozen, in_one_process, llama
+from tests.hf.checkpoint.support import TOKENS, each_scheme, frozen, in_one_process, llama
 from tests.nn.support import assert_identical, unemulated
-from twin8.nn.frozen import save_guard
 
 pytestmark = [in_one_process, pytest.mark.filterwarnings("error:.*full fine-tune")]
-
-
-@pytest.fixture(autouse=True)
-def transformers():
-    return pytest.importorskip("transformers")
 
 
 @pytest.fixture
@@ -95,7 +89,6 @@ def test_frozen_weights_are_refused_before_any_file_is_written(peft, tmp_path):
             with pytest.raises(TypeError, match=r"use twin8\.save"):
                 model.save_pretrained(tmp_path, **options)
     assert not os.listdir(tmp_path)
-    assert pickle.loads(b"ctwin8.nn.frozen.save_guard\nrefuse\n.") is save_guard.refuse
 
 
 @unemulated

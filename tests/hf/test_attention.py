@@ -8,10 +8,10 @@ import torch.distributed as dist
 
 import twin8
 from tests.attention.support import both_passes, errors, exact, in_float64, operands
-from tests.checkpoint.support import TOKENS, in_one_process, llama
+from tests.hf.checkpoint.support import TOKENS, in_one_process, llama
 from tests.nn.support import distance, gpt2_and_english, unemulated
 from tests.support import python
-from twin8.nn import hf_attention
+from twin8.hf import attention as hf_attention
 
 pytestmark = [in_one_process, pytest.mark.filterwarnings("error:twin8")]
 
