@@ -4,11 +4,11 @@ import functools
 from collections.abc import Sequence
 
 import torch
-from torch.utils import _pytree
 
 import twin8
 from twin8.cli.products import Shape, check_result
 from twin8.cli.timing import Contender, cold_copies
+from twin8.common.torch_compat import tree_flatten, tree_unflatten
 from twin8.ops.int_gemm.weight import IntWeight
 from twin8.ops.tuning.table import INT_MODES
 
@@ -38,12 +38,12 @@ class IntProduct:
         self.real, grouped = real_weight(shape.n, shape.k, where), mode.endswith("groups")
         options = {"group_size": 128, "zero_point": True} if grouped else {}
         weight = twin8.quantize_weight(self.real, self.bits, **options)  # type: ignore[arg-type]
-        (blocks, *self._scales), self._structure = _pytree.tree_flatten(weight)
+        (blocks, *self._scales), self._structure = tree_flatten(weight)
         self.inputs = cold_copies(blocks)
         self._expected = self.x.float() @ weight.dequantize().T
 
     def weight(self, blocks: Tensor) -> IntWeight:
-        return _pytree.tree_unflatten([blocks, *self._scales], self._structure)  # type: ignore[no-any-return]
+        return tree_unflatten([blocks, *self._scales], self._structure)  # type: ignore[no-any-return]
 
     def ours(self, kernel: str | None) -> Contender:
         """Checked against the dequantized weight."""

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 
 from twin8.common.formats import ENCODINGS
+from twin8.common.torch_compat import GetAttrKey, register_pytree_node
 
 Scaling = str | tuple[int, int]
 # A scaling as ops take it: () for the tensor, or a block's rows and columns, where 0 means all.
@@ -198,13 +198,13 @@ def describe(value: object) -> str:
 
 
 torch.serialization.add_safe_globals([Fp8Tensor])
-_pytree.register_pytree_node(
+register_pytree_node(
     Fp8Tensor,
     lambda tensor: ([tensor.data, tensor.scale], tensor.scaling),
     lambda parts, scaling: unchecked(*parts, scaling=scaling),  # type: ignore[misc]
     serialized_type_name="twin8.Fp8Tensor",
     flatten_with_keys_fn=lambda tensor: (
-        [(_pytree.GetAttrKey(name), getattr(tensor, name)) for name in ("data", "scale")],
+        [(GetAttrKey(name), getattr(tensor, name)) for name in ("data", "scale")],
         tensor.scaling,
     ),
 )

@@ -5,8 +5,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch.autograd import profiler as _profiler
+from torch.nn.modules import module as _module
+from torch.utils import _pytree
 
 Tensor = torch.Tensor
+Module = torch.nn.Module
 Function = TypeVar("Function", bound=Callable[..., Any])
 Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 
@@ -23,6 +26,21 @@ empty_on_cpu: Allocate = _GUARDS._empty_strided_cpu
 mark_written: Callable[[Iterable[Tensor]], None] = _C._increment_version
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 _has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
+
+# For tensor subclasses.
+make_subclass: Callable[..., Any] = Tensor._make_subclass
+make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
+disabled_torch_function: Any = _C._disabled_torch_function_impl
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+# The ops behind `Tensor.to` and `Tensor.pin_memory`, as `__torch_dispatch__` sees them.
+COPY_OPS = torch.ops.aten._to_copy, torch.ops.aten._pin_memory
+
+GetAttrKey, register_pytree_node = _pytree.GetAttrKey, _pytree.register_pytree_node
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
+
+BUFFERS_KEY = "_buffers"  # in what `Module.__getstate__` gives
+HAS_RMS_NORM_BACKWARD = hasattr(torch.ops.aten, "_fused_rms_norm_backward")  # since 2.9, for GPUs
 
 
 def never_compiled(function: Function) -> Function:
@@ -65,6 +83,30 @@ def is_observed() -> bool:
     return bool(_C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS) or is_watched()
 
 
+def has_dispatch_mode() -> bool:
+    return bool(_C._len_torch_dispatch_stack())
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """The counter that in-place ops raise. An inference tensor has none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, without autograd. Any other tensor is returned as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    """Checks on the device, so that it works in a compiled or captured graph."""
+    torch._assert_async(condition, message)
+
+
 def is_in_memory(tensor: Tensor) -> bool:
     """Whether its strides and bytes say what its values are."""
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
@@ -95,5 +137,77 @@ def arguments_of(op: Any) -> list[tuple[str, bool, Any]]:
     ]
 
 
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those arguments of a call that the op changes in place."""
+    declared = op._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False), **kwargs)
+    return [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
+
+
 def scaled_mm(*arguments: Any, **options: Any) -> Tensor:
     return torch._scaled_mm(*arguments, **options)
+
+
+def rms_norm_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return torch.ops.aten._fused_rms_norm_backward(*arguments)  # type: ignore[no-any-return]
+
+
+def flash_attention_backward(*arguments: Any, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.ops.aten._scaled_dot_product_flash_attention_backward(*arguments, scale=scale)  # type: ignore[no-any-return]
+
+
+def cudnn_attention_backward(*arguments: Any, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(*arguments, scale=scale)  # type: ignore[no-any-return]
+
+
+# A module's own tables. The public iterators drop None entries and repeated objects, and attribute
+# access takes ten times as long.
+def children_of(module: Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameters_of(module: Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def non_persistent_buffers_of(module: Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def replace_tables(
+    module: Module,
+    *,
+    children: dict[str, Any] | None = None,
+    parameters: dict[str, Any] | None = None,
+    buffers: dict[str, Any] | None = None,
+    non_persistent_buffers: set[str] | None = None,
+) -> None:
+    """The old tables are left unchanged, so that a caller who kept them can put them back."""
+    tables = {
+        "_modules": children,
+        "_parameters": parameters,
+        "_buffers": buffers,
+        "_non_persistent_buffers_set": non_persistent_buffers,
+    }
+    vars(module).update({name: table for name, table in tables.items() if table is not None})
+
+
+def has_hooks(module: Module) -> bool:
+    """Whether calling it runs a forward or backward hook of its own."""
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
+
+
+def has_global_hooks() -> bool:
+    """Whether a forward or backward hook is registered for all modules."""
+    forward = len(_module._global_forward_hooks) + len(_module._global_forward_pre_hooks)
+    backward = len(_module._global_backward_hooks) + len(_module._global_backward_pre_hooks)
+    return forward + backward > 0
+
+
+def is_fsdp_managed(module: Module) -> bool:
+    return "_is_fsdp_managed_module" in module.__dict__

@@ -4,10 +4,17 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from twin8.common.formats import LEAST_AMAX, resolve_format
 from twin8.common.tensor import ceil_div, unchecked
+from twin8.common.torch_compat import (
+    COPY_OPS,
+    disabled_torch_function,
+    local_part,
+    make_wrapper_subclass,
+    tree_map_only,
+    written_arguments,
+)
 from twin8.distributed.ranks import reduce_amaxes
 from twin8.ops.cast.api import quantize
 
@@ -18,20 +25,20 @@ aten = torch.ops.aten
 _KEEP_THE_WRAPPER = {
     *(aten.detach, aten.alias, aten.view, aten.as_strided, aten.slice, aten.narrow),
     *(aten.split, aten.split_with_sizes, aten.chunk),
-    *(aten.clone, aten._to_copy, aten.to, aten._pin_memory, aten.empty_like, aten.new_zeros),
+    *(aten.clone, aten.to, *COPY_OPS, aten.empty_like, aten.new_zeros),
 }
 
 
 def _wrapper(cls: Any, inner: Tensor, dtype: torch.dtype) -> Any:
     layout = inner.shape, inner.stride(), inner.storage_offset()
-    return Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=inner.device)
+    return make_wrapper_subclass(cls, *layout, dtype=dtype, device=inner.device)
 
 
 class ShardedWeight(Tensor):
     """A weight, or a rank's part of it, in full precision. Every op sees the plain tensor."""
 
     plain: Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     def __new__(cls, plain: Tensor) -> "ShardedWeight":
         self: ShardedWeight = _wrapper(cls, plain, plain.dtype)
@@ -95,7 +102,7 @@ class GatheredWeight(Tensor):
 
     codes: Tensor
     scale: Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     def __new__(cls, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> "GatheredWeight":
         self: GatheredWeight = _wrapper(cls, codes, dtype)
@@ -107,7 +114,7 @@ class GatheredWeight(Tensor):
         if func.overloadpacket in (aten.detach, aten.alias, aten.as_strided, aten.t):
             weight, *rest = args
             return cls(func(weight.codes, *rest, **kwargs or {}), weight.scale, weight.dtype)
-        if func._schema.is_mutable and isinstance(args[0], cls):
+        if any(isinstance(each, cls) for each in written_arguments(func, args, kwargs or {})):
             raise RuntimeError("a weight gathered in FP8 is read-only; reshard the model first")
         args, kwargs = tree_map_only(cls, cls._real, (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -130,11 +137,6 @@ class GatheredWeight(Tensor):
 
 def is_wrapped(weight: Tensor) -> bool:
     return isinstance(local_part(weight), ShardedWeight)
-
-
-def local_part(weight: Tensor) -> Tensor:
-    """Of a DTensor, whose package is slow to import. Any other tensor is its own."""
-    return getattr(weight, "_local_tensor", weight)
 
 
 def wrapped(weight: Tensor) -> Tensor:

@@ -9,7 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
-from twin8.common.torch_compat import constant_when_compiled, is_capturing, never_compiled
+from twin8.common.torch_compat import (
+    constant_when_compiled,
+    is_capturing,
+    never_compiled,
+    version_of,
+)
 from twin8.hf import packing
 from twin8.nn.attention import attention
 from twin8.ops.attention.tiles import HEAD_SIZES
@@ -156,7 +161,7 @@ def _shift_of(mask: Tensor, rows: int, keys: int) -> int | None:
         return None
     if mask.is_inference() and mask not in _shifts:  # the caller's, whose changes leave no trace
         return _read_shift(mask, rows, keys)
-    version = None if mask.is_inference() else mask._version
+    version = version_of(mask)
     if mask not in _shifts or _shifts[mask][0] != (version, rows):
         _shifts[mask] = (version, rows), _read_shift(mask, rows, keys)
     return _shifts[mask][1]  # type: ignore[no-any-return]

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
-from twin8.common.torch_compat import is_capturing, never_compiled
+from twin8.common.torch_compat import assert_async, is_capturing, never_compiled, version_of
 
 Tensor = torch.Tensor
 
@@ -77,7 +77,7 @@ def _check_bounds(of_queries: Tensor, of_keys: Tensor, batch: int, rows: int, ke
         raise ValueError(fault)
     fit = (of_queries == of_keys).all() & (of_queries[-1] == batch * rows)
     if _cannot_read(fit):
-        torch._assert_async(fit, fault)
+        assert_async(fit, fault)
     elif not fit:
         raise ValueError(fault)
 
@@ -89,7 +89,7 @@ def _restarts_in(positions: Tensor) -> Tensor:
 
 def _may_restart(positions: Tensor, mask: Tensor | None) -> bool:
     if mask is None and _cannot_read(positions):
-        torch._assert_async(
+        assert_async(
             ~_restarts_in(positions).any(),
             "twin8's attention cannot find packed documents by position_ids in a compiled or "
             "captured graph; give cu_seq_lens_q, or use_cache=False",
@@ -103,7 +103,7 @@ def _read_restarts(positions: Tensor) -> bool:
     """It waits for the GPU to know, once a pass."""
     if is_capturing(positions.device):
         return True
-    version = None if positions.is_inference() else positions._version
+    version = version_of(positions)
     if positions not in _restarts or _restarts[positions][0] != version:
         _restarts[positions] = version, bool(_restarts_in(positions).any())
     return _restarts[positions][1]  # type: ignore[no-any-return]

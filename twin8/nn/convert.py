@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from twin8.common.tensor import describe
-from twin8.distributed.fsdp import local_part
+from twin8.common.torch_compat import local_part, parameters_of
 from twin8.nn import autotune as autotuning
 from twin8.nn import replacement, selection
 from twin8.nn.casts import check_recipe
@@ -71,7 +71,7 @@ def _check_fp8_all_gather(model: Module, names: list[str], recipe: str) -> None:
             "same bytes serve a weight and its transpose"
         )
     for name in names:
-        weight = model.get_submodule(name)._parameters.get("weight")
+        weight = parameters_of(model.get_submodule(name)).get("weight")
         if weight is None:
             raise ValueError(f"fp8_all_gather needs the weight of {name} to be a parameter")
         if local_part(weight) is not weight:

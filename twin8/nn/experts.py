@@ -4,6 +4,8 @@ import re
 
 import torch
 
+from twin8.common.torch_compat import children_of
+
 Module = torch.nn.Module
 
 _EXPERTS = re.compile(r"(^|_)experts$")
@@ -32,7 +34,7 @@ def routers(model: Module) -> list[str]:
             if (experts or block in stacked) and child not in experts:
                 is_router = _ROUTER.search(name) or _ROUTER_CLASS.search(type(child).__name__)
                 # One that holds the experts is a block itself, and has its own turn.
-                if is_router and not any(map(_EXPERTS.search, child._modules)):
+                if is_router and not any(map(_EXPERTS.search, children_of(child))):
                     found.update(child.modules())
             elif "router" in name and isinstance(child, torch.nn.Linear):
                 found.add(child)  # elsewhere, a larger module of that name may be a whole model

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from twin8.common.torch_compat import children_of
 from twin8.nn.gated import is_intercepted
 
 Module = torch.nn.Module
@@ -38,7 +39,7 @@ class Reads:
             if kind is not reads.kind or not reads.hold_for(inner):
                 return False
             if reads.children is not None and (
-                len(inner._modules) != reads.children or is_intercepted(inner)
+                len(children_of(inner)) != reads.children or is_intercepted(inner)
             ):
                 return False
         return True

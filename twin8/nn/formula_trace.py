@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 
+from twin8.common.torch_compat import children_of
 from twin8.nn.formula import ABSENT, Formula, Reads
 from twin8.nn.gated import PROJECTIONS
 
@@ -77,11 +78,11 @@ class _Trace:
         return None
 
     def _symbol(self, term: object) -> Any:
-        symbol = _StandIn(multiply=lambda a, b: self._apply("mul", a, b))
+        symbol = _StandIn(multiply=lambda a, b: self._record_op("mul", a, b))
         self._terms[id(symbol)] = symbol, term
         return symbol
 
-    def _apply(self, op: str, *operands: object, **options: object) -> Any:
+    def _record_op(self, op: str, *operands: object, **options: object) -> Any:
         if op in ("silu", "relu"):
             options.pop("inplace", None)
         if options != ({"approximate": "tanh"} if op == "gelu" else {}):
@@ -99,7 +100,9 @@ class _Trace:
             return self._of_partial(value, reads.objects.setdefault(name, Reads(type(value))))
         is_shared = isinstance(value, (*_CONSTANTS, ModuleType)) or callable(value)
         if isinstance(value, Module) or not (is_shared or value is ABSENT):
-            inner = Reads(type(value), len(value._modules) if isinstance(value, Module) else None)
+            inner = Reads(
+                type(value), len(children_of(value)) if isinstance(value, Module) else None
+            )
             return self._of_object(value, reads.objects.setdefault(name, inner))
         reads.values[name] = value
         if value is ABSENT:
@@ -118,7 +121,7 @@ class _Trace:
             reads = self._reads_of(value)
             return _StandIn(read=lambda _, name: self._read(value, reads, name))
         if value in _OPS:
-            return _callable(functools.partial(self._apply, _OPS[value]))
+            return _callable(functools.partial(self._record_op, _OPS[value]))
         return _callable(functools.partial(self._call, value))
 
     def _of_partial(self, value: "functools.partial[Any]", reads: Reads) -> Any:
@@ -131,7 +134,7 @@ class _Trace:
     def _of_object(self, value: Any, reads: Reads, is_mlp: bool = False) -> Any:
         def read(stand_in: object, name: str) -> Any:
             if is_mlp and name in PROJECTIONS:  # the fused path checks these itself
-                return _callable(functools.partial(self._apply, name))
+                return _callable(functools.partial(self._record_op, name))
             if name == "training" and isinstance(value, Module):
                 return self._training
             is_method = isinstance(getattr(value, name, None), MethodType)
@@ -148,7 +151,7 @@ class _Trace:
             return self._method(stand_in, reads.kind, "forward")(*args, **kwargs)
 
         def children(stand_in: object) -> Iterator[Any]:
-            return (read(stand_in, name) for name in value._modules)
+            return (read(stand_in, name) for name in children_of(value))
 
         uses: dict[str, Callable[..., Any]] = {"read": read, "call": call}
         if type(value) in (torch.nn.Sequential, torch.nn.ModuleList):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from twin8.common.tensor import describe
+from twin8.common.torch_compat import local_part, parameters_of
 from twin8.distributed import fsdp
 from twin8.nn import autotune as autotuning
 from twin8.nn import selection
@@ -95,10 +96,10 @@ def _units(model: Module, fates: Mapping[str, str | None]) -> list[Unit]:
 
 
 def _obstacle(layer: Any, scheme: str) -> str | None:
-    weight = layer._parameters.get("weight")
+    weight = parameters_of(layer).get("weight")
     if weight is None:
         return "its weight is not a parameter"
-    if fsdp.local_part(weight) is not weight:
+    if local_part(weight) is not weight:
         return "its weight is sharded"
     if weight.is_meta and hasattr(layer, "_hf_hook"):
         return "its weight is offloaded"

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import torch
 
+from twin8.common.torch_compat import children_of
 from twin8.nn.formula import Formula
 from twin8.nn.formula_trace import formula_of
 from twin8.nn.gated import PROJECTIONS, GatedMLP
@@ -13,7 +14,7 @@ Module = torch.nn.Module
 
 
 def has_projections(module: Module) -> bool:
-    return all(name in module._modules for name in PROJECTIONS)
+    return all(name in children_of(module) for name in PROJECTIONS)
 
 
 class _FusedMLP(GatedMLP):

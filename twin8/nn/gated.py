@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from torch.nn.modules import module as module_hooks
 
+from twin8.common.torch_compat import children_of, has_global_hooks, has_hooks
 from twin8.nn import functions
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.linear import Linear
@@ -59,19 +59,19 @@ class GatedMLP(torch.nn.Module):
         return f"act={self._twin8_act!r}"
 
     def _can_fuse(self) -> bool:
-        gate, up, down = _children(self._modules)
+        gate, up, down = _projections(self)
         if type(down) is FrozenLinear:  # the other two are then called as they are
             is_bare = FrozenLinear.forward is _FROZEN_FORWARD and not is_intercepted(down)
-            return is_bare and down._can_gate() and not _has_global_hooks()
+            return is_bare and down._can_gate() and not has_global_hooks()
         if Linear.forward is not _LINEAR_FORWARD:
             return False
         for child in (gate, up, down):
             if type(child) is not Linear or is_intercepted(child) or child._recipe != gate._recipe:
                 return False
-        return gate.bias is None and up.bias is None and not _has_global_hooks()
+        return gate.bias is None and up.bias is None and not has_global_hooks()
 
     def _fused(self, x: Tensor) -> Tensor:
-        gate, up, down = children = _children(self._modules)
+        gate, up, down = children = _projections(self)
         if type(down) is FrozenLinear:
             return down._gated(gate(x), up(x), self._twin8_act)
         weights = [child.weight for child in children]
@@ -80,21 +80,11 @@ class GatedMLP(torch.nn.Module):
         return functions.gated_mlp(x, weights, down.bias, self._twin8_act, calls)
 
 
-def _children(modules: dict[str, Any]) -> tuple[Any, Any, Any]:
-    """Attributes would take ten times as long."""
+def _projections(mlp: GatedMLP) -> tuple[Any, Any, Any]:
+    modules = children_of(mlp)
     return modules.get("gate_proj"), modules.get("up_proj"), modules.get("down_proj")
 
 
 def is_intercepted(module: torch.nn.Module) -> bool:
     """Whether anyone would notice that it is not called."""
-    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
-    backward = len(module._backward_hooks) + len(module._backward_pre_hooks)
-    return forward + backward > 0 or "forward" in module.__dict__
-
-
-def _has_global_hooks() -> bool:
-    forward = len(module_hooks._global_forward_hooks) + len(module_hooks._global_forward_pre_hooks)
-    backward = len(module_hooks._global_backward_hooks) + len(
-        module_hooks._global_backward_pre_hooks
-    )
-    return forward + backward > 0
+    return has_hooks(module) or "forward" in module.__dict__

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from twin8.common.torch_compat import children_of
+
 Module = torch.nn.Module
 
 # The sets that vLLM joins, by the names that their layers have in memory.
@@ -34,7 +36,7 @@ def joined_sets(model: Module) -> list[list[str]]:
         for spelling in _SPELLINGS:
             by_width = defaultdict(list)  # in cross-attention, q may read another input
             for own_name in spelling:
-                layer: Any = parent._modules.get(own_name)
+                layer: Any = children_of(parent).get(own_name)
                 layer = getattr(layer, "base_layer", layer)  # under an adapter
                 if isinstance(layer, torch.nn.Linear):
                     by_width[layer.in_features].append(names[layer])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from twin8.common.torch_compat import children_of, is_fsdp_managed
 from twin8.distributed import fsdp
 from twin8.nn.casts import CASTS, MEASURED, RECIPES, State, check_recipe
 from twin8.nn.functions import Call
@@ -53,7 +54,7 @@ class Fp8Layer(torch.nn.Module):
             self.grad_scaling = LayerScaling(grad_fmt, device=device).train(self.training)
 
     def _states(self) -> dict[str, LayerScaling]:
-        return {name: m for name, m in self._modules.items() if isinstance(m, LayerScaling)}
+        return {name: m for name, m in children_of(self).items() if isinstance(m, LayerScaling)}
 
     def _forget_scales(self) -> None:
         for state in self._states().values():
@@ -63,16 +64,14 @@ class Fp8Layer(torch.nn.Module):
 
     def _call(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Call:
         # A copy is small beside a gradient and an optimizer's state, unless those are shards.
-        under_fsdp = "_is_fsdp_managed_module" in self.__dict__
-        may_keep = weight.requires_grad and not (
-            under_fsdp or isinstance(weight, fsdp.GatheredWeight)
-        )
+        is_sharded = is_fsdp_managed(self) or isinstance(weight, fsdp.GatheredWeight)
+        may_keep = weight.requires_grad and not is_sharded
         keeps_weight = may_keep and math.prod(x.shape[:-1]) <= FEW_TOKENS
         casts = CASTS[self._recipe][dtype]
         if self._recipe != "delayed":
             return Call(casts, keeps_weight, MEASURED, MEASURED)
         # Validation must leave training as it was. A recompute only repeats a maximum.
-        states: Any = self._modules
+        states = children_of(self)
         of_input = states["input_scaling"].tensors(self.training or torch.is_grad_enabled())
         return Call(casts, keeps_weight, of_input, states["grad_scaling"].tensors(True))
 

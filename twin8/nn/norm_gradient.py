@@ -2,10 +2,10 @@
 
 import torch
 
+from twin8.common.torch_compat import HAS_RMS_NORM_BACKWARD, rms_norm_backward
+
 Tensor = torch.Tensor
 aten = torch.ops.aten
-
-_HAS_RMS_KERNEL = hasattr(aten, "_fused_rms_norm_backward")  # since PyTorch 2.9, for GPUs
 
 
 def norm_gradients(
@@ -25,10 +25,8 @@ def norm_gradients(
 
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
     inverse = (length.square() / width[0] + eps).rsqrt()
-    if _HAS_RMS_KERNEL and x.is_cuda:
-        of_x, of_weight = aten._fused_rms_norm_backward(
-            grad, x, width, inverse, weight, [True, True]
-        )
+    if HAS_RMS_NORM_BACKWARD and x.is_cuda:
+        of_x, of_weight = rms_norm_backward(grad, x, width, inverse, weight, [True, True])
         return of_x, of_weight, None
     unit, weighted = x * inverse, grad.float() * weight
     of_x = (weighted - unit * (weighted * unit).mean(-1, keepdim=True)) * inverse

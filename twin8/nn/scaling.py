@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from twin8.common.formats import ENCODINGS, PORTABLE_FORMATS
 from twin8.common.tensor import checked_device, describe
+from twin8.common.torch_compat import buffers_of
 from twin8.distributed.ranks import check_group, reduce_amaxes
 from twin8.ops import checks, scaling
 
@@ -29,7 +30,6 @@ class DelayedScaling(torch.nn.Module):
         margin: powers of two of room to leave above the largest of them.
     """
 
-    _version = 1
     scale: Tensor
     history: Tensor  # the newest first
 
@@ -81,7 +81,7 @@ class DelayedScaling(torch.nn.Module):
 
     def _tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         """The scale, the history and amax, in a fifth of the time that attributes would take."""
-        buffers: dict[str, Any] = self._buffers
+        buffers = buffers_of(self)
         scale = buffers["scale"]
         if self._amax.device != scale.device:  # a tool has moved the buffers alone
             self._amax = scale.new_zeros(()) if self._amax.is_meta else self._amax.to(scale.device)
@@ -105,11 +105,11 @@ class DelayedScaling(torch.nn.Module):
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         # A buffer for the moment, so that torch checks and loads it as it does the others.
-        self._buffers["amax"] = self.amax
+        buffers_of(self)["amax"] = self.amax
         try:
             super()._load_from_state_dict(*arguments)
         finally:
-            self._amax = self._buffers.pop("amax").float()  # type: ignore[union-attr]
+            self._amax = buffers_of(self).pop("amax").float()
         self.scale, self.history = self.scale.float(), self.history.float().contiguous()
 
 

@@ -10,7 +10,8 @@ import torch
 
 from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.tensor import describe
-from twin8.distributed.fsdp import local_part, unwrapped
+from twin8.common.torch_compat import children_of, local_part, parameters_of
+from twin8.distributed.fsdp import unwrapped
 from twin8.nn.experts import routers
 from twin8.nn.extensions import is_transposed_linear
 from twin8.nn.frozen.layer import FrozenLinear
@@ -133,7 +134,7 @@ def _ties(modules: dict[str, Module]) -> Iterator[tuple[Module, str]]:
         for own_name, parameter in module.named_parameters(name, recurse=False):
             owners[id(parameter)].append((module, own_name))
     for module in modules.values():
-        weight = module._parameters.get("weight")
+        weight = parameters_of(module).get("weight")
         if others := [name for owner, name in owners[id(weight)] if owner is not module]:
             yield module, f"its weight is tied to {others[0]}"
 
@@ -155,7 +156,7 @@ def _heads(name: str, module: Module) -> list[Module]:
         return []
     heads = [*head] if isinstance(head, Sequence) else [head]
     if hasattr(module, "get_output_embeddings"):
-        heads += map(module._modules.get, _TASK_HEADS)
+        heads += map(children_of(module).get, _TASK_HEADS)
     return [each for each in heads if isinstance(each, Module)]
 
 

@@ -9,7 +9,13 @@ import weakref
 
 import torch
 
-from twin8.common.torch_compat import is_capturing, stream_of
+from twin8.common.torch_compat import (
+    base_of,
+    has_dispatch_mode,
+    is_capturing,
+    stream_of,
+    version_of,
+)
 from twin8.nn.casts import Casts, State
 
 Tensor = torch.Tensor
@@ -30,10 +36,10 @@ def key_of(x: Tensor, casts: Casts, state: State) -> object:
     """None where nothing is shared: a trace or a graph holds its own cast, a state its scale."""
     if torch.compiler.is_compiling() or state.scale is not None:
         return None
-    traced = type(x) is not Tensor or torch._C._len_torch_dispatch_stack() > 0
+    traced = type(x) is not Tensor or has_dispatch_mode()
     if traced or x.is_inference() or is_capturing(x.device):
         return None
-    return id(x), x._version, x.data_ptr(), casts.block, stream_of(x)
+    return id(x), version_of(x), x.data_ptr(), casts.block, stream_of(x)
 
 
 def find(key: object, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -52,4 +58,4 @@ def offer(key: object, x: Tensor, weight: Tensor, data: Tensor, scale: Tensor) -
 
 
 def _identity(weight: Tensor) -> int:
-    return id(weight if weight._base is None else weight._base)  # a Conv1D passes a new view
+    return id(base_of(weight))  # a Conv1D passes a new view

@@ -52,7 +52,7 @@ class _Reader:
         self.transforms = _default_transforms(model, add_legacy=True)
         self._renamings = [each for each in self.transforms if not _is_converter(each)]
         self._converters = [each for each in self.transforms if _is_converter(each)]
-        self._modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+        self._module_names = {name for name, _ in model.named_modules(remove_duplicate=False)}
         self._keys, self._base = model.state_dict().keys(), f"{model.base_model_prefix}."
 
     def place(self, name: str) -> tuple[str, Any, str | None]:
@@ -69,7 +69,7 @@ class _Reader:
         """A checkpoint may have the base model's prefix where the model has none, or lack it."""
 
         def fit(key: str) -> tuple[bool, bool, int]:
-            part = existing_part(key, self._modules)
+            part = existing_part(key, self._module_names)
             has_owner = part == owner_of(key)
             return key in self._keys, has_owner, 0 if has_owner else len(part)
 

@@ -15,6 +15,12 @@ import torch
 from twin8.common.errors import some_of
 from twin8.common.formats import dtype_name
 from twin8.common.tensor import describe
+from twin8.common.torch_compat import (
+    buffers_of,
+    local_part,
+    non_persistent_buffers_of,
+    parameters_of,
+)
 from twin8.distributed import fsdp
 from twin8.hf.checkpoint import destination, ignored, methods, skeleton
 from twin8.hf.checkpoint.folder import write_checkpoint
@@ -156,7 +162,7 @@ def _slot_fault(own: Tensor | None, expected: tuple[int, ...] | None) -> str | N
         return f"has the shape {list(own.shape)}, but its config makes it {list(expected)}"
     if own.is_meta:
         return "is on the meta device"
-    return "is sharded" if fsdp.local_part(own) is not own else None
+    return "is sharded" if local_part(own) is not own else None
 
 
 def _slots(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -164,10 +170,10 @@ def _slots(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
     for prefix, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, LayerScaling):
             continue
-        unsaved = module._non_persistent_buffers_set
+        unsaved = non_persistent_buffers_of(module)
         own = {
-            **module._parameters,
-            **{k: t for k, t in module._buffers.items() if k not in unsaved},
+            **parameters_of(module),
+            **{k: t for k, t in buffers_of(module).items() if k not in unsaved},
         }
         if isinstance(module, FrozenLinear):
             own["weight"] = module.weight
@@ -184,7 +190,7 @@ def _tensors(
         owner, _, name = key.rpartition(".")
         if name == "weight" and isinstance(layer := model.get_submodule(owner), FrozenLinear):
             packed, prefix = layer._scheme().is_published_packed, owner_of(published.renamed[key])
-            own = tensors_of(layer.quantized_weight, layer._buffers["_input_scale"], packed)
+            own = tensors_of(layer.quantized_weight, buffers_of(layer)["_input_scale"], packed)
             made = {f"{prefix}.{each}": tensor for each, tensor in own.items()}
         elif slots.get(ties.get(key)) is slot:
             continue

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from twin8.common.errors import SetupError, first_line
+from twin8.common.torch_compat import buffers_of, non_persistent_buffers_of
 from twin8.hf.checkpoint import methods
 from twin8.hf.checkpoint.source import CONFIG, GENERATION_CONFIG, WEIGHTS_KEY
 
@@ -84,8 +85,8 @@ def unsaved_buffers(model: Any) -> dict[str, torch.Tensor]:
     return {
         f"{prefix}.{name}".lstrip("."): buffer
         for prefix, module in model.named_modules()
-        for name in module._non_persistent_buffers_set
-        if (buffer := module._buffers.get(name)) is not None and buffer.is_meta
+        for name in non_persistent_buffers_of(module)
+        if (buffer := buffers_of(module).get(name)) is not None and buffer.is_meta
     }
 
 

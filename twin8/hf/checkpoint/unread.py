@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from twin8.common.errors import some_of
+from twin8.common.torch_compat import children_of, parameters_of
 from twin8.hf.checkpoint import methods
 from twin8.hf.checkpoint.names import Stored, existing_part
 
@@ -51,7 +52,7 @@ def _is_inside_layer(key: str, modules: Mapping[str, torch.nn.Module]) -> bool:
     name = existing_part(key, modules)
     module = modules[name]
     is_in_block = any(part.isdigit() for part in name.split("."))
-    is_leaf = not module._modules or module._parameters.get("weight") is not None
+    is_leaf = not children_of(module) or parameters_of(module).get("weight") is not None
     return is_in_block or is_leaf
 
 

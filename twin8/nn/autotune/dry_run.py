@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
 
 from twin8.common.tensor import describe
-from twin8.distributed.fsdp import local_part
+from twin8.common.torch_compat import buffers_of, children_of, local_part, replace_tables, tree_map
 from twin8.nn.scaling import DelayedScaling
 
 Tensor = torch.Tensor
@@ -87,13 +86,13 @@ def _nothing_was_saved(_: object) -> Tensor:
 
 
 def _give_copies(module: Module, copies: dict[int, Tensor]) -> None:
-    buffers = dict(module._buffers)
+    buffers = dict(buffers_of(module))
     for name, buffer in buffers.items():
         if buffer is not None:
             if id(buffer) not in copies:
                 copies[id(buffer)] = buffer.clone()
             buffers[name] = copies[id(buffer)]
-    vars(module).update(_buffers=buffers, _modules=dict(module._modules))
+    replace_tables(module, buffers=buffers, children=dict(children_of(module)))
     if isinstance(module, DelayedScaling):
         module.amax = module.amax.clone()
 

@@ -8,6 +8,12 @@ import torch
 from twin8.backends.devices import stores_fnuz
 from twin8.common.formats import resolve_format
 from twin8.common.tensor import Block, Fp8Tensor, block_of, scaling_of, unchecked
+from twin8.common.torch_compat import (
+    BUFFERS_KEY,
+    buffers_of,
+    non_persistent_buffers_of,
+    replace_tables,
+)
 from twin8.nn import extensions
 from twin8.nn.frozen import products, stored
 from twin8.nn.frozen.stored import Quantized, Scheme
@@ -45,7 +51,7 @@ class FrozenLinear(torch.nn.Linear):
     @property
     def quantized_weight(self) -> Quantized:
         """An Fp8Tensor or an IntWeight, `[out_features, in_features]`."""
-        buffers: Any = self._buffers
+        buffers = buffers_of(self)
         if self._layout is not None:
             return of_parts(buffers["_codes"], buffers["_scale"], self._layout)
         codes = buffers["_codes"].view(self._fp8_dtype)
@@ -60,7 +66,7 @@ class FrozenLinear(torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         """The usual cases check their operands as part of a plan, and so only once."""
-        buffers: Any = self._buffers
+        buffers = buffers_of(self)
         is_rare = self._bound is not None or (self._layout is None) == (self._inputs is None)
         if is_rare or not isinstance(input, Tensor):
             features = self.out_features, self.in_features
@@ -93,7 +99,7 @@ class FrozenLinear(torch.nn.Linear):
         return self._in_fp8(gate, up.to(gate.dtype), act)
 
     def _in_fp8(self, x: Tensor, up: Tensor | None, act: str | None) -> Tensor:
-        held: Any = self._buffers
+        held = buffers_of(self)
         options = self._inputs, self._block, self._fp8_dtype, autocast_dtype(x), act
         parts = self.bias, held["_codes"], held["_scale"], held["_input_scale"]
         return products.fp8_product(options, x, up, *parts)
@@ -113,10 +119,11 @@ class FrozenLinear(torch.nn.Linear):
             weight = weight.to(weight.device)
             self._layout, parts = weight._layout, (weight._blocks, weight._channel_scale)  # type: ignore[assignment]
         self.out_features, self.in_features = weight.shape
-        self._buffers = self._buffers | dict(zip(_BUFFERS, (*parts, input_scale), strict=True))
+        buffers = buffers_of(self) | dict(zip(_BUFFERS, (*parts, input_scale), strict=True))
         # Accelerate takes each name in this set for a tensor.
-        held = {name for name in _BUFFERS if self._buffers[name] is not None}
-        self._non_persistent_buffers_set = self._non_persistent_buffers_set - {*_BUFFERS} | held
+        held = {name for name in _BUFFERS if buffers[name] is not None}
+        unsaved = non_persistent_buffers_of(self) - {*_BUFFERS} | held
+        replace_tables(self, buffers=buffers, non_persistent_buffers=unsaved)
         for hook in extensions.frozen_layer_hooks:
             hook()
 
@@ -132,14 +139,14 @@ class FrozenLinear(torch.nn.Linear):
             probe = fn(tensor.new_empty(0))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
-        own = [each for name in _BUFFERS if (each := self._buffers[name]) is not None]
+        own = [each for name in _BUFFERS if (each := buffers_of(self)[name]) is not None]
         super()._apply(lambda t: moved(t) if any(t is each for each in own) else fn(t), recurse)  # type: ignore[no-untyped-call]
         self._dtype = fn(own[0].new_empty(0, dtype=self._dtype)).dtype
-        self._hold(self.quantized_weight, self._buffers["_input_scale"])
+        self._hold(self.quantized_weight, buffers_of(self)["_input_scale"])
         return self
 
     def _stored(self) -> dict[str, Tensor]:
-        return stored.tensors_of(self.quantized_weight, self._buffers["_input_scale"])
+        return stored.tensors_of(self.quantized_weight, buffers_of(self)["_input_scale"])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: tensor for name, tensor in self._stored().items()})
@@ -161,8 +168,8 @@ class FrozenLinear(torch.nn.Linear):
         if not given:
             missing += [prefix + name for name in names]
             return
-        own, assigns = self._buffers["_codes"], metadata.get("assign_to_params_buffers")
-        device = (next(iter(given.values())) if assigns else own).device  # type: ignore[union-attr]
+        own, assigns = buffers_of(self)["_codes"], metadata.get("assign_to_params_buffers")
+        device = (next(iter(given.values())) if assigns else own).device
         reader = stored.LayerReader(prefix, {name: t.clone for name, t in given.items()}, device)
         try:
             with torch.inference_mode(False):
@@ -173,17 +180,17 @@ class FrozenLinear(torch.nn.Linear):
 
     def _take(self, weight: Quantized, input_scale: Tensor | None, in_place: bool) -> None:
         """A captured CUDA graph goes on reading the old memory."""
-        before = self._buffers
+        before = buffers_of(self)
         self._hold(weight, input_scale)
         for name in _BUFFERS if in_place else ():
-            old, new = before[name], self._buffers[name]
+            old, new = before[name], buffers_of(self)[name]
             if old is not None and new is not None and old.shape == new.shape:
-                self._buffers[name] = old.copy_(new)
+                buffers_of(self)[name] = old.copy_(new)
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the private layout, so that it loads on either vendor and in later releases."""
         state = {k: v for k, v in super().__getstate__().items() if k not in _DEVICE_BOUND}  # type: ignore[no-untyped-call]
-        state["_buffers"] = {k: v for k, v in self._buffers.items() if k not in _BUFFERS}
+        state[BUFFERS_KEY] = {k: v for k, v in buffers_of(self).items() if k not in _BUFFERS}
         return state | {"_frozen": (_STATE_VERSION, self.quantized_weight, self._input_scale)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from twin8.common.torch_compat import children_of, parameters_of, replace_tables
 from twin8.distributed import fsdp
 from twin8.nn import fusing
 from twin8.nn.formula_trace import formula_of
@@ -49,12 +50,13 @@ def install(
 ) -> None:
     """It gives the layer new dicts, so that autotuning can put the old ones back."""
     vars(layer).pop("_recipe", None)
-    vars(layer).update(
-        _dtype=layer.weight.dtype,
-        _inputs=inputs,
-        _bound=bound,
-        _parameters={name: each for name, each in layer._parameters.items() if name != "weight"},
-        _modules={n: each for n, each in layer._modules.items() if type(each) is not LayerScaling},
+    vars(layer).update(_dtype=layer.weight.dtype, _inputs=inputs, _bound=bound)
+    replace_tables(
+        layer,
+        parameters={name: each for name, each in parameters_of(layer).items() if name != "weight"},
+        children={
+            n: each for n, each in children_of(layer).items() if type(each) is not LayerScaling
+        },
     )
     layer.__class__ = FrozenLinear
     layer._hold(weight, input_scale)
@@ -66,7 +68,7 @@ def finish(model: Module) -> list[str]:
     fine_tuning.watch(model)
     fused = []
     for name, module in model.named_modules():
-        down = module._modules.get("down_proj")
+        down = children_of(module).get("down_proj")
         if not (fusing.has_projections(module) and type(down) is FrozenLinear and down._can_gate()):
             continue
         is_free = not (isinstance(module, GatedMLP) or has_foreign_forward(module))

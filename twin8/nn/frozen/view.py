@@ -3,9 +3,15 @@
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from twin8.common.tensor import Fp8Tensor
+from twin8.common.torch_compat import (
+    DisableTorchFunctionSubclass,
+    make_subclass,
+    make_wrapper_subclass,
+    tree_map_only,
+    written_arguments,
+)
 from twin8.ops.int_gemm.weight import IntWeight
 
 Tensor = torch.Tensor
@@ -26,7 +32,7 @@ class ReadOnly(Tensor):
     _plain: Tensor
 
     def __new__(cls, plain: Tensor) -> "ReadOnly":
-        view = Tensor._make_subclass(cls, plain)
+        view: ReadOnly = make_subclass(cls, plain)
         view._plain = plain
         return view
 
@@ -60,16 +66,12 @@ class ReadOnly(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Having one keeps PyTorch's transformer layers off the fast path that reads weights."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        parameters = op._schema.arguments
-        given = dict(zip((each.name for each in parameters), args, strict=False), **kwargs or {})
-        for each in parameters:
-            if each.alias_info and each.alias_info.is_write:
-                tree_map_only(ReadOnly, refuse_write, given.get(each.name))
+        tree_map_only(ReadOnly, refuse_write, written_arguments(op, args, kwargs or {}))
         if op in _ALIASES and isinstance(args[0], WeightView):
             return WeightView(args[0].quantized, args[0].dtype)
         storages = []
@@ -99,7 +101,7 @@ class WeightView(ReadOnly):
     quantized: Fp8Tensor | IntWeight
 
     def __new__(cls, quantized: Fp8Tensor | IntWeight, dtype: torch.dtype) -> "WeightView":
-        view = Tensor._make_wrapper_subclass(
+        view: WeightView = make_wrapper_subclass(
             cls, quantized.shape, dtype=dtype, device=quantized.device
         )
         view.quantized = quantized

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from twin8.backends.devices import device_of
+from twin8.common.torch_compat import cudnn_attention_backward
 from twin8.ops.attention import cases, flash, op, reference, tiles
 from twin8.ops.attention.problem import Gradients, Operands, Options, Result
 from twin8.runtime.op import Op
@@ -134,19 +135,15 @@ def _of_region(
 def _by_pytorch(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, is_causal: bool, scale: float
 ) -> Gradients:
-    (out, lse), aten, backends = result, torch.ops.aten, torch.backends.cuda
+    (out, lse), backends = result, torch.backends.cuda
     sizes = q.shape[2], k.shape[2]
     if min(sizes) >= _LEAST_SIDE_FOR_CUDNN and backends.can_use_cudnn_attention(
         backends.SDPAParams(q, k, v, None, 0.0, is_causal, q.shape[1] != k.shape[1])
     ):
         unused = lse.new_empty(2, dtype=torch.long)  # dropout's state
         given = (grad, q, k, v, out, lse[..., None], unused[0], unused[1], None, None, None, *sizes)
-        found = aten._scaled_dot_product_cudnn_attention_backward(
-            *given, 0.0, is_causal, scale=scale
-        )
-    else:
-        found = flash.gradients(grad, q, k, v, result, is_causal, scale)
-    return found  # type: ignore[no-any-return]
+        return cudnn_attention_backward(*given, 0.0, is_causal, scale=scale)
+    return flash.gradients(grad, q, k, v, result, is_causal, scale)
 
 
 def _fake_gradients(*arguments: Any) -> Gradients:

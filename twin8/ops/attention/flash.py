@@ -9,7 +9,7 @@ import math
 import torch
 
 from twin8.common.errors import REFERENCE_HINT, KernelError
-from twin8.common.torch_compat import is_capturing
+from twin8.common.torch_compat import flash_attention_backward, is_capturing
 from twin8.ops.attention.problem import Gradients, Result
 
 Tensor = torch.Tensor
@@ -34,7 +34,7 @@ def _backward(
 ) -> Gradients:
     sizes, unused = (q.shape[2], k.shape[2]), q.new_empty(2, dtype=torch.long)  # dropout's state
     given = (grad, q, k, v, *result, None, None, *sizes, 0.0, is_causal, unused, unused[0])
-    return torch.ops.aten._scaled_dot_product_flash_attention_backward(*given, scale=scale)  # type: ignore[no-any-return]
+    return flash_attention_backward(*given, scale=scale)
 
 
 def _lse_factor(q: Tensor) -> Tensor | float:

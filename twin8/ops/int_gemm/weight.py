@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.utils import _pytree
 
 from twin8.backends.devices import wave_of
 from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.tensor import checked_device, describe
+from twin8.common.torch_compat import GetAttrKey, register_pytree_node
 from twin8.ops.int_gemm import packing
 from twin8.ops.int_gemm.dequantize import dequantize_ints
 from twin8.ops.int_gemm.nibbles import check_codes, pack_int4, unpack_int4
@@ -257,7 +257,7 @@ def _by_group(name: str, terms: Tensor, codes: Tensor, layout: Layout) -> Tensor
 
 def _parts(weight: IntWeight) -> list[tuple[Any, Tensor]]:
     parts = ((name, getattr(weight, name)) for name in ("_blocks", "_channel_scale"))
-    return [(_pytree.GetAttrKey(name), part) for name, part in parts if part is not None]
+    return [(GetAttrKey(name), part) for name, part in parts if part is not None]
 
 
 def _from_leaves(leaves: Iterable[Any], sizes: Any) -> IntWeight:
@@ -268,7 +268,7 @@ def _from_leaves(leaves: Iterable[Any], sizes: Any) -> IntWeight:
 
 
 torch.serialization.add_safe_globals([IntWeight])
-_pytree.register_pytree_node(
+register_pytree_node(
     IntWeight,
     lambda weight: ([part for _, part in _parts(weight)], list(weight._layout)),
     _from_leaves,
