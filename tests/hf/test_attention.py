@@ -16,11 +16,6 @@ from twin8.hf import attention as hf_attention
 pytestmark = [in_one_process, pytest.mark.filterwarnings("error:twin8")]
 
 
-@pytest.fixture(autouse=True)
-def transformers():
-    return pytest.importorskip("transformers")
-
-
 @pytest.fixture
 def calls(monkeypatch):
     made = []

@@ -31,7 +31,7 @@ def rounded(matrix, recipe, is_gradient=False):
     return torch.from_numpy(codes.astype(np.float64) * scale)
 
 
-class RoundedProduct(torch.autograd.Function):
+class RoundedGemm(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight, recipe):
         ctx.saved = x, weight, recipe
@@ -54,12 +54,12 @@ def in_float64(layer, x, grad):
         both = RoundedPair.apply(rows, t["gate_proj.weight"], t["up_proj.weight"], recipe)
         gate, up = both.chunk(2, 1)
         act = {"gelu": lambda x: F.gelu(x, approximate="tanh"), "silu": F.silu, "relu": F.relu}
-        y = RoundedProduct.apply(act[layer._twin8_act](gate) * up, t["down_proj.weight"], recipe)
+        y = RoundedGemm.apply(act[layer._twin8_act](gate) * up, t["down_proj.weight"], recipe)
     else:
         if "norm_weight" in t:
             norm = F.rms_norm if layer.norm == "rms" else F.layer_norm
             rows = norm(rows, x.shape[-1:], t["norm_weight"], eps=layer.eps) + t.get("norm_bias", 0)
-        y = RoundedProduct.apply(rows, t["weight"], layer.recipe) + t.get("bias", 0)
+        y = RoundedGemm.apply(rows, t["weight"], layer.recipe) + t.get("bias", 0)
     y = y.view(grad.shape)
     return [y.detach(), *torch.autograd.grad(y, list(t.values()), grad.double().cpu())]
 

@@ -145,19 +145,21 @@ def test_each_run_has_just_the_costs_that_it_stands_for(training, monkeypatch):
         (F, "layer_norm"),
         (F, "linear"),
         (casts.Casts, "weight"),
-        (casts.Casts, "product"),
+        (casts.Casts, "fprop"),
+        (casts.Casts, "dgrad"),
+        (casts.Casts, "wgrad"),
         (torch.autograd, "grad"),
     ]:
         spy(owner, name)
     monkeypatch.setattr(trials, "wall_times", run_each)
     model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8)).train(training)
     twin8.convert(model, autotune=torch.randn(4096, 8))
-    expected = {"own_forward": "layer_norm linear", "fp8_forward": "layer_norm weight product"}
+    expected = {"own_forward": "layer_norm linear", "fp8_forward": "layer_norm weight fprop"}
     if training:
         expected["own_step"] = "layer_norm linear grad"
-        expected["fp8_step"] = "layer_norm weight product grad weight product product"
+        expected["fp8_step"] = "layer_norm weight fprop grad weight dgrad wgrad"
     else:
-        expected["cast_once_forward"] = "layer_norm product"
+        expected["cast_once_forward"] = "layer_norm fprop"
     assert contents == expected
 
 

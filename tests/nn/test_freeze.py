@@ -61,7 +61,7 @@ def test_a_layer_multiplies_by_its_rounded_weight_and_passes_gradients(backend, 
 
 
 @with_kernels
-def test_an_fp8_mlp_rounds_its_gated_product_once(backend):
+def test_an_fp8_mlp_rounds_its_gated_activation_once(backend):
     mlp = Mlp(32, 64).to(backend.device, BF16)
     assert twin8.freeze(mlp).fused == [""]
     x, grad = backend.randn(5, 32).requires_grad_(), backend.randn(5, 32)

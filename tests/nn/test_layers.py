@@ -55,10 +55,10 @@ def assert_follows_recipe(layer, x, most):
 @with_kernels
 @each_recipe
 @each_layer
-def test_all_three_products_follow_the_recipe(backend, kind, recipe):
-    """Products that were not in FP8 would be 3% away."""
+def test_fprop_dgrad_and_wgrad_follow_the_recipe(backend, kind, recipe):
+    """GEMMs that were not in FP8 would be 3% away."""
     layer = random_layer(kind, 72, 40, recipe, backend.device)
-    most = 1e-2 if backend.name == "gpu" and kind == "gated" else 1e-3  # its sums move a few codes
+    most = 1e-2 if backend.name == "gpu" and kind == "gated" else 1e-3  # accumulation moves codes
     assert_follows_recipe(layer, backend.randn(3, 11, 72, dtype=torch.float32), most)
 
 
@@ -153,8 +153,9 @@ def test_activations_are_saved_in_fp8(recipe):
     tokens = FEW_TOKENS + 1
     x = torch.randn(tokens, 32, requires_grad=True)
     layer, mlp = Linear(32, 48, recipe=recipe), GatedMLP(32, 48, recipe=recipe)
-    assert saved_by(lambda: layer(x), layer.parameters()) == [(1, tokens * 32)]
-    of_mlp = [(1, tokens * 32), (1, tokens * 48), *[(4, tokens * 48)] * 2]
+    padded = FEW_TOKENS + 128  # the K of wgrad
+    assert saved_by(lambda: layer(x), layer.parameters()) == [(1, padded * 32)]
+    of_mlp = [(1, padded * 32), (1, padded * 48), *[(4, tokens * 48)] * 2]
     assert saved_by(lambda: mlp(x), mlp.parameters()) == of_mlp
     assert saved_by(lambda: layer.requires_grad_(False)(x), layer.parameters()) == []
 
@@ -181,7 +182,7 @@ def test_only_a_weight_that_learns_from_few_tokens_is_kept():
 def test_layers_that_read_one_tensor_save_one_copy(backend, recipe):
     layers = nn.ModuleList(Linear(32, 16, recipe=recipe) for _ in range(3)).to(backend.device)
     x = backend.randn(50, 32, dtype=torch.float32)
-    assert saved_by(lambda: [each(x) for each in layers], layers.parameters()) == [(1, 1600)]
+    assert saved_by(lambda: [each(x) for each in layers], layers.parameters()) == [(1, 128 * 32)]
 
     def gradients(inputs):
         outputs = [each(given()).sum() for each, given in zip(layers, inputs, strict=True)]

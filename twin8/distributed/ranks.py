@@ -26,7 +26,7 @@ def check_on_every_rank(check: Callable[[], str], group: "dist.ProcessGroup") ->
         told = check()
     except Exception as error:  # any that escaped would leave the other ranks waiting
         fault, told = error, f"an error: {error}"
-    # By the group alone, since a wrong argument may be on any device.
+    # The group decides the device, since a wrong argument may be on any.
     device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
     own = torch.tensor([*hashlib.sha256(told.encode()).digest()[:8]], dtype=torch.uint8).to(device)
     digests = own.new_empty((group.size(), len(own)))
@@ -44,14 +44,14 @@ def check_on_every_rank(check: Callable[[], str], group: "dist.ProcessGroup") ->
 
 
 def reduce_amaxes(amaxes: torch.Tensor, group: "dist.ProcessGroup") -> None:
-    """Raises each, in place, to the largest on any rank."""
+    """All-reduces them in place, by their maximum."""
     # A collective's maximum may drop NaN, but never Inf, and the two mean the same here.
     amaxes.nan_to_num_(nan=torch.inf, posinf=torch.inf)
     dist.all_reduce(amaxes, dist.ReduceOp.MAX, group)
 
 
 def from_every_rank(own: Value) -> list[Value]:
-    """Over the default group, if there is one."""
+    """All-gathers an object over the default group, if there is one."""
     if not (dist.is_available() and dist.is_initialized()):
         return [own]
     values = [own] * dist.get_world_size()

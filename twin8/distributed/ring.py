@@ -1,4 +1,4 @@
-"""Attention over a sequence that ranks share. Queries stay, and keys and values travel."""
+"""Ring attention: each rank keeps its queries, and passes keys and values to the next."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,19 +19,19 @@ Tensor = torch.Tensor
 class Ring(NamedTuple):
     group: "dist.ProcessGroup"
     is_causal: bool
-    offset: int  # of the whole sequence of queries from that of keys
+    offset: int  # q_offset - k_offset, for the whole sequence
     of_rank: Options  # its shift is not used
 
     @property
     def chunks(self) -> int:
-        """Of a rank. Without a mask, positions do not matter."""
+        """How many a rank has. Only a causal mask needs two, to balance the work."""
         return 2 if self.is_causal else 1
 
     def split(self, x: Tensor | None) -> Sequence[Any]:
         return [None] * self.chunks if x is None else x.tensor_split(self.chunks, 2)
 
     def steps(self, own: Sequence[Operands]) -> Iterator[Sequence[tuple[Tiles, Tiles]]]:
-        """The chunks of k and v that are here at each. The next travel while the caller works."""
+        """Yields each ring step's chunks of k and v. The next ones are in flight meanwhile."""
         form = Message(own, self.of_rank.keys // self.chunks)
         message, here = form.of_own(), [(chunk.k, chunk.v) for chunk in own]
         for _ in range(self.group.size() - 1):
@@ -54,7 +54,7 @@ class Ring(NamedTuple):
 
 
 class RingAttention(torch.autograd.Function):
-    """With `slots`, it leaves there the amax of the q, k and v of each step."""
+    """If `slots` is given, it receives the amax of q, k and v at each ring step."""
 
     @staticmethod
     def forward(
@@ -86,7 +86,7 @@ class RingAttention(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, of_out: Tensor | None, of_lse: Tensor | None) -> Any:
-        """The gradients of a rank's k and v follow them a step behind, and so arrive back there."""
+        """The gradients of k and v go round a step behind them, and end at their own rank."""
         ring: Ring = ctx.ring
         out, lse, *saved = ctx.saved_tensors
         own = [Operands.of(saved[first : first + 6]) for first in range(0, len(saved), 6)]

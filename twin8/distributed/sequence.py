@@ -11,7 +11,7 @@ Tensor = torch.Tensor
 
 
 def chunks_of(rank: int, ranks: int) -> tuple[int, int]:
-    """Of the sequence's `2 * ranks`. Under a causal mask, every such pair has the same work."""
+    """A rank's two of the `2 * ranks` chunks. This zigzag balances the work of a causal mask."""
     return rank, 2 * ranks - 1 - rank
 
 

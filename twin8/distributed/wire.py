@@ -12,7 +12,7 @@ Tensor = torch.Tensor
 
 
 def start_passing(tensor: Tensor, group: "dist.ProcessGroup") -> Callable[[], Tensor]:
-    """Sends it to the next rank. The result waits for the like from the rank before."""
+    """Starts a send to the next rank. Call the result to wait for the previous rank's tensor."""
     by_host = tensor.is_cuda and "cuda:gloo" in dist.get_backend_config(group)
     sent = tensor.cpu() if by_host else tensor
     received = torch.empty_like(sent)
@@ -26,7 +26,7 @@ def start_passing(tensor: Tensor, group: "dist.ProcessGroup") -> Callable[[], Te
         ]
     )
 
-    def arrival(in_flight: Tensor = sent) -> Tensor:  # which must live until then
+    def arrival(in_flight: Tensor = sent) -> Tensor:  # the default keeps the send buffer alive
         for transfer in transfers:
             transfer.wait()
         return received.to(tensor.device)
@@ -35,7 +35,7 @@ def start_passing(tensor: Tensor, group: "dist.ProcessGroup") -> Callable[[], Te
 
 
 class Message:
-    """The form of a rank's keys and values. Every rank's chunks are shaped like these."""
+    """Packs and unpacks a rank's k and v. Every rank's chunks have the shapes of `own`."""
 
     def __init__(self, own: Sequence[Operands], keys: int) -> None:
         self._own = [x for chunk in own for x in (chunk.k, chunk.v)]

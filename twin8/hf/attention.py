@@ -109,7 +109,7 @@ def _forward(
         attention_mask = packed
     elif attention_mask is not None:
         shift = _shift_of(attention_mask, query.shape[2], keys)
-    else:  # as for "sdpa", whose masks these are: one query sees the whole cache
+    else:  # as for "sdpa", whose masks these are: one query sees the whole KV cache
         shift = 0 if causal and query.shape[2] > 1 else keys
     if shift is None or dropout:
         why = (
@@ -144,9 +144,9 @@ def _is_context_parallel(sdpa: object) -> bool:
 
 
 def _centred(key: Tensor) -> Tensor:
-    """What all keys share leaves the softmax alone, but in some models takes all of FP8's digits.
+    """Removes the keys' common offset, which softmax ignores but which can use up FP8's precision.
 
-    The second key stands for it. The first is often unlike the rest, and a mean would let a token
+    The second key estimates it. The first is often unlike the rest, and a mean would let a token
     depend on later ones. The first query sees one key, and so does not depend on the second.
     """
     return key - key[:, :, 1:2].detach() if key.shape[2] > 1 else key
@@ -154,7 +154,7 @@ def _centred(key: Tensor) -> Tensor:
 
 @never_compiled
 def _shift_of(mask: Tensor, rows: int, keys: int) -> int | None:
-    """If the mask lets query i see just the keys up to i + shift. It waits for the GPU to know."""
+    """The shift if query i sees exactly the keys up to i + shift, or None. It syncs the GPU."""
     if mask.ndim != 4 or mask.shape[3] != keys or not mask.numel() or is_capturing(mask.device):
         return None
     if mask.requires_grad:

@@ -1,6 +1,6 @@
 """Keeps documents that are packed into one row from attending to each other.
 
-transformers masks them only when there is no cache, and otherwise leaves that to the attention.
+transformers masks them only when there is no KV cache, and otherwise leaves that to the attention.
 """
 
 from collections.abc import Mapping
@@ -42,11 +42,11 @@ def packed_mask(
     seen = mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min
     seen, starts = seen[:, 0].expand(batch, rows, keys), starts.to(device).expand(batch, rows)
 
-    # The key of each query's own token. A cache has others before it, and may have room after it.
+    # The key of each query's own token. A KV cache has others before it, and maybe room after.
     row, key = torch.arange(rows, device=device), torch.arange(keys, device=device)
     past = 0 if rows == keys else ((seen[:, -1] * key).amax() - (rows - 1)).clamp(min=0)
     own = row + past
-    if is_implied:  # padding and trees of drafts restart too, where the mask already parts them
+    if is_implied:  # padding and speculative trees restart too, but the mask already parts them
         starts = starts & seen[:, row, own] & seen[:, row, (own - 1).clamp(min=0)]
     documents = starts.cumsum(1)
     of_keys = F.pad(documents, (1, 0))[:, (key - past + 1).clamp(0, rows)]
@@ -83,7 +83,7 @@ def _check_bounds(of_queries: Tensor, of_keys: Tensor, batch: int, rows: int, ke
 
 
 def _restarts_in(positions: Tensor) -> Tensor:
-    """As flash attention reads them: a gap or a repeat starts nothing, and the least one does."""
+    """As in flash attention, only the lowest position starts a document; a gap does not."""
     return F.pad(positions[:, 1:] == positions.amin(1, keepdim=True), (1, 0))
 
 
@@ -100,7 +100,7 @@ def _may_restart(positions: Tensor, mask: Tensor | None) -> bool:
 
 @never_compiled
 def _read_restarts(positions: Tensor) -> bool:
-    """It waits for the GPU to know, once a pass."""
+    """Whether any position starts a new document. It syncs the GPU once a forward pass."""
     if is_capturing(positions.device):
         return True
     version = version_of(positions)

@@ -44,11 +44,11 @@ def attention(
     q_offset: int = 0,
     k_offset: int = 0,
 ) -> Any:
-    """`softmax(q @ k.mT * scale) @ v`, with both products in FP8 and the result in q's dtype.
+    """`softmax(q @ k.mT * scale) @ v`, with both GEMMs in FP8 and the result in q's dtype.
 
     Args:
         q: `[batch, heads, tokens, 64 or 128]`, in fp16 or bf16; on the CPU, also in fp32.
-        k, v: likewise, with any number of tokens. Several heads of q may share one of theirs.
+        k, v: likewise, with any number of tokens. They may have fewer heads than q (GQA).
         is_causal: query `i` sees key `j` only if `q_offset + i >= k_offset + j`.
         scale: by default, one over the square root of the head size.
         group: its ranks all call this, each with its `twin8.distributed.shard_sequence`.
@@ -69,7 +69,7 @@ def attention(
 
 
 def _forward(is_causal: Any, scale: Any, _: type, q: Tensor, k: Tensor, v: Tensor, *at: Any) -> Any:
-    """All that inference needs is ops, so it is one plan. The type tells True from 1 in its key."""
+    """Inference, as one plan. The unused type keeps True and 1 apart in the plan's key."""
     _check(q, k, v, is_causal, scale, None, *at)
     options = _options(q, k, is_causal, scale, at[0] - at[1])
     return (*op.attend(op.rounded(q, k, v, op.MEASURED), options),)

@@ -1,4 +1,4 @@
-"""Delayed scaling in attention. A state changes only once all steps and ranks have been heard."""
+"""Delayed scaling in attention. An amax is recorded after reducing over ring steps and ranks."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -40,7 +40,7 @@ def scales_in(state: Any) -> tuple[Tensor | None, ...]:
 
 
 def record(state: Any, slots: Tensor, out: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
-    """`slots` has a row for each step. The output that it gives records its gradient's amax."""
+    """`slots` has amaxes by ring step. The returned output records its gradient's amax."""
     amaxes = _over_steps_and_ranks(slots, group)
     for i, name in enumerate(_OPERANDS):
         if name in state:

@@ -1,4 +1,4 @@
-"""The casts and products of one call of a layer, as its recipe has them."""
+"""The casts and GEMMs of one call of a layer, according to its recipe."""
 
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ def check_recipe(recipe: object) -> None:
 
 
 class Quantized(NamedTuple):
-    """Absent, it is a pair of Nones, which a backward pass can save like any other."""
+    """FP8 codes and their scale. `ABSENT` is two Nones, which autograd can save as well."""
 
     data: Tensor
     scale: Tensor
@@ -47,7 +47,7 @@ class State(NamedTuple):
 
 
 class Prologue(NamedTuple):
-    """What a cast computes first, with the operands that it takes beside x."""
+    """The norm or activation that is fused in front of a cast, and its operands besides x."""
 
     act_input: Tensor | None = None
     up: Tensor | None = None
@@ -58,13 +58,13 @@ class Prologue(NamedTuple):
     eps: float | None = None
 
 
-MEASURED, _PLAIN, _WITH_SUMS = State(), Prologue(), Prologue(kind="dbias")
+MEASURED, _PLAIN, _DBIAS = State(), Prologue(), Prologue(kind="dbias")
 
 
 class Casts(NamedTuple):
     block: Block
     grad_fmt: str
-    dtype: torch.dtype  # of every product
+    dtype: torch.dtype  # of every GEMM's output
 
     def input(
         self, x: Tensor, state: State, transposed: bool, prologue: Prologue = _PLAIN
@@ -72,11 +72,11 @@ class Casts(NamedTuple):
         return self._cast(x, "e4m3", state, transposed, prologue)[:2]
 
     def grad(
-        self, grad: Tensor, state: State, transposed: bool, summed: bool
+        self, grad: Tensor, state: State, transposed: bool, dbias: bool
     ) -> tuple[Quantized, Quantized, Tensor | None]:
-        """With the column sums if it is `summed`."""
-        prologue = _WITH_SUMS if summed else _PLAIN
-        return self._cast(grad, self.grad_fmt, state, transposed or summed, prologue)
+        """With `dbias`, the third result is the bias's gradient."""
+        prologue = _DBIAS if dbias else _PLAIN
+        return self._cast(grad, self.grad_fmt, state, transposed or dbias, prologue)
 
     def gated_grad(
         self, grad: Tensor, state: State, transposed: bool, prologue: Prologue
@@ -95,7 +95,7 @@ class Casts(NamedTuple):
         return w, w_t if transposed else Quantized(ABSENT.data, w.scale)
 
     def weight_again(self, saved: Tensor, scale: Tensor) -> Quantized:
-        """Its transpose, from the weight or from the codes that the forward pass kept."""
+        """The transposed weight for dgrad: the codes that fprop kept, or else a new cast."""
         if saved.dtype in ENCODINGS:
             return Quantized(saved, scale)
         flipped = saved.t()
@@ -106,14 +106,19 @@ class Casts(NamedTuple):
         settings = False, None, dtype, False, self.block, scale, None, False, None
         return Quantized(*layer_cast(flipped, *_PLAIN, *settings)[:2])
 
-    def product(self, x: Quantized, w: Quantized, bias: Tensor | None = None) -> Tensor:
-        blocks = self.block, self.block
-        return fp8_linear(*x, *w, bias, *blocks, None, self.dtype, False, None, False)  # type: ignore[no-any-return]
+    def fprop(self, x: Quantized, w: Quantized, bias: Tensor | None) -> Tensor:
+        return self._gemm(x, w, bias, False)
+
+    def dgrad(self, grad: Quantized, w_t: Quantized) -> Tensor:
+        return self._gemm(grad, w_t, None, False)
 
     def wgrad(self, left: Quantized, right: Quantized) -> Tensor:
-        """Of two transposes, whose K is the token count padded with zeros."""
+        """Both operands are transposed, so K is the token count, padded with zeros."""
+        return self._gemm(left, right, None, True)
+
+    def _gemm(self, a: Quantized, b: Quantized, bias: Tensor | None, is_wgrad: bool) -> Tensor:
         blocks = self.block, self.block
-        return fp8_linear(*left, *right, None, *blocks, None, self.dtype, False, None, True)  # type: ignore[no-any-return]
+        return fp8_linear(*a, *b, bias, *blocks, None, self.dtype, False, None, is_wgrad)  # type: ignore[no-any-return]
 
     def _cast(
         self,
@@ -128,11 +133,11 @@ class Casts(NamedTuple):
             checks.check_scalar("a delayed scale", state.scale, x.device)
         dtype, block = resolve_format(fmt, stores_fnuz(x.device)).dtype, self.block
         stored, scales = (dtype, True, block), (state.scale, state.amax)
-        q, q_scale, qt, qt_scale, sums = layer_cast(
+        q, q_scale, qt, qt_scale, grad_bias = layer_cast(
             x, *prologue, transposed, state.history, *stored, *scales, padded and transposed, None
         )
         flipped = Quantized(qt, qt_scale if block else q_scale) if transposed else ABSENT
-        return Quantized(q, q_scale), flipped, sums if prologue.kind == "dbias" else None
+        return Quantized(q, q_scale), flipped, grad_bias if prologue.kind == "dbias" else None
 
 
 CASTS = {

@@ -1,4 +1,4 @@
-"""The layers as autograd sees them. Rounding counts as exact in a gradient."""
+"""The layers as autograd sees them. Gradients pass straight through each rounding."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ class Call(NamedTuple):
     """What a layer has settled for one call."""
 
     casts: Casts
-    keeps_weight: bool  # transposed in FP8 until the backward pass, which else casts it again
+    keeps_weight: bool  # saves its FP8 transpose for dgrad, which otherwise casts it again
     input_state: State
     grad_state: State
 
@@ -70,7 +70,7 @@ def _check_first_order() -> None:
 
 
 def _as_result(bias: Tensor | None, casts: Casts) -> Tensor | None:
-    """In the dtype of the product, as under autocast."""
+    """The bias in the GEMM's output dtype, as under autocast."""
     if bias is None or bias.dtype == casts.dtype:
         return bias
     check_input("the bias", bias)
@@ -175,7 +175,7 @@ def _gated_mlp(
 
 
 def _record_twice(of_gate: Tensor | None, of_up: Tensor | None) -> None:
-    """Gate's states serve both, but up's must be ready for a call that is not fused."""
+    """The fused path uses only gate's state. Up's gets the amax too, for an unfused call."""
     if of_gate is not None and of_up is not None:
         of_up.clamp_min_(of_gate)
 

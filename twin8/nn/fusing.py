@@ -43,7 +43,7 @@ class _FusedMLP(GatedMLP):
             self._twin8_act = formula.act
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A formula speaks of one process's classes and functions, so a copy is traced anew."""
+        """A formula refers to one process's classes and functions, so a copy is traced again."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._follow(formula_of(self, self._own_class))
 

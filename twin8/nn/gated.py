@@ -23,7 +23,7 @@ _LINEAR_FORWARD, _FROZEN_FORWARD = Linear.forward, FrozenLinear.forward
 class GatedMLP(torch.nn.Module):
     """`down_proj(act(gate_proj(x)) * up_proj(x))`, of three `Linear`s without bias.
 
-    It casts `x` once and keeps the gated product only in FP8. While a child has a hook or has been
+    It casts `x` once and keeps `act(gate) * up` only in FP8. While a child has a hook or has been
     replaced, as by an adapter, it calls the three in turn.
 
     Args:
@@ -86,5 +86,5 @@ def _projections(mlp: GatedMLP) -> tuple[Any, Any, Any]:
 
 
 def is_intercepted(module: torch.nn.Module) -> bool:
-    """Whether anyone would notice that it is not called."""
+    """Whether it has a hook or a patched `forward`, which the fused path would skip."""
     return has_hooks(module) or "forward" in module.__dict__

@@ -63,14 +63,14 @@ class Fp8Layer(torch.nn.Module):
             state.reset_parameters()
 
     def _call(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Call:
-        # A copy is small beside a gradient and an optimizer's state, unless those are shards.
+        # An FP8 copy is small beside the gradient and optimizer state, unless those are sharded.
         is_sharded = is_fsdp_managed(self) or isinstance(weight, fsdp.GatheredWeight)
         may_keep = weight.requires_grad and not is_sharded
         keeps_weight = may_keep and math.prod(x.shape[:-1]) <= FEW_TOKENS
         casts = CASTS[self._recipe][dtype]
         if self._recipe != "delayed":
             return Call(casts, keeps_weight, MEASURED, MEASURED)
-        # Validation must leave training as it was. A recompute only repeats a maximum.
+        # Validation records no amax. Activation checkpointing records the same one twice: harmless.
         states = children_of(self)
         of_input = states["input_scaling"].tensors(self.training or torch.is_grad_enabled())
         return Call(casts, keeps_weight, of_input, states["grad_scaling"].tensors(True))

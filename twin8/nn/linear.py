@@ -15,7 +15,7 @@ Tensor = torch.Tensor
 
 
 class Linear(Fp8Layer, torch.nn.Linear):
-    """`torch.nn.Linear` with ordinary parameters, whose three matrix products are in FP8.
+    """`torch.nn.Linear` with ordinary parameters, whose fprop, dgrad and wgrad are in FP8.
 
     Args:
         recipe: "rowwise", "tensorwise", or "delayed", which needs `twin8.update_scales`.

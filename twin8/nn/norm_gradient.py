@@ -11,7 +11,7 @@ aten = torch.ops.aten
 def norm_gradients(
     grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, eps: float
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Those of x, the weight and the bias. The rows' statistics are computed again."""
+    """The gradients of x, the weight and the bias. The rows' statistics are recomputed."""
     if not x.numel():
         return torch.zeros_like(x), torch.zeros_like(weight), bias if bias is None else bias * 0
     dtype = x.dtype if x.dtype == weight.dtype and x.is_cuda else torch.float32
@@ -28,6 +28,6 @@ def norm_gradients(
     if HAS_RMS_NORM_BACKWARD and x.is_cuda:
         of_x, of_weight = rms_norm_backward(grad, x, width, inverse, weight, [True, True])
         return of_x, of_weight, None
-    unit, weighted = x * inverse, grad.float() * weight
-    of_x = (weighted - unit * (weighted * unit).mean(-1, keepdim=True)) * inverse
-    return of_x, (grad * unit).reshape(-1, width[0]).sum(0), None
+    normed, weighted = x * inverse, grad.float() * weight
+    of_x = (weighted - normed * (weighted * normed).mean(-1, keepdim=True)) * inverse
+    return of_x, (grad * normed).reshape(-1, width[0]).sum(0), None

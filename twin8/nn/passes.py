@@ -36,7 +36,7 @@ def linear(
     prologue = Prologue(weight=gain, bias=shift, kind=norm, eps=eps)
     q, x_t = casts.input(x, State(*state), keeps_x, prologue)
     w, w_t = casts.weight(weight, keeps_weight)
-    return casts.product(q, w, bias), *x_t, *w_t
+    return casts.fprop(q, w, bias), *x_t, *w_t
 
 
 def linear_gradients(
@@ -50,10 +50,10 @@ def linear_gradients(
     w_scale: Tensor,
     *state: Any,
 ) -> Results:
-    """Those of the input, the weight and the bias. `by_column` transposes the weight's."""
+    """Returns dgrad, wgrad and the bias's gradient. `by_column` transposes wgrad."""
     (of_x, of_weight, of_bias), x_t = wanted, Quantized(x_codes, x_scale)
     q, q_t, grad_bias = casts.grad(grad, State(*state), of_weight, of_bias)
-    grad_x = casts.product(q, casts.weight_again(weight, w_scale)) if of_x else None
+    grad_x = casts.dgrad(q, casts.weight_again(weight, w_scale)) if of_x else None
     del q
     if not of_weight:
         return grad_x, None, grad_bias
@@ -109,16 +109,16 @@ def _project(
     casts: Casts, q: Quantized, weight: Tensor, bias: Tensor | None, keeps_weight: bool
 ) -> tuple[Tensor, Quantized]:
     w, w_t = casts.weight(weight, keeps_weight)
-    return casts.product(q, w, bias), w_t
+    return casts.fprop(q, w, bias), w_t
 
 
 def gated_mlp_gradients(
     casts: Casts, act: str | None, wanted: tuple[bool, ...], grad: Tensor, *rest: Any
 ) -> Results:
-    """That of x in two terms, then the weights' and the bias's.
+    """Returns the dgrads through gate and up, the three wgrads and the bias's gradient.
 
-    The rest is the states of gate and down, and a `GatedSaved`. The order needs the least memory:
-    the weights' gradients come last.
+    `rest` is the states of gate and down, then a `GatedSaved`. The wgrads run last, which needs
+    the least memory.
     """
     gate_state, down_state, saved = State(*rest[:3]), State(*rest[3:6]), GatedSaved(*rest[6:])
     x_t, hidden_t = Quantized(saved.x, saved.x_scale), Quantized(saved.hidden, saved.hidden_scale)
@@ -128,13 +128,13 @@ def gated_mlp_gradients(
 
     q, grad_t, grad_bias = casts.grad(grad, down_state, of_down, of_bias)
     if of_x or of_gate or of_up:
-        grad = casts.product(q, casts.weight_again(saved.w_down, saved.w_down_scale))
+        grad = casts.dgrad(q, casts.weight_again(saved.w_down, saved.w_down_scale))
         dglu = Prologue(saved.gate, saved.up, kind="dglu", act=act)
         q, both_t = casts.gated_grad(grad, gate_state, of_gate or of_up, dglu)
         del grad
         if of_x:
-            through_gate = casts.product(_columns(q, 0), casts.weight_again(*w_gate))
-            through_up = casts.product(_columns(q, 1), casts.weight_again(*w_up))
+            through_gate = casts.dgrad(_columns(q, 0), casts.weight_again(*w_gate))
+            through_up = casts.dgrad(_columns(q, 1), casts.weight_again(*w_up))
         del q
         grad_gate = casts.wgrad(_rows(both_t, 0), x_t) if of_gate else None
         grad_up = casts.wgrad(_rows(both_t, 1), x_t) if of_up else None

@@ -30,7 +30,7 @@ class Unit(NamedTuple):
 
 
 def units_of(model: Module, names: Sequence[str], fuse: bool) -> tuple[list[Unit], dict[str, str]]:
-    """Of the layers with these names. Also a note for each that is part of a gated MLP."""
+    """Groups the named layers into units, with a note on each layer of a gated MLP."""
     modules = dict(model.named_modules())
     alone, units, notes = {name: modules[name] for name in names}, [], dict[str, str]()
     for name, module in modules.items():
@@ -79,7 +79,7 @@ def _replace_layer(layer: Any, recipe: str, fp8_all_gather: bool) -> None:
 
 
 def rebind_forward(module: Module) -> None:
-    """Accelerate keeps the method bound, and leaves it so when its hook is removed."""
+    """After a change of class. Accelerate keeps the old bound method, even once unhooked."""
     if "_old_forward" in vars(module):
         vars(module)["_old_forward"] = type(module).forward.__get__(module)
     else:

@@ -67,12 +67,12 @@ def check_any(fates: Mapping[str, str | None], verb: str) -> None:
 
 
 def weight_is_flipped(layer: Module) -> bool:
-    """Whether it is [in, out]."""
+    """Whether the weight is [in, out]."""
     return any(map(is_transposed_linear, type(layer).__mro__))
 
 
 def shape_of(layer: Any) -> tuple[int, int]:
-    """Its outputs and its inputs."""
+    """`(out_features, in_features)`."""
     first, second = layer.weight.shape
     return (second, first) if weight_is_flipped(layer) else (first, second)
 
@@ -82,7 +82,7 @@ def _is_linear(module: Module) -> bool:
 
 
 def has_foreign_forward(module: Module) -> bool:
-    """Accelerate's wrapper is no obstacle: it keeps the method where it can be replaced."""
+    """Accelerate's wrapper does not count, since `rebind_forward` can update what it calls."""
     wrapped = vars(module).get("_old_forward", vars(module).get("forward"))
     return wrapped is not None and getattr(wrapped, "__func__", None) is not type(module).forward
 
@@ -116,7 +116,7 @@ def _too_small(layer: Any, min_features: int) -> str | None:
 
 
 def _roles(modules: dict[str, Module]) -> dict[Module, str]:
-    """Later reasons win."""
+    """The modules to leave because of their role, with the reason. A later reason wins."""
     roles = dict(_ties(modules))
     roles |= {modules[name]: "a router" for name in routers(modules[""])}
     for name, module in modules.items():
@@ -160,7 +160,7 @@ def _heads(name: str, module: Module) -> list[Module]:
     return [each for each in heads if isinstance(each, Module)]
 
 
-def _user_rule(skip: Skip, model: Module, depth: int) -> Callable[[str, Module], str | None]:
+def _user_rule(skip: Skip, model: Module, stacklevel: int) -> Callable[[str, Module], str | None]:
     if callable(skip) and not isinstance(skip, Module | type):
         return lambda name, layer: "chosen by skip" if skip(name, layer) else None
     patterns = [] if skip is None else [skip] if isinstance(skip, str) else skip
@@ -176,6 +176,8 @@ def _user_rule(skip: Skip, model: Module, depth: int) -> Callable[[str, Module],
         named = [module for name, module in modules if fnmatch.fnmatchcase(name, pattern)]
         if not named:
             hint = f'; patterns match whole names, as "*.{pattern}" would' * ("*" not in pattern)
-            warnings.warn(f"skip pattern {pattern!r} matches no module{hint}", stacklevel=depth)
+            warnings.warn(
+                f"skip pattern {pattern!r} matches no module{hint}", stacklevel=stacklevel
+            )
         matched |= {inner: pattern for module in named for inner in module.modules()}
     return lambda _, layer: f"matches skip={matched[layer]!r}" if layer in matched else None

@@ -144,7 +144,7 @@ class _Stage:
 
 
 def _in_shards(tensors: Tensors) -> Iterator[dict[str, torch.Tensor]]:
-    """One dict, filled anew each time. A module's tensors stay together."""
+    """Yields the same dict, refilled for each shard. A module's tensors stay together."""
     shard, size, last_owner = dict[str, torch.Tensor](), 0, None
     for key, tensor in tensors:
         owner = key.rpartition(".")[0]

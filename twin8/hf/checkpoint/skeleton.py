@@ -81,7 +81,7 @@ def on_meta(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
 
 
 def unsaved_buffers(model: Any) -> dict[str, torch.Tensor]:
-    """Such as rotary frequencies."""
+    """Non-persistent buffers that are still on the meta device, such as rotary frequencies."""
     return {
         f"{prefix}.{name}".lstrip("."): buffer
         for prefix, module in model.named_modules()

@@ -21,7 +21,7 @@ _OF_KV_CACHE = re.compile(r"\.(q|k|v|kv|prob|[kv]_proj\.output)_(scale|zero_poin
 
 
 def worth_keeping(model: Any, unread: Mapping[str, Stored]) -> list[Stored]:
-    """Those that other programs may use. One that may change this model's results is an error."""
+    """Returns those that other programs may use. Raises if one may change this model's results."""
     modules = dict(model.named_modules(remove_duplicate=False))
     declared = model._keys_to_ignore_on_load_unexpected or ()
     kept = {key: each for key, each in unread.items() if not _NEEDLESS.search(key)}

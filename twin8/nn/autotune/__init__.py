@@ -80,7 +80,7 @@ def _slowest(by_rank: list[dict[str, Costs]]) -> dict[str, Costs]:
 
 
 def _pays(run: DryRun, winners: Sequence[Unit], costs: Sequence[Costs], replace: Replace) -> bool:
-    """Where the host sets a model's pace, FP8's extra launches cost time and its kernels save none.
+    """In a host-bound model, FP8's extra launches cost time and its faster kernels save none.
 
     That shows as a whole forward pass that gains less than its layers did. The model's own backward
     pass could run an optimizer's hooks, so it is taken to fall short in the same way.

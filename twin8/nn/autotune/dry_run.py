@@ -75,7 +75,7 @@ def _check_can_run(model: Module) -> None:
 
 
 def _copy(argument: object) -> object:
-    """A forward pass may write to a tensor, or extend a cache of keys and values."""
+    """A forward pass may write to a tensor, or extend a KV cache."""
     if isinstance(argument, Tensor):
         return argument.clone()
     return copy.deepcopy(argument) if hasattr(argument, "get_seq_length") else argument

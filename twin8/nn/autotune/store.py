@@ -61,6 +61,6 @@ def _processor() -> str:
 
 
 def _fp32_precision() -> object:
-    """Whether fp32 products use TF32. Reading the older setting raises once the newer is set."""
+    """Whether fp32 GEMMs use TF32. Reading the older setting raises once the newer is set."""
     matmul = torch.backends.cuda.matmul
     return matmul.fp32_precision if torch.__version__ >= "2.9" else matmul.allow_tf32

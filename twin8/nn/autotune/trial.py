@@ -124,7 +124,7 @@ class _StandIn:
 
 
 def _preceding_op(use: Use, width: int) -> Callable[[Tensor], Tensor]:
-    """It leaves the input in the cache and covers some of the host's time. twin8 fuses none."""
+    """The op before the layer, which warms the cache and hides some of the launch overhead."""
     norms = {"layernorm": torch.nn.LayerNorm, "rmsnorm": torch.nn.RMSNorm}
     if use.follows in norms:
         return norms[use.follows](width, device=use.device, dtype=use.dtype).requires_grad_(False)  # type: ignore[no-any-return]
@@ -151,14 +151,14 @@ class _CastOnce(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         casts, _, state, _ = self._call
-        return run(_multiply, (casts,), x, *self._weight, self._bias, *state)
+        return run(_fprop, (casts,), x, *self._weight, self._bias, *state)
 
 
-def _multiply(
+def _fprop(
     casts: Casts, x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, *state: Any
 ) -> Tensor:
     q, _ = casts.input(x, State(*state), False)
-    return casts.product(q, Quantized(codes, scale), bias)
+    return casts.fprop(q, Quantized(codes, scale), bias)
 
 
 def _joined(layers: list[Module], act: str | None) -> Module:

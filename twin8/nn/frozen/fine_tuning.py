@@ -38,7 +38,7 @@ class Watch:
                 each.requires_grad_(learns)
 
     def end(self) -> Module | None:
-        """Gives the model, once."""
+        """Removes the hooks. Only the first call returns the model."""
         model, self._model = self._watched(), None
         for handle in self._handles:
             handle.remove()

@@ -15,7 +15,7 @@ from twin8.common.torch_compat import (
     replace_tables,
 )
 from twin8.nn import extensions
-from twin8.nn.frozen import products, stored
+from twin8.nn.frozen import gemm, stored
 from twin8.nn.frozen.stored import Quantized, Scheme
 from twin8.nn.frozen.view import WeightView, refuse_write
 from twin8.nn.operands import autocast_dtype
@@ -38,12 +38,12 @@ class FrozenLinear(torch.nn.Linear):
 
     __module__ = "twin8.nn"  # saved models name the class, so this must never change
 
-    _layout: Layout | None  # of integers
+    _layout: Layout | None  # of an integer weight; None for FP8
     _fp8_dtype: torch.dtype
     _block: Block
     _inputs: str | None
     _bound: float | None
-    _dtype: torch.dtype  # that of the weight before
+    _dtype: torch.dtype  # the weight's dtype before it was frozen
 
     def __init__(self, *_: object, **__: object) -> None:
         raise TypeError("make frozen layers by twin8.freeze() or twin8.load()")
@@ -59,7 +59,7 @@ class FrozenLinear(torch.nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """The real values in the model's dtype, read-only. They are worked out for each op."""
+        """The real values in the model's dtype, read-only. Each op on it dequantizes again."""
         if torch.compiler.is_compiling():
             return self.quantized_weight.dequantize(self._dtype)
         return WeightView(self.quantized_weight, self._dtype)
@@ -70,7 +70,7 @@ class FrozenLinear(torch.nn.Linear):
         is_rare = self._bound is not None or (self._layout is None) == (self._inputs is None)
         if is_rare or not isinstance(input, Tensor):
             features = self.out_features, self.in_features
-            products.check(features, input, self.bias, buffers["_codes"])
+            gemm.check(features, input, self.bias, buffers["_codes"])
         if self._bound is not None:
             input = input.clamp(-self._bound, self._bound)
         if self._layout is None and self._inputs is not None:
@@ -80,11 +80,11 @@ class FrozenLinear(torch.nn.Linear):
             input = input.to(dtype)
         if self._layout is None:
             weight = self.quantized_weight.dequantize(input.dtype)
-            return products.real_product(input, weight, self.bias)
+            return gemm.dequantized_gemm(input, weight, self.bias)
         if self._inputs is not None:
-            input = products.rounded_to_int8(input, buffers["_input_scale"])
+            input = gemm.rounded_to_int8(input, buffers["_input_scale"])
         weights = buffers["_codes"], buffers["_scale"]
-        return products.int_product(self._layout, input, self.bias, *weights)  # type: ignore[no-any-return]
+        return gemm.int_gemm(self._layout, input, self.bias, *weights)  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
         settings = (f"{key}={value!r}" for key, value in self._scheme()._asdict().items() if value)
@@ -94,7 +94,7 @@ class FrozenLinear(torch.nn.Linear):
         return self._layout is None and self._inputs is not None and self._bound is None
 
     def _gated(self, gate: Tensor, up: Tensor, act: str | None) -> Tensor:
-        """`self(act(gate) * up)`, with that product only in FP8."""
+        """`self(act(gate) * up)`, with the gating fused into the cast to FP8."""
         checks.check_beside("up_proj's output", up, gate.shape, gate)
         return self._in_fp8(gate, up.to(gate.dtype), act)
 
@@ -102,14 +102,14 @@ class FrozenLinear(torch.nn.Linear):
         held = buffers_of(self)
         options = self._inputs, self._block, self._fp8_dtype, autocast_dtype(x), act
         parts = self.bias, held["_codes"], held["_scale"], held["_input_scale"]
-        return products.fp8_product(options, x, up, *parts)
+        return gemm.fp8_gemm(options, x, up, *parts)
 
     def _scheme(self) -> Scheme:
         return stored.scheme_of(self.quantized_weight, self._inputs, self._bound)
 
     @torch.inference_mode(False)  # or no backward pass could save them
     def _hold(self, weight: Quantized, input_scale: Tensor | None) -> None:
-        """In the encoding or the order of the weight's device."""
+        """Keeps the weight in the FP8 encoding or the integer layout of its device."""
         if isinstance(weight, Fp8Tensor):
             weight = weight.recode(resolve_format("e4m3", stores_fnuz(weight.device)).dtype)
             self._layout, self._fp8_dtype = None, weight.dtype
@@ -179,7 +179,7 @@ class FrozenLinear(torch.nn.Linear):
             errors.append(str(error))
 
     def _take(self, weight: Quantized, input_scale: Tensor | None, in_place: bool) -> None:
-        """A captured CUDA graph goes on reading the old memory."""
+        """`in_place` reuses the old memory, which a captured CUDA graph goes on reading."""
         before = buffers_of(self)
         self._hold(weight, input_scale)
         for name in _BUFFERS if in_place else ():

@@ -48,7 +48,7 @@ def install(
     bound: float | None = None,
     input_scale: Tensor | None = None,
 ) -> None:
-    """It gives the layer new dicts, so that autotuning can put the old ones back."""
+    """Makes it a FrozenLinear. Its old tables stay intact, for autotuning to restore."""
     vars(layer).pop("_recipe", None)
     vars(layer).update(_dtype=layer.weight.dtype, _inputs=inputs, _bound=bound)
     replace_tables(
@@ -64,7 +64,7 @@ def install(
 
 
 def finish(model: Module) -> list[str]:
-    """Once its layers are frozen. Gives the names of the MLPs that have the fused path."""
+    """Call it after freezing the layers. Returns the names of the MLPs with the fused path."""
     fine_tuning.watch(model)
     fused = []
     for name, module in model.named_modules():

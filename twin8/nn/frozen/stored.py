@@ -75,7 +75,7 @@ def tensors_of(
 
 
 def _packed(codes: Tensor, bits: int) -> Tensor:
-    """Made unsigned, in 32-bit words along each row, the first in the lowest bits."""
+    """Offsets the codes to unsigned, and packs each row into int32s, lowest bits first."""
     unsigned = (codes.view(torch.uint8) + 2 ** (bits - 1)).contiguous()
     unsigned = F.pad(unsigned, (0, -codes.shape[1] % (32 // bits)))
     octets = unsigned[:, ::2] | unsigned[:, 1::2] << 4 if bits == 4 else unsigned
@@ -124,10 +124,10 @@ class LayerReader:
         return Fp8Tensor(codes, scale, scaling_of(block))
 
     def _ints(self, scheme: Scheme, shape: tuple[int, int]) -> IntWeight:
-        (channels, depth), bits = shape, scheme.bits
+        (channels, k), bits = shape, scheme.bits
         is_packed = "weight_packed" in self.unread or "weight" not in self.unread
         if is_packed:
-            words = channels, ceil_div(depth * bits, 32)
+            words = channels, ceil_div(k * bits, 32)
             codes = self._exactly("weight_packed", torch.int32, words)
             stated = self._read("weight_shape") if "weight_shape" in self.unread else None
             if stated is not None and stated.tolist() != list(shape):
@@ -135,26 +135,26 @@ class LayerReader:
         else:
             codes = self._exactly("weight", torch.int8, shape)
 
-        grid = channels, ceil_div(depth, scheme.group) if scheme.group else 1
+        grid = channels, ceil_div(k, scheme.group) if scheme.group else 1
         scale = self._scale("weight_scale", {grid: grid} if grid[1] > 1 else _by_row(channels))
         zero = self._zeros(scheme, grid, is_packed) if scheme.has_zeros else None
         fitting = (size for size in GROUP_SIZES if scheme.group and scheme.group % size == 0)
         group = max(fitting, default=None)
 
         def of_run(terms: Tensor, rows: slice) -> Tensor:
-            """A wider group repeats its terms over several of the kernels' own."""
+            """A group wider than the kernels take is split, and its scale or zero repeated."""
             terms = terms.expand(grid)[rows]
             if group is None or group == scheme.group:
                 return terms
-            return terms[:, torch.arange(0, depth, group, device=self._device) // scheme.group]
+            return terms[:, torch.arange(0, k, group, device=self._device) // scheme.group]
 
         def run(rows: slice) -> IntWeight:
-            own = _unpacked(codes[rows], bits, depth) if is_packed else codes[rows]
+            own = _unpacked(codes[rows], bits, k) if is_packed else codes[rows]
             scales, zeros = of_run(scale, rows), None if zero is None else of_run(zero, rows)
             return IntWeight.from_codes(own, scales, bits, zero=zeros, group_size=group)
 
         try:
-            return from_runs(run, channels, depth, self._device)
+            return from_runs(run, channels, k, self._device)
         except ValueError as error:
             raise self._fault("weight", f"is not {scheme.kind}: {error}") from None
 
@@ -168,7 +168,7 @@ class LayerReader:
         return _unpacked(zero.T, scheme.bits, channels).T
 
     def _scale(self, name: str, shapes: Mapping[tuple[int, ...], tuple[int, ...]]) -> Tensor:
-        """It may have any of the keys as its shape, and is given that key's value."""
+        """`shapes` maps each stored shape that is accepted to the shape to return."""
         scale = self._read(name)
         if not scale.is_floating_point() or tuple(scale.shape) not in shapes:
             allowed = " or ".join(str(list(shape)) for shape in shapes)
@@ -202,7 +202,7 @@ class LayerReader:
 
 
 def _has_nan(codes: Tensor) -> bool:
-    """Its two codes are the largest signed byte and the largest unsigned one."""
+    """e4m3's NaNs are 0x7F and 0xFF: the largest signed byte and the largest unsigned one."""
     return any(codes.view(t).max() == torch.iinfo(t).max for t in (torch.int8, torch.uint8))
 
 

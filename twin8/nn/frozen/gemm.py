@@ -1,4 +1,4 @@
-"""What a frozen layer computes. Rounding counts as exact in a gradient."""
+"""The GEMMs of a frozen layer. Gradients pass straight through each rounding."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ FP8_INPUTS: dict[str, Block] = {"row": BY_ROW, "block": (1, 128), "tensor": (), 
 
 
 def check(features: Any, x: Tensor, bias: Tensor | None, codes: Tensor) -> None:
-    """`features` is the layer's outputs and inputs."""
+    """`features` is `(out_features, in_features)`."""
     checks.check_input("the input", x)
     if x.ndim == 0 or x.shape[-1] != features[1]:
         raise ValueError(f"the input must have shape [..., {features[1]}], got {list(x.shape)}")
@@ -33,8 +33,8 @@ def check(features: Any, x: Tensor, bias: Tensor | None, codes: Tensor) -> None:
         checks.check_beside("the bias", bias, (features[0],), x)
 
 
-def fp8_product(options: tuple[Any, ...], x: Tensor, up: Tensor | None, *parts: Any) -> Tensor:
-    """Of `x` or, with `up`, of `act(x) * up`. The arguments are those of `_fp8_pass`."""
+def fp8_gemm(options: tuple[Any, ...], x: Tensor, up: Tensor | None, *parts: Any) -> Tensor:
+    """The input is `x` or, with `up`, `act(x) * up`. The arguments are those of `_fp8_pass`."""
     if torch.is_grad_enabled() and any(map(requires_grad, (x, up, parts[0]))):
         return _WithGradients.apply(options, x, up, *parts)  # type: ignore[no-any-return,no-untyped-call]
     return run(_fp8_pass, options, x, up, *parts)  # type: ignore[no-any-return]
@@ -82,7 +82,7 @@ class _WithGradients(torch.autograd.Function):
         return None, grad_x, grad_up, grad_bias, None, None, None
 
 
-def int_product(layout: Layout, x: Tensor, bias: Tensor | None, codes: Tensor, scale: Any) -> Any:
+def int_gemm(layout: Layout, x: Tensor, bias: Tensor | None, codes: Tensor, scale: Any) -> Any:
     has_gradients = torch.is_grad_enabled() and (x.requires_grad or requires_grad(bias))
     is_wide = x.dtype == torch.float32 and x.is_cuda
     if not (has_gradients or is_wide):
@@ -100,11 +100,11 @@ def _in_two_terms(x: Tensor, weight: IntWeight, bias: Tensor | None) -> Tensor:
     # No kernel takes fp32. Two bf16 terms keep 16 of its bits, and read the weight once.
     high = x.bfloat16()
     terms = torch.stack((high, (x - high).detach().bfloat16()))
-    sums = linear(terms, weight, out_dtype=torch.float32).sum(0)
-    return sums if bias is None else sums + bias
+    y = linear(terms, weight, out_dtype=torch.float32).sum(0)
+    return y if bias is None else y + bias
 
 
-def real_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def dequantized_gemm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, None if bias is None else bias.to(x.dtype))
 
 
