@@ -125,8 +125,9 @@ def fsdp_keeps_no_whole_weight_for_the_backward_pass(device, folder):
             model(torch.ones(7, model[0].in_features, device=device)).sum().backward()
         return {t.shape[-1] for t in saved if t.itemsize == 1}
 
-    assert saved_codes(converted(device, "rowwise")) > {7}
-    assert saved_codes(sharded(converted(device, "rowwise"), device)) == {7}
+    tokens = 128  # the 7, padded as the K of wgrad
+    assert saved_codes(converted(device, "rowwise")) > {tokens}
+    assert saved_codes(sharded(converted(device, "rowwise"), device)) == {tokens}
 
 
 @scenario
