@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 import twin8
 from tests.nn.support import Mlp, assert_identical, assert_near, each_recipe, plain_model, step
+from tests.support import SAMPLES
 from twin8.nn import GatedMLP, Linear, functions
 
 NAMES = ["0", "2.gate_proj", "2.up_proj", "2.down_proj", "3"]
@@ -263,3 +265,14 @@ def test_the_fused_path_keeps_every_delayed_state_ready_for_the_other():
     assert_identical(mlp.up_proj.grad_scaling.state_dict(), mlp.gate_proj.grad_scaling.state_dict())
     mlp.up_proj.register_forward_hook(ignore)
     assert_near(step(mlp, x, x), fused, 0.01)
+
+
+def test_a_pickled_report_prints():
+    old = pickle.loads((SAMPLES / "report-v1.pkl").read_bytes())
+    assert str(old).splitlines() == [
+        "twin8 converted 1 of 2 linear layers to rowwise FP8",
+        "  0  converted",
+        "  1  skipped: matches skip='1'",
+    ]
+    new = twin8.convert(plain_model())
+    assert str(pickle.loads(pickle.dumps(new))) == str(new)

@@ -61,6 +61,11 @@ class Report:
         left = _count(p for name in experts for p in modules[name].parameters(recurse=False))
         self._share, self._experts_share = done / max(total, 1), left / max(total, 1)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Older pickles list only linear layers, and have no shares of the parameters."""
+        defaults = {"_layers": len(state["_names"]), "_share": None, "_experts_share": 0.0}
+        vars(self).update(defaults | state)
+
     def __repr__(self) -> str:
         width = max(len(shown(name)) for name in self._names)
         lines = (f"  {shown(name):{width}}  {self._fate(name)}" for name in self._names)
@@ -70,7 +75,8 @@ class Report:
         result = f"{self._recipe} FP8" if self._recipe in RECIPES else self._recipe
         verb = "converted" if self._recipe in RECIPES else "froze"
         counts = f"{len(self.converted)} of {self._layers} linear layers"
-        parts = [f"twin8 {verb} {counts} to {result}, {self._share:.1%} of the parameters"]
+        share = "" if self._share is None else f", {self._share:.1%} of the parameters"
+        parts = [f"twin8 {verb} {counts} to {result}{share}"]
         if self._experts_share:
             parts.append(f"left {self._experts_share:.1%} in stacked experts")
         if self.fused:
