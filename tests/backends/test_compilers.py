@@ -13,7 +13,7 @@ from tests.support import KERNELS, llvm_tool, require_toolchain
 from twin8.backends import amdgpu, cuda, source
 from twin8.backends.devices import compiler_for
 from twin8.backends.launcher import build
-from twin8.cli.compile import every_kernel, label
+from twin8.cli.compile import every_kernel, label, labels
 from twin8.cli.console import build_all
 from twin8.common.errors import KernelError, SetupError
 from twin8.common.target import Target, UnknownTargetError
@@ -74,7 +74,7 @@ def test_every_kernel_compiles_within_its_resources(arch):
     assert {spec.name for spec in codes} == expected | (
         {f"{name}_hopper" for name in TENSOR_CORE_KERNELS} if arch == "sm_90" else set()
     )
-    assert len({label(spec) for spec in codes}) == len(codes)
+    assert len({*labels([*codes]).values()}) == len(codes)
     for spec, code in codes.items():
         registers, shared_bytes, spill_bytes = compiler.resources(code)
         assert code.binary.startswith(b"\x7fELF")

@@ -2,6 +2,8 @@
 
 import argparse
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from twin8.backends import cache, rocm
@@ -61,11 +63,11 @@ def run(options: argparse.Namespace) -> int:
     compiler = compiler_for(target)
     if options.out:
         check_writable(options.out / "kernel")
-    rows = []
-    for spec, code in build_all(every_kernel(target), target, compiler).items():
-        rows.append((label(spec), *compiler.resources(code)))
+    rows, names = [], labels(every_kernel(target))
+    for spec, code in build_all(names, target, compiler).items():
+        rows.append((names[spec], *compiler.resources(code)))
         if options.out:
-            path = options.out / f"{label(spec)}.{target.arch}.{compiler.suffix}"
+            path = options.out / f"{names[spec]}.{target.arch}.{compiler.suffix}"
             with writing(path):
                 write_atomically(path, code.binary)
     print(format_table(("kernel", "registers", "shared bytes", "spill bytes"), sorted(rows)))
@@ -77,8 +79,23 @@ def every_kernel(target: Target) -> list[KernelSpec]:
     return list(dict.fromkeys(spec for c in every_case(target) for spec in kernels_of(*c, target)))
 
 
-def label(spec: KernelSpec) -> str:
+def labels(specs: Sequence[KernelSpec]) -> dict[KernelSpec, str]:
+    """Kernels that would share a label also get the constants in which they differ."""
+    alike = defaultdict(list)
+    for spec in specs:
+        alike[label(spec)].append(spec)
+    return {
+        spec: label(
+            spec, [each for each in spec.defines if any(each not in s.defines for s in group)]
+        )
+        for group in alike.values()
+        for spec in group
+    }
+
+
+def label(spec: KernelSpec, further: Iterable[tuple[str, object]] = ()) -> str:
     defines = dict(spec.defines)
     parts = [form.format(defines[name]) for name, form in _LABELS.items() if name in defines]
     parts += [word for flag, word in _FLAGS.items() if flag in spec.defines]
+    parts += [f"{name}_{value}" for name, value in further]
     return "-".join(re.findall(r"\w+", " ".join([spec.name, *parts]).lower()))

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import torch
 
+from twin8.common.torch_compat import children_of
 from twin8.nn.formula import Formula
 from twin8.nn.formula_trace import formula_of
 from twin8.nn.gated import PROJECTIONS, GatedMLP
@@ -13,7 +14,7 @@ Module = torch.nn.Module
 
 
 def has_projections(module: Module) -> bool:
-    return all(name in module._modules for name in PROJECTIONS)
+    return all(name in children_of(module) for name in PROJECTIONS)
 
 
 class _FusedMLP(GatedMLP):
@@ -42,7 +43,7 @@ class _FusedMLP(GatedMLP):
             self._twin8_act = formula.act
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A formula speaks of one process's classes and functions, so a copy is traced anew."""
+        """A formula refers to one process's classes and functions, so a copy is traced again."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._follow(formula_of(self, self._own_class))
 

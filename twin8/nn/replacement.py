@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from twin8.distributed import fsdp
-from twin8.nn import fusing
+from twin8.nn import extensions, fusing
 from twin8.nn.formula import Formula
 from twin8.nn.formula_trace import formula_of
 from twin8.nn.gated import PROJECTIONS, GatedMLP, is_intercepted
 from twin8.nn.linear import Linear
-from twin8.nn.selection import has_foreign_forward, is_conv1d
+from twin8.nn.selection import has_foreign_forward
 
 Module = torch.nn.Module
 
@@ -30,7 +30,7 @@ class Unit(NamedTuple):
 
 
 def units_of(model: Module, names: Sequence[str], fuse: bool) -> tuple[list[Unit], dict[str, str]]:
-    """Of the layers with these names. Also a note for each that is part of a gated MLP."""
+    """Groups the named layers into units, with a note on each layer of a gated MLP."""
     modules = dict(model.named_modules())
     alone, units, notes = {name: modules[name] for name in names}, [], dict[str, str]()
     for name, module in modules.items():
@@ -70,12 +70,8 @@ def replace(units: Iterable[Unit], recipe: str, fp8_all_gather: bool = False) ->
 
 
 def _replace_layer(layer: Any, recipe: str, fp8_all_gather: bool) -> None:
-    if is_conv1d(type(layer)):
-        from twin8.nn.conv1d import Conv1D
-
-        layer.__class__ = Conv1D
-    else:
-        layer.__class__ = Linear
+    is_transposed = extensions.is_transposed_linear(type(layer))
+    layer.__class__ = extensions.fp8_class_of(type(layer)) if is_transposed else Linear
     layer._set_up(recipe)
     rebind_forward(layer)
     if fp8_all_gather:
@@ -83,7 +79,7 @@ def _replace_layer(layer: Any, recipe: str, fp8_all_gather: bool) -> None:
 
 
 def rebind_forward(module: Module) -> None:
-    """Accelerate keeps the method bound, and leaves it so when its hook is removed."""
+    """After a change of class. Accelerate keeps the old bound method, even once unhooked."""
     if "_old_forward" in vars(module):
         vars(module)["_old_forward"] = type(module).forward.__get__(module)
     else:

@@ -10,8 +10,10 @@ import torch
 
 from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.tensor import describe
-from twin8.distributed.fsdp import local_part, unwrapped
+from twin8.common.torch_compat import children_of, local_part, parameters_of
+from twin8.distributed.fsdp import unwrapped
 from twin8.nn.experts import routers
+from twin8.nn.extensions import is_transposed_linear
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.joined import joined_sets
 from twin8.nn.layer import Fp8Layer
@@ -20,7 +22,6 @@ from twin8.runtime.cache import PLAIN_TYPES
 Module = torch.nn.Module
 Skip = str | Iterable[str] | Callable[[str, Module], bool] | None
 
-_CONV1D = ("transformers.pytorch_utils", "Conv1D")
 _TASK_HEADS = ("score", "classifier", "qa_outputs")  # as Hugging Face names them
 
 
@@ -66,18 +67,14 @@ def check_any(fates: Mapping[str, str | None], verb: str) -> None:
 
 
 def weight_is_flipped(layer: Module) -> bool:
-    """Whether it is [in, out]."""
-    return any(map(is_conv1d, type(layer).__mro__))
+    """Whether the weight is [in, out]."""
+    return any(map(is_transposed_linear, type(layer).__mro__))
 
 
 def shape_of(layer: Any) -> tuple[int, int]:
-    """Its outputs and its inputs."""
+    """`(out_features, in_features)`."""
     first, second = layer.weight.shape
     return (second, first) if weight_is_flipped(layer) else (first, second)
-
-
-def is_conv1d(kind: type) -> bool:
-    return (kind.__module__, kind.__name__) == _CONV1D
 
 
 def _is_linear(module: Module) -> bool:
@@ -85,7 +82,7 @@ def _is_linear(module: Module) -> bool:
 
 
 def has_foreign_forward(module: Module) -> bool:
-    """Accelerate's wrapper is no obstacle: it keeps the method where it can be replaced."""
+    """Accelerate's wrapper does not count, since `rebind_forward` can update what it calls."""
     wrapped = vars(module).get("_old_forward", vars(module).get("forward"))
     return wrapped is not None and getattr(wrapped, "__func__", None) is not type(module).forward
 
@@ -102,7 +99,7 @@ def _unfit(layer: Any, freezing: bool) -> str | None:
         kind = kind.__bases__[-1] if kind.__bases__[0] is Fp8Layer else kind  # what was converted
     if kind is torch.nn.modules.linear.NonDynamicallyQuantizableLinear:
         return "MultiheadAttention reads its weight and never calls it"
-    if kind is not torch.nn.Linear and not is_conv1d(kind):
+    if kind is not torch.nn.Linear and not is_transposed_linear(kind):
         return f"{kind.__name__} is a subclass, which may compute something else"
     if has_foreign_forward(layer):
         return "its forward has been replaced"
@@ -119,7 +116,7 @@ def _too_small(layer: Any, min_features: int) -> str | None:
 
 
 def _roles(modules: dict[str, Module]) -> dict[Module, str]:
-    """Later reasons win."""
+    """The modules to leave because of their role, with the reason. A later reason wins."""
     roles = dict(_ties(modules))
     roles |= {modules[name]: "a router" for name in routers(modules[""])}
     for name, module in modules.items():
@@ -137,7 +134,7 @@ def _ties(modules: dict[str, Module]) -> Iterator[tuple[Module, str]]:
         for own_name, parameter in module.named_parameters(name, recurse=False):
             owners[id(parameter)].append((module, own_name))
     for module in modules.values():
-        weight = module._parameters.get("weight")
+        weight = parameters_of(module).get("weight")
         if others := [name for owner, name in owners[id(weight)] if owner is not module]:
             yield module, f"its weight is tied to {others[0]}"
 
@@ -159,11 +156,11 @@ def _heads(name: str, module: Module) -> list[Module]:
         return []
     heads = [*head] if isinstance(head, Sequence) else [head]
     if hasattr(module, "get_output_embeddings"):
-        heads += map(module._modules.get, _TASK_HEADS)
+        heads += map(children_of(module).get, _TASK_HEADS)
     return [each for each in heads if isinstance(each, Module)]
 
 
-def _user_rule(skip: Skip, model: Module, depth: int) -> Callable[[str, Module], str | None]:
+def _user_rule(skip: Skip, model: Module, stacklevel: int) -> Callable[[str, Module], str | None]:
     if callable(skip) and not isinstance(skip, Module | type):
         return lambda name, layer: "chosen by skip" if skip(name, layer) else None
     patterns = [] if skip is None else [skip] if isinstance(skip, str) else skip
@@ -179,6 +176,8 @@ def _user_rule(skip: Skip, model: Module, depth: int) -> Callable[[str, Module],
         named = [module for name, module in modules if fnmatch.fnmatchcase(name, pattern)]
         if not named:
             hint = f'; patterns match whole names, as "*.{pattern}" would' * ("*" not in pattern)
-            warnings.warn(f"skip pattern {pattern!r} matches no module{hint}", stacklevel=depth)
+            warnings.warn(
+                f"skip pattern {pattern!r} matches no module{hint}", stacklevel=stacklevel
+            )
         matched |= {inner: pattern for module in named for inner in module.modules()}
     return lambda _, layer: f"matches skip={matched[layer]!r}" if layer in matched else None

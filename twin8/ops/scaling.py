@@ -33,7 +33,6 @@ def _plan(target: Target, _: None, *arguments: Any) -> Steps:
         yield launch(target, path, len(these), _THREADS, defines, {"states": fields})
 
 
-@torch.no_grad()
 def _reference(*arguments: Any) -> None:
     *of_states, agreed = arguments
     for i, (scale, own_amax, history, divisor) in enumerate(zip(*of_states, strict=True)):

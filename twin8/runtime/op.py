@@ -42,7 +42,8 @@ class Op:
         reference: Callable[..., Any],
         cases: Callable[[Target], Iterable[Case]],
     ) -> None:
-        self.results, self.plan, self.reference, self.cases = results, plan, reference, cases
+        self.results, self.plan, self.cases = results, plan, cases
+        self.reference = torch.no_grad()(reference)
         self.name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self._torch_op, OPS[self.name] = getattr(torch.ops.twin8, self.name).default, self
         types, writes, defaults = zip(*arguments_of(self._torch_op), strict=True)
@@ -54,7 +55,7 @@ class Op:
 
         varies = [any(word in each for word in ("Tensor", "SymInt", "float")) for each in types]
         places = sorted(range(len(types)), key=varies.__getitem__)  # options, then operands
-        self._sorted, self._options = _picker(places), varies.count(False)
+        self._sorted, self._options, self._count = _picker(places), varies.count(False), len(types)
         self._unsorted = _picker([places.index(i) for i in range(len(places))])
         self.written = _picker([i for i, is_written in enumerate(writes) if is_written])
         self._body = self._planned_or_reference  # bound once, so that a key compares it by identity
@@ -75,6 +76,8 @@ class Op:
 
     def split(self, arguments: Sequence[Any]) -> tuple[Callable[..., Any], tuple[Any, ...], Any]:
         """As `plan_of` and the cache take a call: a function, its options and its operands."""
+        if len(arguments) != self._count:
+            raise TypeError(f"{self.name} takes {self._count} arguments, got {len(arguments)}")
         ordered = self._sorted(arguments)
         return self._body, ordered[: self._options], ordered[self._options :]
 

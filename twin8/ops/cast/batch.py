@@ -82,7 +82,6 @@ def _parts(buffers: Any, xs: Any, dtype: Any, limit: float, block: Block, *state
     return recipe, list(zip(operands, results, strict=True))
 
 
-@torch.no_grad()
 def _reference(*arguments: Any) -> Any:
     buffers = _results(*arguments)
     for each in buffers:

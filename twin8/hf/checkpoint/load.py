@@ -1,0 +1,214 @@
+"""`load`."""
+
+import ctypes
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from twin8.common.errors import some_of
+from twin8.common.formats import INPUT_KERNEL_NAMES
+from twin8.common.tensor import checked_device
+from twin8.common.tensor_files import Entry
+from twin8.hf.checkpoint import limits, methods, names, skeleton, unread
+from twin8.hf.checkpoint.names import Stored
+from twin8.hf.checkpoint.source import ADAPTER_CONFIG, MODELOPT_CONFIG, Source
+from twin8.nn.frozen import making
+from twin8.nn.frozen.stored import LayerReader, Scheme
+
+Tensor = torch.Tensor
+Entries = Mapping[str, Stored]
+
+_PLAIN_FLOATS = (*INPUT_KERNEL_NAMES, torch.float64)
+_OF_QUANTIZED = ("weight_packed", "weight_scale", "weight_scale_inv", "qweight")
+
+
+def load(source: str | os.PathLike[str], device: torch.device | str | int = "cpu") -> Any:
+    """A transformers model in eval mode, whose quantized layers are frozen ones.
+
+    It reads compressed-tensors, `fbgemm_fp8` and `fp8` checkpoints, and plain ones, a tensor at a
+    time. A scale or a setting that it cannot honour is a ValueError.
+
+    Args:
+        source: a folder, or a model's name on the Hugging Face hub.
+        device: where the model goes, on either vendor.
+    """
+    device = checked_device(device)
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(
+            f'device is {device}, but PyTorch finds {count} GPUs; use "cpu" or another'
+        )
+    skeleton.library()
+    files = Source(source)
+    with files.unchanged():
+        told = config_of(files)
+        model, passed_over = read_model(files, told, device)
+    unread.warn(model, passed_over, told)
+    return model
+
+
+def config_of(files: Source) -> dict[str, Any]:
+    if files.file(ADAPTER_CONFIG):
+        raise ValueError(
+            f"{files.name} holds a PEFT adapter ({ADAPTER_CONFIG}), which twin8 would not apply. "
+            "Merge it into the weights; or keep it in a folder of its own, and give that to "
+            "load_adapter() of the loaded model."
+        )
+    return files.config()
+
+
+def read_model(
+    files: Source, told: dict[str, Any], device: torch.device
+) -> tuple[Any, list[Stored]]:
+    """The model, and the tensors that it has no place for but other programs may use."""
+    scheme_of = methods.read(told)  # before the weights are fetched
+    if scheme_of is None and files.file(MODELOPT_CONFIG):
+        raise ValueError("the checkpoint was quantized by ModelOpt, which twin8 does not read")
+    entries = files.entries(told)
+    limits.check_counts(told, entries.values())
+    model_class, config = skeleton.architecture(told)
+    with torch.inference_mode(False), torch.no_grad():
+        with limits.TensorBudget(len(entries)):
+            model = skeleton.on_meta(model_class, config, _dtype(config, entries))
+        skeleton.give_generation_config(model, files.generation_config(told))
+        passed_over = _fill(model, _by_key(model, told, entries), scheme_of, device)
+    model.config.name_or_path = model.name_or_path = files.name
+    return model.eval(), passed_over
+
+
+def _dtype(config: Any, entries: Entries) -> torch.dtype:
+    if config.dtype in _PLAIN_FLOATS:
+        return config.dtype  # type: ignore[no-any-return]
+    weights = (entry.dtype for name, entry in entries.items() if name.endswith(".weight"))
+    return next((dtype for dtype in weights if dtype in _PLAIN_FLOATS), torch.float32)
+
+
+def _by_key(model: Any, told: dict[str, Any], entries: Mapping[str, Entry]) -> Entries:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    if methods.may_be_version_1(told) and all(names.owner_of(key) in modules for key in entries):
+        return entries  # that version has the model's own names and layouts
+    return names.in_model(model, entries)
+
+
+def _fill(
+    model: Any, entries: Entries, scheme_of: methods.SchemeOf | None, device: torch.device
+) -> list[Stored]:
+    """It matches all names first, so that most faults are found before anything large is read."""
+    schemes = _schemes(model, entries, scheme_of)
+    slots = model.state_dict(keep_vars=True)
+    slots = {key: t for key, t in slots.items() if key.removesuffix(".weight") not in schemes}
+    of_layers: dict[str, dict[str, Stored]] = {name: {} for name in schemes}
+    placeless = {}
+    for key in sorted(entries.keys() - slots.keys()):
+        owner, _, own_name = key.rpartition(".")
+        if owner in schemes:
+            of_layers[owner][own_name] = entries[key]
+        else:
+            placeless[key] = entries[key]
+    passed_over = unread.worth_keeping(model, placeless)
+    ties, unsaved = _ties(model, slots, entries)
+    unsaved |= skeleton.unsaved_buffers(model)
+    limits.check_unsaved(unsaved, sum(entry.size for entry in entries.values()))
+    skeleton.compute(model, unsaved)
+
+    # Their temporaries come and go while most memory is still free.
+    for name in sorted(schemes, key=lambda name: -sum(e.size for e in of_layers[name].values())):
+        layer, scheme = model.get_submodule(name), schemes[name]
+        reader = LayerReader(f"{name}.", {k: e.read for k, e in of_layers[name].items()}, device)
+        weight = reader.weight(scheme, (layer.out_features, layer.in_features))
+        layer.to(_dtype_of(model, f"{name}.weight", layer.weight))
+        making.install(layer, weight, scheme.inputs, scheme.bound, reader.input_scale(scheme))
+        placeless = {f"{name}.{each}": of_layers[name][each] for each in reader.unread}
+        passed_over += unread.worth_keeping(model, placeless)
+        _release_freed_memory()
+    for keys in ties:
+        _fill_plain(model, keys, slots[keys[0]], entries, device)
+    model.to(device)
+    if schemes:
+        making.finish(model)
+    return passed_over
+
+
+def _release_freed_memory() -> None:
+    """glibc would keep the holes that temporaries leave between the weights."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _schemes(model: Any, entries: Entries, scheme_of: methods.SchemeOf | None) -> dict[str, Scheme]:
+    """Of the layers whose tensors are those of a quantized one."""
+    schemes = {}
+    for name, layer in model.named_modules():
+        weight, own = entries.get(f"{name}.weight"), getattr(layer, "weight", None)
+        signs = [entries[key] for each in _OF_QUANTIZED if (key := f"{name}.{each}") in entries]
+        if weight is not None and _would_drop_scale(weight, own):
+            signs.append(weight)
+        if not signs:
+            continue
+        if scheme_of is None:
+            raise ValueError(f"{name} is quantized, but config.json has no {methods.KEY}")
+        if type(layer) is not torch.nn.Linear:
+            raise ValueError(
+                f"{name} is a quantized {type(layer).__name__}, and twin8 loads only nn.Linear so"
+            )
+        if (scheme := scheme_of((name, names.owner_of(signs[0].name)), layer)) is None:
+            raise ValueError(f"{name} is quantized, but no group of {methods.KEY} targets it")
+        schemes[name] = scheme
+    return schemes
+
+
+def _would_drop_scale(entry: Stored, slot: object) -> bool:
+    return (
+        isinstance(slot, Tensor) and slot.is_floating_point() and entry.dtype not in _PLAIN_FLOATS
+    )
+
+
+def _ties(
+    model: Any, slots: dict[str, Tensor], entries: Entries
+) -> tuple[list[list[str]], dict[str, Tensor]]:
+    """The keys of each tensor that the checkpoint has; and those that the model must work out."""
+    keys_of = defaultdict(list)
+    for key, slot in slots.items():
+        keys_of[id(slot)].append(key)
+        if key not in entries:
+            continue
+        if entries[key].shape != slot.shape:
+            shapes = f"{list(entries[key].shape)}, but config.json makes it {list(slot.shape)}"
+            raise ValueError(f"{key} has the shape {shapes}")
+        if _would_drop_scale(entries[key], slot):
+            raise ValueError(f"{key} is {entries[key].dtype}, and twin8 has no scale for it")
+    stored = [keys for keys in keys_of.values() if not entries.keys().isdisjoint(keys)]
+    absent = [key for keys in keys_of.values() if entries.keys().isdisjoint(keys) for key in keys]
+    if missing := [key for key in absent if not skeleton.may_be_missing(model, key)]:
+        raise ValueError(f"the checkpoint is missing {some_of(missing)}")
+    return stored, {key: slots[key] for key in absent}
+
+
+def _fill_plain(
+    model: Any, keys: list[str], slot: Tensor, entries: Entries, device: torch.device
+) -> None:
+    """Tied names share a tensor, unless the checkpoint gives them different values."""
+
+    def read(key: str) -> Tensor:
+        tensor = entries[key].read().to(device, _dtype_of(model, key, slot))
+        is_parameter = isinstance(slot, torch.nn.Parameter)
+        return torch.nn.Parameter(tensor, slot.requires_grad) if is_parameter else tensor
+
+    first = next(key for key in keys if key in entries)
+    shared = read(first)
+    for key in keys:
+        own = read(key) if key != first and key in entries else shared
+        owner, _, name = key.rpartition(".")
+        is_tied = own is shared or torch.equal(own, shared)
+        setattr(model.get_submodule(owner), name, shared if is_tied else own)
+
+
+def _dtype_of(model: Any, key: str, slot: Tensor) -> torch.dtype:
+    """Some models keep a few modules in fp32."""
+    in_fp32 = [*(model._keep_in_fp32_modules_strict or ())]
+    if slot.dtype == torch.float16:
+        in_fp32 += model._keep_in_fp32_modules or ()
+    is_kept = slot.is_floating_point() and any(f".{each}." in f".{key}." for each in in_fp32)
+    return torch.float32 if is_kept else slot.dtype
