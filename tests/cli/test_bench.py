@@ -80,8 +80,8 @@ def test_mlp_times_each_recipe_beside_bf16(twin8_command, tmp_path):
 
 
 def test_mlp_times_no_wrong_gradient(twin8_command, monkeypatch):
-    right = Casts.fprop
-    monkeypatch.setattr(Casts, "fprop", lambda *arguments: 1.3 * right(*arguments))
+    right = Casts.dgrad
+    monkeypatch.setattr(Casts, "dgrad", lambda *arguments: 1.3 * right(*arguments))
     status, _, err = twin8_command("bench", "mlp")
     assert status == 1
     assert "rowwise is wrong" in err
