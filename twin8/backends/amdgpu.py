@@ -42,13 +42,14 @@ def compiler_for(target: Target) -> GpuCompiler:
     )
 
 
-def kernel_metadata(binary: bytes) -> dict[str, Any]:
-    """What the compiler recorded about the one kernel in a code object."""
+def kernel_metadata(binary: bytes, symbol: str = "") -> dict[str, Any]:
+    """What the compiler recorded about the kernel with that symbol, or about the only one."""
     msgpack = rocm.require("msgpack")
     note = binary.index(_METADATA_NOTE)
     (size,) = struct.unpack_from("<I", binary, note - 4)
     start = note + len(_METADATA_NOTE)
-    (kernel,) = msgpack.unpackb(binary[start : start + size])["amdhsa.kernels"]
+    kernels = msgpack.unpackb(binary[start : start + size])["amdhsa.kernels"]
+    (kernel,) = (each for each in kernels if symbol in ("", each[".name"]))
     return dict(kernel)
 
 
@@ -66,8 +67,8 @@ class _AmdCompiler:
             "-fhip-fp32-correctly-rounded-divide-sqrt",
         )
 
-    def resources(self, code: CodeObject) -> Resources:
-        kernel = kernel_metadata(code.binary)
+    def resources(self, code: CodeObject, symbol: str = "") -> Resources:
+        kernel = kernel_metadata(code.binary, symbol)
         return Resources(
             registers=kernel[".vgpr_count"],
             shared_bytes=kernel[".group_segment_fixed_size"],

@@ -96,9 +96,12 @@ class Nvrtc:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
-    def resources(self, code: CodeObject) -> Resources:
+    def resources(self, code: CodeObject, symbol: str = "") -> Resources:
+        log = code.log.split(f"entry function '{symbol}'")[-1]
+        log = log.partition("entry function")[0] if symbol else log
+
         def reported(pattern: str) -> int:
-            return max(map(int, re.findall(pattern, code.log)), default=0)
+            return max(map(int, re.findall(pattern, log)), default=0)
 
         return Resources(
             registers=reported(r"Used (\d+) registers"),

@@ -32,6 +32,7 @@ class KernelSpec(NamedTuple):
     dynamic_shared_bytes: int = 0
     cluster: int = 1  # blocks
     uses_pdl: bool = True  # it calls await_earlier_kernels() before it touches memory
+    user_text: str = ""  # a twin8.Kernel's source, in place of the file, defines and members
 
 
 class CodeObject(NamedTuple):
@@ -56,7 +57,8 @@ class Compiler(Protocol):
 class GpuCompiler(Compiler, Protocol):
     suffix: str  # of a code object's file
 
-    def resources(self, code: CodeObject) -> Resources: ...
+    def resources(self, code: CodeObject, symbol: str = "") -> Resources:
+        """Of the kernel with that symbol, or of the only one."""
 
 
 class Function(NamedTuple):

@@ -26,8 +26,13 @@ class Built(NamedTuple):
 
 def build(spec: KernelSpec, target: Target, compiler: Compiler) -> Built:
     source = kernel_source(spec, target)
-    members = signature.in_order(source, spec.name, spec.members)
-    code = cache.compile_cached(compiler, spec.name, source + signature.table_source(members))
+    if spec.user_text:
+        label = spec.name.rpartition(":")[2]
+        code = cache.compile_cached(compiler, label, source + signature.user_table_source())
+        members = signature.user_members(code, spec.user_text, spec.name)
+    else:
+        members = signature.in_order(source, spec.name, spec.members)
+        code = cache.compile_cached(compiler, spec.name, source + signature.table_source(members))
     return Built(code, signature.read_table(code, spec.name, members))
 
 
@@ -47,7 +52,10 @@ class Device:
         # No lock, which a fork could inherit held: threads that race just load the kernel twice.
         if spec not in self._loaded:
             code, parameters = build(spec, self.target, self.compiler)
-            self._loaded[spec] = Loaded(self.runtime.load(code, spec), parameters)
+            may_be_mangled = spec.user_text and not self.target.emulated
+            symbol = signature.symbol_of(code, spec.name) if may_be_mangled else spec.name
+            function = self.runtime.load(code, spec._replace(name=symbol))
+            self._loaded[spec] = Loaded(function, parameters)
         return self._loaded[spec]
 
     def new_record(self, kernel: Loaded, layout: struct.Struct) -> tuple[Callable[..., Any], ...]:

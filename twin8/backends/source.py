@@ -8,23 +8,48 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from twin8.backends.interface import KernelSpec
-from twin8.common.target import Target
+from twin8.backends import signature
+from twin8.backends.interface import Defines, KernelSpec
+from twin8.common.target import Target, computes_in_fnuz
 
 COMMON = Path(__file__).parent.parent / "common"
+USER_KERNEL_MARK = "#define TWIN8_WAVE "  # starts the first line of a user's kernel
 
 _INCLUDE = re.compile(r'#include "([^"]+)"')
+_DEFINE = re.compile(r"^\s*#\s*define\s+(\w+)", re.MULTILINE)
 
 
 def kernel_source(spec: KernelSpec, target: Target) -> str:
-    vendor = "TWIN8_AMD" if target.is_amd else "TWIN8_NVIDIA"
-    defines = [(vendor, 1), ("TWIN8_ENTRY", f"::twin8::{spec.name}"), *spec.defines]
+    if spec.user_text:
+        return _user_source(spec, target)
+    paths = COMMON / "kernels" / spec.path, COMMON / "platform/signature.cuh"
+    return _for_target(target, (("TWIN8_ENTRY", f"::twin8::{spec.name}"), *spec.defines), *paths)
+
+
+def _user_source(spec: KernelSpec, target: Target) -> str:
+    """twin8's headers come first and its table last, both out of reach of the user's macros."""
+    text, fnuz = spec.user_text, computes_in_fnuz(target.arch)
+    header = "twin8.cuh" if "TWIN8_PUBLIC_HEADER" in text else "user/prelude.cuh"
+    defines = ("TWIN8_FNUZ", int(fnuz)), ("TWIN8_NATIVE_FP8", int(target.multiplies_fp8))
+    lines = [
+        f"{USER_KERNEL_MARK}{target.wave}",
+        _for_target(target, defines, COMMON / "platform" / header) + text,
+        f'#line 1 "the kernel named {spec.name}"',
+        signature.launch_bound_source(text, spec.name),
+        *(f"#undef {name}" for name in dict.fromkeys(_DEFINE.findall(text))),
+        f"#define TWIN8_ENTRY ::{spec.name}",
+        "#define twin8 twin8_internal\n",
+    ]
+    return "\n".join(lines)
+
+
+def _for_target(target: Target, defines: Defines, *paths: Path) -> str:
+    defines = ("TWIN8_AMD" if target.is_amd else "TWIN8_NVIDIA", 1), *defines
     # The preprocessor would skip these. Left out, an edit to them costs this target no rebuild.
     unused = [
         "cuda.cuh" if target.is_amd else "hip.cuh",
-        *([] if target.emulated else ["host.cuh"]),
+        *([] if target.emulated else ["host.cuh", "host/language.cuh", "host/maths.cuh"]),
     ]
-    paths = COMMON / "kernels" / spec.path, COMMON / "platform/signature.cuh"
     text = joined(*paths, without=[COMMON / "platform" / name for name in unused])
     return "".join(f"#define {name} {value}\n" for name, value in defines) + text
 

@@ -11,14 +11,18 @@
 
 namespace twin8::host {
 
+using SharedArray = std::pair<long, unsigned>;  // an offset from what `attach` gives, and bytes
+
 struct Launch {
   const Kernel* kernel;
   const char* arguments;
   unsigned argument_bytes;
-  unsigned blocks, threads, wave;
-  unsigned shared_limit;
+  Dim3 grid, block;
+  unsigned wave, shared_limit;
   bool reverse;  // run lanes, waves and blocks from the last to the first
   std::vector<Range> buffers;
+  Attach attach;  // null unless the kernel is a user's
+  std::vector<SharedArray> shared_arrays;
 };
 
 // Throws std::runtime_error at the first thing that a GPU would get wrong or refuse.

@@ -36,9 +36,13 @@ class Fiber {
     if (!_setjmp(inside_)) _longjmp(outside_, 1);
   }
 
+  const char* stack() const { return stack_.get(); }
+
+  // Half may be in use when a function is called, whose own frame has at most 128 KiB. Pages that
+  // stay untouched cost nothing.
+  static constexpr unsigned kStackBytes = 384 * 1024;
+
  private:
-  // Room for a few copies of the largest arguments, 32 KiB. Pages that stay untouched cost nothing.
-  static constexpr unsigned kStackBytes = 256 * 1024;
   static inline thread_local Fiber* starting_;
 
   std::function<void()> body_;

@@ -11,15 +11,17 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from twin8.backends import cache, source
+from twin8.backends.emulator import instrumented
 from twin8.backends.interface import CodeObject
+from twin8.backends.source import USER_KERNEL_MARK
 from twin8.common.errors import KernelError, SetupError
 
-MACHINE_VERSION = 1  # kMachineVersion in machine.h
+MACHINE_VERSION = 2  # kMachineVersion in machine.h
 
 Loaded = TypeVar("Loaded")
 
@@ -33,21 +35,43 @@ class HostCompiler:
         self.flags = ("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w", *flags)
 
     def compile(self, source: str) -> CodeObject:
+        return self._run(source, self.flags)
+
+    def _run(self, text: str, flags: Sequence[str], object_file: bytes = b"") -> CodeObject:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "source.cpp").write_text(source, encoding="utf-8")
-            command = [*self._command, *self.flags, "source.cpp", "-o", "library.so"]
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+            Path(folder, "source.cpp").write_text(text, encoding="utf-8")
+            Path(folder, "object.o").write_bytes(object_file)
+            inputs = ["source.cpp", "object.o"] if object_file else ["source.cpp"]
+            command = [*self._command, *flags, *inputs, "-o", "output"]
+            done = subprocess.run(
+                command, cwd=folder, capture_output=True, errors="replace", check=False
+            )
             if done.returncode:
                 raise KernelError(f"{self.name} failed:\n{done.stderr}")
-            return CodeObject(Path(folder, "library.so").read_bytes(), done.stderr)
+            return CodeObject(Path(folder, "output").read_bytes(), done.stderr)
 
 
 class HostKernelCompiler(HostCompiler):
     def __init__(self) -> None:
         super().__init__("-DTWIN8_HOST", "-ffp-contract=off", "-fno-strict-aliasing")
+        self._hooks = instrumented.hooks_source()
+        self.build += repr((instrumented.COMPILE_FLAGS, instrumented.LINK_FLAGS, self._hooks))
 
     def compile(self, source: str) -> CodeObject:
-        return super().compile(source + "TWIN8_EXPORT_KERNEL(TWIN8_ENTRY)\n")
+        source += "TWIN8_EXPORT_KERNEL(TWIN8_ENTRY)\n"
+        if not source.startswith(USER_KERNEL_MARK):
+            return super().compile(source)
+        # In two steps, or the compiler would link the sanitizers' own libraries.
+        flags = [flag for flag in self.flags if flag not in ("-shared", "-w")]
+        if "clang" not in self.name:  # g++ would call a null initializer of an extern array
+            flags.append("-fno-extern-tls-init")
+        kernel = self._run(source, [*flags, *instrumented.COMPILE_FLAGS, "-c"])
+        mark, aliases = (
+            source.partition("\n")[0],
+            instrumented.dynamic_shared_aliases(kernel.binary),
+        )
+        link = [*self.flags, *instrumented.LINK_FLAGS]
+        return self._run(f"{mark}\n{self._hooks}{aliases}", link, kernel.binary)
 
 
 def load_library(code: CodeObject, load: Callable[[str], Loaded]) -> Loaded:

@@ -22,6 +22,7 @@ using E5M2Fnuz = Fp8Encoding<2, 16, true>;
 using Encoding = ENCODING;
 
 // Rounds a number within the encoding's range to its nearest code, ties to even.
+template <class Encoding = ENCODING>
 TWIN8_DEVICE u32 software_fp8(float value) {
   constexpr int kDroppedBits = 23 - Encoding::kMantissaBits;
   constexpr u32 kRebias = u32(127 - Encoding::kBias) << 23;
@@ -106,6 +107,7 @@ class Scaler {
 };
 
 // The real value of a code at scale 1.
+template <class Encoding = ENCODING>
 TWIN8_DEVICE float decode(u32 code) {
   constexpr bool kHasInf = !Encoding::kFnuz && Encoding::kMantissaBits == 2;
   constexpr u32 kFirstSpecial = kHasInf ? 0x7C : 0x7F;

@@ -23,9 +23,9 @@ TWIN8_DEVICE u32 thread_index() { return threadIdx.x; }
 TWIN8_DEVICE u32 block_index() { return blockIdx.x; }
 TWIN8_DEVICE void block_barrier() { __syncthreads(); }
 
-// From sm_90 a kernel may start before the one ahead of it has ended, which hides its launch. It
-// must wait before it writes, or reads what an earlier kernel may still write. No pointer is
-// __restrict__, or loads could pass the wait.
+// With programmatic dependent launch (PDL), from sm_90, a kernel may start before the one ahead of
+// it has ended, which hides its launch. It must wait before it writes, or reads what an earlier
+// kernel may still write. No pointer is __restrict__, or loads could pass the wait.
 #if __CUDA_ARCH__ >= 900
 TWIN8_DEVICE void await_earlier_kernels() { ptx::griddepcontrol_wait(); }
 TWIN8_DEVICE void start_next_kernel() { ptx::griddepcontrol_launch_dependents(); }

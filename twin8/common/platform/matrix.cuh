@@ -1,9 +1,9 @@
-// A wave's matrix instruction, in one form for both vendors: a square of sums from kSide rows of x
+// A wave's MMA or MFMA, in one form for both vendors: a square accumulator from kSide rows of x
 // and of w. In FP8 it needs sm_89, gfx942 or later.
 //
 // A lane holds one piece of each of its kLines rows, of x and of w alike. The instructions would
 // order a row's bytes otherwise, but a sum does not care as long as both operands agree.
-// Of the sums it holds kLines runs of kRun columns, in each of those rows.
+// Of the accumulator it holds kLines runs of kRun columns, in each of those rows.
 #pragma once
 
 #include "platform.cuh"
@@ -23,7 +23,7 @@ struct Sums {
   float at[kLines][kLines][kRun];  // line, run, column
 };
 
-// Of a 16-bit operand, a lane holds two pairs of each line: pair own_piece() of each half of the depth.
+// Of a 16-bit operand, a lane holds two pairs of each line: pair own_piece() of each half of K.
 constexpr int kPairsDepth = 16;
 
 struct Pairs {
@@ -69,7 +69,7 @@ typedef _Float16 Halves4 __attribute__((vector_size(8)));
 #endif
 typedef short Bfloats4 __attribute__((vector_size(8)));
 
-// The sums' lines are those of `lines`, and their runs go along those of `runs`.
+// The accumulator's lines are those of `lines`, and their runs go along those of `runs`.
 template <bool kIsBfloat>
 TWIN8_DEVICE void add_16_bit(Sums& sums, const Pairs& lines, const Pairs& runs) {
   Floats4 c = __builtin_bit_cast(Floats4, sums);

@@ -83,7 +83,7 @@ TWIN8_DEVICE u32 cvt_f16x2_e5m2x2(u16 pair) {
   return halves;
 }
 
-// Adds a @ b to the sums in a lane's upper and lower row.
+// Adds a @ b to the accumulator in a lane's upper and lower row.
 #define TWIN8_MMA(shape, types)                                              \
   asm("mma.sync.aligned." shape ".row.col.f32." types                        \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

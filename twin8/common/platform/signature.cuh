@@ -14,7 +14,9 @@
 namespace twin8::signature {
 
 // `Kind` in backends/signature.py.
-enum Kind : unsigned { kOther, kBool, kSigned, kUnsigned, kFloat, kPointer };
+enum Kind : unsigned {
+  kOther, kBool, kSigned, kUnsigned, kFloat, kPointer, kBfloat, kE4M3, kE5M2, kE4M3Fnuz, kE5M2Fnuz
+};
 
 struct Row {
   unsigned offset, size, alignment;  // an array's size is that of one element
@@ -103,6 +105,14 @@ struct Parameters<void(Types...)> {
   static constexpr int kCount = sizeof...(Types);
   template <int kIndex>
   using Type = typename At<kIndex, Types..., void>::Type;
+
+  struct Table {
+    Row rows[kCount + 1];
+  };
+  // For a user's kernel, whose parameters the host does not know beforehand.
+  static TWIN8_CONSTANT Table table(Row head) { return {{head, row<Types>(0, 0)...}}; }
 };
+template <class... Types>
+struct Parameters<void(Types...) noexcept> : Parameters<void(Types...)> {};
 
 }  // namespace twin8::signature

@@ -1,4 +1,4 @@
-// What a softmax over the rows of a matrix instruction's sums needs beyond the rest of the platform.
+// What a softmax over the rows of an MMA's accumulator needs beyond the rest of the platform.
 #pragma once
 
 #include "matrix.cuh"

@@ -46,38 +46,38 @@ template <int N>
 struct MatrixOperands {
   float a[N], b[N];
 
-  FloatQuad added_to(FloatQuad sums) const {
+  FloatQuad added_to(FloatQuad accumulator) const {
     const MatrixOperands* of_lane = from_every_lane(*this);
     for (int reg = 0; reg < 4; ++reg) {
       const int i = machine->thread % kLanes / 16 * 4 + reg, j = machine->thread % 16;
-      float sum = sums[reg];
+      float sum = accumulator[reg];
       for (int k = 0; k < 4 * N; ++k) {
         sum += of_lane[i + 16 * (k / N)].a[k % N] * of_lane[j + 16 * (k / N)].b[k % N];
       }
-      sums[reg] = sum;
+      accumulator[reg] = sum;
     }
-    return sums;
+    return accumulator;
   }
 };
 
 template <float (*kValueOfA)(u8), float (*kValueOfB)(u8)>
-FloatQuad mfma_16x16x32(u64 a, u64 b, FloatQuad sums, int, int, int) {
+FloatQuad mfma_16x16x32(u64 a, u64 b, FloatQuad accumulator, int, int, int) {
   MatrixOperands<8> own;
   for (int byte = 0; byte < 8; ++byte) {
     own.a[byte] = looked_up<kValueOfA>(a >> 8 * byte);
     own.b[byte] = looked_up<kValueOfB>(b >> 8 * byte);
   }
-  return own.added_to(sums);
+  return own.added_to(accumulator);
 }
 
 template <bool kIsBfloat, class Four>
-FloatQuad mfma_16x16x16(Four a, Four b, FloatQuad sums, int, int, int) {
+FloatQuad mfma_16x16x16(Four a, Four b, FloatQuad accumulator, int, int, int) {
   MatrixOperands<4> own;
   for (int i = 0; i < 4; ++i) {
     own.a[i] = value_in_pair<kIsBfloat>(__builtin_bit_cast(u64, a) >> 16 * i, 0);
     own.b[i] = value_in_pair<kIsBfloat>(__builtin_bit_cast(u64, b) >> 16 * i, 0);
   }
-  return own.added_to(sums);
+  return own.added_to(accumulator);
 }
 
 // Given a NaN it returns the least of the numbers, and so loses the NaN.
@@ -109,7 +109,7 @@ inline int ds_bpermute(u32 byte_address, int value) {
 }  // namespace twin8::host::amd
 
 #define __builtin_amdgcn_workitem_id_x() ::twin8::host::machine->thread
-#define __builtin_amdgcn_workgroup_id_x() ::twin8::host::machine->block
+#define __builtin_amdgcn_workgroup_id_x() ::twin8::host::machine->block_index.x
 #define __builtin_amdgcn_fence(order, scope)
 #define __builtin_amdgcn_s_barrier() ::twin8::host::machine->barrier()
 #define __builtin_amdgcn_cvt_pk_fp8_f32 ::twin8::host::amd::cvt_pk<3, 8>

@@ -22,7 +22,8 @@ struct Entry<kKernel> {
     return end;
   }
 
-  static void run(Machine* running, const char* arguments) {
+  // A user's kernel is instrumented, and these accesses are not its own.
+  __attribute__((no_sanitize("thread"))) static void run(Machine* running, const char* arguments) {
     struct Call {
       Call(Params... params) { kKernel(params...); }
     };

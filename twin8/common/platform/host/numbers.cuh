@@ -45,7 +45,7 @@ float value_in_pair(u32 pair, int half) {
   return __builtin_bit_cast(Half, bits);
 }
 
-// The value of each FP8 code, looked up: a matrix instruction needs hundreds.
+// The value of each FP8 code, looked up: an MMA needs hundreds.
 template <float (*kValueOf)(u8)>
 float looked_up(u8 code) {
   static const struct Table {

@@ -5,7 +5,7 @@
 #define __global__
 #define __launch_bounds__(...)
 #define threadIdx (::twin8::Index{::twin8::host::machine->thread})
-#define blockIdx (::twin8::Index{::twin8::host::machine->block})
+#define blockIdx (::twin8::Index{::twin8::host::machine->block_index.x})
 
 namespace twin8 {
 
@@ -90,8 +90,8 @@ float ocp_value(u8 code) {
   return cvt_f32_f16(kMantissaBits == 3 ? cvt_f16x2_e4m3x2(code) : cvt_f16x2_e5m2x2(code));
 }
 
-// Lane 4g + t has rows g and g + 8 of A and column g of B, at N depths from N t on and at those 4 N
-// further. Of the sums it has those rows, in columns 2t and 2t + 1.
+// Lane 4g + t has rows g and g + 8 of A and column g of B, at N places along K from N t on and at those 4 N
+// further. Of the accumulator it has those rows, in columns 2t and 2t + 1.
 template <int N, class ValueOfA, class ValueOfB>
 void mma(float (&upper)[2], float (&lower)[2], ValueOfA value_of_a, ValueOfB value_of_b) {
   struct Held {
