@@ -24,11 +24,13 @@ from twin8.ops.int_gemm.nibbles import pack_int4, unpack_int4
 from twin8.ops.int_gemm.quantize import quantize_weight
 from twin8.ops.int_gemm.weight import IntWeight
 from twin8.ops.linear import linear, linear_kernel
+from twin8.runtime.kernel import Kernel
 
 __all__ = [
     "DelayedScaling",
     "Fp8Tensor",
     "IntWeight",
+    "Kernel",
     "attention",
     "cast_transpose",
     "cast_transpose_dbias",
