@@ -1,5 +1,5 @@
 // Small kernels, most of them wrong on purpose. PROBE selects one.
-#include "../../twin8/common/platform/platform.cuh"
+#include "../../../twin8/common/platform/platform.cuh"
 
 namespace twin8 {
 

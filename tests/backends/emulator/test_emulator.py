@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from twin8.backends.arguments import U32
 
 import twin8
 from tests.support import E4M3, E4M3FNUZ, assert_casts_equal_reference, llvm_tool, python
 from twin8.backends.devices import device_for
-from twin8.backends.interface import KernelSpec
-from twin8.backends.launcher import Launch, Launcher
+from twin8.backends.interface import KernelSpec, Member
 from twin8.common.errors import KernelError
 from twin8.ops.cast import reference
+from twin8.runtime.executor import executor_for
+from twin8.runtime.plan import Launch, plan_of
 
 pytestmark = pytest.mark.usefixtures("emulator")
 both_targets = pytest.mark.parametrize("target", ["gfx942", "sm_90"])
@@ -21,10 +21,15 @@ both_targets = pytest.mark.parametrize("target", ["gfx942", "sm_90"])
 
 def probe(name, target="gfx942", reverse_lanes=False, **changes):
     path = str(Path(__file__).with_name("probes.cu"))
-    spec = KernelSpec("probe", path, (("PROBE", name),), 1, (), 128)._replace(**changes)
+    spec = KernelSpec("probe", path, (("PROBE", name),), (Member("out"),), 128)._replace(**changes)
     out = torch.zeros(256, dtype=torch.int32)[64:192]
+
+    def steps(buffer):
+        buffer.planner.plan.steps.append(Launch(spec, (1, 1, 1), {"out": buffer}))
+
     with twin8.emulate(target, reverse_lanes=reverse_lanes):
-        Launcher(device_for(out.device), Launch(spec, 1, (0,) * len(spec.params)))(out)
+        device = device_for(out.device)
+        executor_for(plan_of(steps, (), [out], device.target), device, [out])(out)
     return out.tolist()
 
 
@@ -62,8 +67,8 @@ def test_a_fault_is_reported(target, name, message):
 
 
 def test_arguments_that_the_kernel_does_not_take():
-    with pytest.raises(KernelError, match="takes 8 bytes of arguments, but got 12"):
-        probe("wave_maxima", params=(U32,))
+    with pytest.raises(KernelError, match=r"takes \(out\), but its launch gives \(out, n\)"):
+        probe("wave_maxima", members=(Member("out"), Member("n")))
 
 
 def test_what_it_cannot_run_is_an_error():
