@@ -113,7 +113,8 @@ def _checked(layout: Any, x_scaling: Any, w_scaling: Any, *others: Any) -> tuple
     if layout and w.ndim != 3:
         shape = [w.shape[0], *layout[:2]]
         raise ValueError(f"w is a stack of shape {shape}; pass one of its matrices, w[i]")
-    _check_tensors(x, layout[:2] if layout else w.shape, w, bias)
+    # Dynamo 2.8 cannot slice a NamedTuple.
+    _check_tensors(x, (layout[0], layout[1]) if layout else w.shape, w, bias)
     _check_options(act, dtype, kernel, *(("int_linear", x) if layout else ("linear", w)))
     if layout:
         return x, w, w_scale, bias, layout, act, dtype, kernel
