@@ -134,7 +134,7 @@ def test_two_threads_share_a_plan_but_not_its_arguments(backend, plans, monkeypa
             return [add_scaled(x, x, float(turn)).unique().item() for turn in range(5)]
 
     monkeypatch.setattr(cache, "passes_first_use", lambda *_: True)
-    monkeypatch.setattr(device, "new_record", meeting)
+    monkeypatch.setitem(vars(device), "new_record", meeting)  # so that none of it is left behind
     work(3)
     is_shared.set()
     with ThreadPoolExecutor(2) as threads:

@@ -26,6 +26,7 @@ empty_on_cpu: Allocate = _GUARDS._empty_strided_cpu
 mark_written: Callable[[Iterable[Tensor]], None] = _C._increment_version
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 _has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
+_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
 # For tensor subclasses.
 make_subclass: Callable[..., Any] = Tensor._make_subclass
@@ -74,17 +75,20 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def is_watched() -> bool:
-    """Whether a function mode or the profiler must see every op. Neither has a dispatch key."""
-    return _has_function_mode() or _profiler._is_profiler_enabled
+    """Whether a mode or the profiler must see every op, which `layout_matcher` cannot tell.
+
+    It misses even a dispatch mode in the thread that runs a GPU's backward passes.
+    """
+    return _has_function_mode() or _dispatch_modes() > 0 or _profiler._is_profiler_enabled
 
 
 def is_observed() -> bool:
-    """Whether that holds, or a tracer, a dispatch mode or a function transform is active."""
+    """Whether that holds, or a tracer or a function transform is active."""
     return bool(_C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS) or is_watched()
 
 
 def has_dispatch_mode() -> bool:
-    return bool(_C._len_torch_dispatch_stack())
+    return _dispatch_modes() > 0
 
 
 def version_of(tensor: Tensor) -> int | None:
