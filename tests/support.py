@@ -164,7 +164,7 @@ def in_float64(q):
     return values * scale
 
 
-def exact_product(x, w, bias=None, act=None):
+def exact_gemm(x, w, bias=None, act=None):
     sums = torch.nn.functional.linear(
         in_float64(x), in_float64(w), None if bias is None else bias.double()
     )
@@ -173,7 +173,7 @@ def exact_product(x, w, bias=None, act=None):
     return getattr(torch.nn.functional, act)(sums) if act else sums
 
 
-def assert_product(got, expected, error=5e-4):
+def assert_gemm(got, expected, error=5e-4):
     """Within `error` as a whole and not far beyond it anywhere, apart from its dtype's rounding."""
     assert got.shape == expected.shape
     assert got.is_contiguous()

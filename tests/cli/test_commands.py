@@ -10,7 +10,7 @@ import twin8
 from tests.ops.gemm.support import tiles_of
 from tests.support import SAMPLES, forget_devices, keep_cases, require_toolchain
 from twin8.backends.emulator.runtime import TARGETS
-from twin8.cli import int_products, products, tune_casts, tune_gemm
+from twin8.cli import gemms, int_gemms, tune_casts, tune_gemm
 from twin8.common.target import Target
 from twin8.ops import tuning
 from twin8.ops.tiles import TileConfig
@@ -108,10 +108,8 @@ def test_tune_writes_a_table_that_is_used(twin8_command, tuning_folder, monkeypa
     for tuner in (tune_casts, tune_gemm):
         monkeypatch.setattr(tuner, "candidates", lambda *p, every=tuner.candidates: every(*p)[:2])
     monkeypatch.setattr(tune_casts, "_SIZE_CLASSES", {0: ((2048, 2048),)})
-    monkeypatch.setattr(products, "USUAL", [(products.Shape(256, 2048, 2048), "fast")])
-    monkeypatch.setattr(
-        int_products, "work_for", lambda _: [(products.Shape(128, 512, 2048), "int4")]
-    )
+    monkeypatch.setattr(gemms, "USUAL", [(gemms.Shape(256, 2048, 2048), "fast")])
+    monkeypatch.setattr(int_gemms, "work_for", lambda _: [(gemms.Shape(128, 512, 2048), "int4")])
     assert twin8_command("tune")[0] == 0
     (path,) = tuning_folder.iterdir()
     table = Table.of(read_entries(path, Target(path.name.partition("-")[0])), "")
@@ -133,7 +131,7 @@ def test_tune_prefers_the_vendor_within_noise_and_then_names_our_best():
 def test_tuning_integer_gemms(twin8_command, emulator, tuning_folder, no_gpu, monkeypatch):
     slow, quick = (each._replace(panel=5) for each in tiles_of("portable", "int_linear")[1::-1])
     monkeypatch.setattr(tune_gemm, "int_candidates", lambda *_: [slow, quick])
-    monkeypatch.setattr(tune_gemm, "time_products", lambda *_, **__: {slow: 2.0, quick: 1.0})
+    monkeypatch.setattr(tune_gemm, "time_gemms", lambda *_, **__: {slow: 2.0, quick: 1.0})
     with twin8.emulate("gfx942"):
         assert twin8_command("tune", "int-gemm", "--shape", "8x32x36")[0] == 0
     forget_devices()
@@ -150,7 +148,7 @@ def test_tuning_a_shape_keeps_the_files_other_entries(
     path.write_bytes((SAMPLES / "tuning-v2.json").read_bytes())
     before = read_entries(path, target)
     monkeypatch.setattr(tune_gemm, "candidates", lambda *_: [quick])
-    monkeypatch.setattr(tune_gemm, "time_products", lambda some, rounds: dict.fromkeys(some, 1.0))
+    monkeypatch.setattr(tune_gemm, "time_gemms", lambda some, rounds: dict.fromkeys(some, 1.0))
     with twin8.emulate("gfx942"):
         for shape in ("8x32x40", "8x32x40", "12x32x40"):
             assert twin8_command("tune", "--shape", shape)[0] == 0

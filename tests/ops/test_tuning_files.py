@@ -14,7 +14,7 @@ from twin8.ops.tuning.table import entries_as_text, read_entries
 
 TARGET = TARGETS["gfx942"]
 TEXT = (SAMPLES / "tuning-v1.json").read_text()
-WITH_PRODUCTS = (SAMPLES / "tuning-v2.json").read_text()
+WITH_GEMMS = (SAMPLES / "tuning-v2.json").read_text()
 ENTRIES = (
     tuning.Entry(2, 64, TileConfig(16, 16, 2, 128, 4), "a sample of version 1"),
     tuning.Entry(4, 0, TileConfig(16, 4, 1, 32, 1024), "a sample of version 1"),
@@ -93,7 +93,7 @@ def test_an_invalid_file_is_never_ignored(emulator, tuning_folder):
 
 
 def test_version_2_loads(read):
-    entries, source = read(WITH_PRODUCTS), "a sample of version 2"
+    entries, source = read(WITH_GEMMS), "a sample of version 2"
     assert entries == (
         ENTRIES[0]._replace(source=source),
         tuning.GemmEntry("precise", 9, 16, 32, 256, "vendor", source),
@@ -119,6 +119,6 @@ def test_version_3_loads_and_is_what_is_written(read):
         ("128x128", "96x96", "entry 3: kernel .* does not exist; portable has 128x128, "),
     ],
 )
-def test_an_invalid_product_names_its_fault(read, old, new, message):
+def test_an_invalid_gemm_names_its_fault(read, old, new, message):
     with pytest.raises(SetupError, match=message):
-        read(WITH_PRODUCTS.replace(old, new))
+        read(WITH_GEMMS.replace(old, new))

@@ -8,7 +8,7 @@ import torch
 import twin8
 from tests.ops.attention.support import exact, operands
 from tests.runtime.support import with_kernels
-from tests.support import assert_casts_equal_reference, assert_product, exact_product
+from tests.support import assert_casts_equal_reference, assert_gemm, exact_gemm
 from twin8.backends import launcher
 from twin8.common import torch_compat
 from twin8.runtime import cache
@@ -27,7 +27,7 @@ def casts(scaling):
 
 def fp8_gemm(backend, tokens):
     x, w = (twin8.quantize(backend.randn(n, 256, seed=n), scaling="row") for n in (tokens, 48))
-    assert_product(twin8.linear(x, w, act="relu"), exact_product(x, w, act="relu"))
+    assert_gemm(twin8.linear(x, w, act="relu"), exact_gemm(x, w, act="relu"))
 
 
 def int_gemm(backend, tokens):
@@ -36,7 +36,7 @@ def int_gemm(backend, tokens):
         twin8.IntWeight.from_codes(codes, backend.tensor([1] * 48), 8),
         backend.randn(tokens, 256),
     )
-    assert_product(twin8.linear(x, w), x.double() @ codes.double().T)
+    assert_gemm(twin8.linear(x, w), x.double() @ codes.double().T)
 
 
 def attention(backend, tokens):

@@ -35,13 +35,13 @@ _LABELS = {
     "CLUSTER_COLS": "across{}",
     "LANES": "lanes{}",
     "CHUNKS": "chunks{}",
-    "BLOCKS_A_UNIT": "blocks{}",
+    "BLOCKS_PER_SM": "blocks{}",
     "MOST_STATES": "states{}",
 }
 _FLAGS = {
     ("COLUMN_SUMS", 1): "sums",
     ("RESIDENT", 0): "long",
-    ("ONE_SCALE_A_CHUNK", 0): "narrow",
+    ("ONE_SCALE_PER_CHUNK", 0): "narrow",
     ("EXACT", 0): "general",
     ("ZEROS", 1): "zeros",
     ("PINGPONG", 1): "pingpong",

@@ -66,8 +66,9 @@ def device_facts(where: torch.device) -> Facts:
             ]
         target = device.target
         untested = "; not yet tested on hardware, so checked at first use" * target.is_unproven
+        size = f"{target.multiprocessors} {'CUs' if target.is_amd else 'SMs'}"
         facts += [
-            ("target", f"{target.arch}, {target.units} units, waves of {target.wave}{untested}"),
+            ("target", f"{target.arch}, {size}, waves of {target.wave}{untested}"),
             ("backend", device.runtime.name),
             ("compiler", f"{device.compiler.name} (build {device.compiler.build})"),
             ("conversion", _conversion(target)),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from twin8.backends import rocm
 from twin8.backends.devices import device_for
-from twin8.cli import int_products, products, tune_casts, tune_gemm
+from twin8.cli import gemms, int_gemms, tune_casts, tune_gemm
 from twin8.cli.console import UsageError, best_device, check_writable, format_table, writing
 from twin8.common.errors import SetupError
 from twin8.common.files import write_atomically
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=lambda name: name.replace("_", "-"),
         help="tune only this; the file keeps its other entries",
     )
-    products.add_shape_argument(parser)
+    gemms.add_shape_argument(parser)
     parser.add_argument(
         "--out", type=Path, metavar="FILE", help="write here, not where twin8 looks for the table"
     )
@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"tuning needs kernels on a GPU, and {reason}")
     target = device.target
     if ops == ("gemm",) and not target.multiplies_fp8:
-        raise UsageError(f"{target.card} has no FP8 matrix units, so gemm has nothing to tune")
+        raise UsageError(f"{target.card} has no FP8 tensor cores, so gemm has nothing to tune")
     if "cast-transpose" in ops and target.is_amd:
         rocm.require("msgpack")  # for the tiles' registers
     path = options.out or tuning.user_file(target)
@@ -56,10 +56,10 @@ def run(options: argparse.Namespace) -> int:
     if "cast-transpose" in ops:
         entries += _shown(tune_casts.measure(device, where, source))
     if "gemm" in ops and target.multiplies_fp8:
-        work = products.work_for(options.shape)
+        work = gemms.work_for(options.shape)
         entries += _shown(tune_gemm.measure(work, device, where, source))
     if "int-gemm" in ops:
-        work = int_products.work_for(options.shape)
+        work = int_gemms.work_for(options.shape)
         entries += _shown(tune_gemm.measure(work, device, where, source))
     measured = set(map(_subject, entries))
     entries += [entry for entry in earlier if _subject(entry) not in measured]

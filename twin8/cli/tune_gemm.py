@@ -1,4 +1,4 @@
-"""Measures the kernels that could run a matrix product, for `twin8 tune`."""
+"""Measures the kernels that could run a GEMM, for `twin8 tune`."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,8 +7,8 @@ import torch
 
 from twin8.backends.launcher import Device
 from twin8.cli.console import build_all, progress
-from twin8.cli.int_products import IntProduct
-from twin8.cli.products import Product, Shape, time_products
+from twin8.cli.gemms import RandomGemm, Shape, time_gemms
+from twin8.cli.int_gemms import RandomIntGemm
 from twin8.cli.timing import Contender
 from twin8.ops import tuning
 from twin8.ops.families import Request, Variant, own_families, parse
@@ -32,11 +32,11 @@ def measure(
 ) -> list[tuning.GemmEntry]:
     """Each entry covers the token counts from its own down to just over half of that."""
     entries = []
-    for shape, mode in progress(list(work), "timing products"):
+    for shape, mode in progress(list(work), "timing gemms"):
         if mode in INT_MODES:
-            times = _int_times(IntProduct(shape, mode, where), device)
+            times = _int_times(RandomIntGemm(shape, mode, where), device)
         else:
-            times = _times(Product(shape, mode, where), device)
+            times = _times(RandomGemm(shape, mode, where), device)
         for kernel in choose(times):
             entries.append(tuning.GemmEntry(mode, shape.m // 2 + 1, *shape, str(kernel), source))
     return entries
@@ -70,32 +70,32 @@ def choose(times: Mapping[Variant, float]) -> list[Variant]:
     return [_VENDOR, own] if times.get(_VENDOR, torch.inf) < times[own] * (1 + _NOISE) else [own]
 
 
-def _times(product: Product, device: Device) -> dict[Variant, float]:
-    tensors, options = product.tensors, product.options
+def _times(gemm: RandomGemm, device: Device) -> dict[Variant, float]:
+    tensors, options = gemm.tensors, gemm.options
     kernels = candidates(as_read(gemm_of(tensors, options, device.target)))
     _build(fp8_linear, [(*tensors, *options[:5], str(each), False) for each in kernels], device)
 
     def contender(kernel: Variant) -> Contender:
         settings = None, *options[:5], str(kernel), False
-        return product.contender(
+        return gemm.contender(
             lambda x, w: fp8_linear(x.data, x.scale, w.data, w.scale, *settings), str(kernel)
         )
 
     contenders: dict[Variant, tuple[Contender, list[torch.Tensor]]] = {}
     for kernel in kernels:
         try:
-            contenders[kernel] = contender(kernel), product.inputs
+            contenders[kernel] = contender(kernel), gemm.inputs
         except VendorError as error:
-            print(f"{product.shape}, {product.mode}: {error}")
+            print(f"{gemm.shape}, {gemm.mode}: {error}")
     return _race(contenders)
 
 
-def _int_times(product: IntProduct, device: Device) -> dict[Variant, float]:
-    w = product.weight(product.inputs[0])
-    arguments = product.x, w._blocks, w._channel_scale, None, w._layout, None, product.x.dtype
+def _int_times(gemm: RandomIntGemm, device: Device) -> dict[Variant, float]:
+    w = gemm.weight(gemm.inputs[0])
+    arguments = gemm.x, w._blocks, w._channel_scale, None, w._layout, None, gemm.x.dtype
     kernels = int_candidates(as_read(gemm_of(*int_op.parse(*arguments, None)[:2], device.target)))
     _build(int_op.int_linear, [(*arguments, str(each)) for each in kernels], device)
-    return _race({kernel: (product.ours(str(kernel)), product.inputs) for kernel in kernels})
+    return _race({kernel: (gemm.ours(str(kernel)), gemm.inputs) for kernel in kernels})
 
 
 def _build(op: Op, calls: Iterable[Sequence[object]], device: Device) -> None:
@@ -107,6 +107,6 @@ def _build(op: Op, calls: Iterable[Sequence[object]], device: Device) -> None:
 def _race(
     contenders: Mapping[Variant, tuple[Contender, list[torch.Tensor]]],
 ) -> dict[Variant, float]:
-    heats = time_products(contenders, rounds=3)
+    heats = time_gemms(contenders, rounds=3)
     finalists = [*list(contenders)[:2], *sorted(heats, key=heats.__getitem__)[:_FINALISTS]]
-    return time_products({k: contenders[k] for k in finalists}, rounds=15)
+    return time_gemms({k: contenders[k] for k in finalists}, rounds=15)

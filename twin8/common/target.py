@@ -20,7 +20,7 @@ class UnknownTargetError(ValueError):
 @dataclass(frozen=True)
 class Target:
     arch: str  # "sm_90", "gfx942"
-    units: int = 128  # SMs or CUs; only plans depend on it, never compiled code
+    multiprocessors: int = 128  # SMs or CUs; only plans depend on it, never compiled code
     card: str = ""
     emulated: bool = False
     old_driver: bool = False  # before CUDA 12.1

@@ -50,7 +50,7 @@ def linear(
         bias: `[N]`, in fp32, fp16 or bf16.
         act: "gelu" (the tanh form), "silu", "relu" or None.
         out_dtype: fp32, fp16 or bf16; by default that of a float `x`, else bf16.
-        fast_accum: lets long FP8 sums stay in the matrix unit, which drops their low bits.
+        fast_accum: lets long FP8 sums stay in the tensor cores, which drops their low bits.
         kernel: forces one. It is a name from `linear_kernel`, whole or in part.
 
     In a backward pass, gradients flow to a float `x` and to `bias`.

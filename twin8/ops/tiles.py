@@ -100,7 +100,7 @@ class RowConfig(NamedTuple):
 def row_config(
     row_chunks: int, operands: int, is_norm: bool, least_lanes: int, target: Target
 ) -> RowConfig:
-    """Holds the row in registers if it can, in few enough threads that blocks share a unit."""
+    """Holds the row in registers if it can, in few enough threads that blocks share an SM."""
     choices, most_lanes = [4, 8] if operands == 1 else [2, 4], 512
     if is_norm:  # its weight and bias need registers too
         choices, most_lanes = [4], 512 if target.is_amd else _MOST_THREADS

@@ -33,8 +33,8 @@ def send_cpu_tensors_to(device):
 
 def everyday_use(machine, library):
     first, second = open_gpu(0), open_gpu(1)
-    assert (first.target.units, first.target.card) == (304, "AMD Instinct MI300X")
-    assert (second.target.arch, second.target.units) == ("gfx942", 228)
+    assert (first.target.multiprocessors, first.target.card) == (304, "AMD Instinct MI300X")
+    assert (second.target.arch, second.target.multiprocessors) == ("gfx942", 228)
     assert first.compiler.name.startswith("hipRTC")
     assert rocm.runtime_library() == Path(library).resolve()
     fmt = twin8.get_format("e4m3", "cuda:1")
@@ -108,7 +108,7 @@ def two_runtimes(machine, library):
 def another_runtime_first_on_the_path(machine, library):
     """hip-python 10 is steered to torch's copy. An older one cannot be, and is refused."""
     if rocm._search_module():
-        assert open_gpu(0).target.units == 304
+        assert open_gpu(0).target.multiprocessors == 304
     else:
         with pytest.raises(SetupError, match="would not open PyTorch's HIP runtime"):
             open_gpu(0)

@@ -39,7 +39,7 @@ def planned(shape, target, dtype=torch.bfloat16, skipped=0, measured=False):
 
 
 @pytest.mark.parametrize(
-    ("shape", "units", "tile"),
+    ("shape", "cus", "tile"),
     [
         ((2048, 12288), 304, (128, 128)),
         ((2048, 2048), 304, (64, 128)),
@@ -51,8 +51,8 @@ def planned(shape, target, dtype=torch.bfloat16, skipped=0, measured=False):
         ((768, 1024), 80, (64, 128)),
     ],
 )
-def test_gfx942_takes_the_largest_tile_that_fills_its_cus(shape, units, tile):
-    target = Target("gfx942", units)
+def test_gfx942_takes_the_largest_tile_that_fills_its_cus(shape, cus, tile):
+    target = Target("gfx942", cus)
     for dtype, load_bytes in ((torch.bfloat16, 8), (torch.float32, 16)):
         chosen = planned(shape, target, dtype)
         config = TileConfig(*chosen.tile, 1)

@@ -10,9 +10,9 @@ from tests.support import (
     E4M3FNUZ,
     E5M2FNUZ,
     FP8_DTYPES,
-    assert_product,
+    assert_gemm,
     assert_same,
-    exact_product,
+    exact_gemm,
     in_float64,
 )
 
@@ -36,7 +36,7 @@ def test_fnuz_operands_keep_their_full_range(backend, scalings):
     for kernel in kernels(backend) + own_families(backend):
         for _ in range(2):  # a later call takes what the first has prepared
             y = twin8.linear(x, w, bias, act="relu", out_dtype=F32, kernel=kernel)
-            assert_product(y, exact_product(x, w, bias, "relu"))
+            assert_gemm(y, exact_gemm(x, w, bias, "relu"))
 
 
 def test_a_frozen_layer_keeps_every_value_of_a_checkpoint(backend):

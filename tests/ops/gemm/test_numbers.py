@@ -22,8 +22,8 @@ from tests.ops.gemm.support import (
 from tests.support import (
     INF,
     NAN,
-    assert_product,
-    exact_product,
+    assert_gemm,
+    exact_gemm,
     in_float64,
 )
 from twin8.common.formats import ENCODINGS
@@ -35,7 +35,7 @@ pytestmark = pytest.mark.thinned
 def test_scalings(backend, scalings):
     x, w = operands(backend, 150, 272, 400, scalings)
     for kernel in kernels(backend):
-        assert_product(twin8.linear(x, w, out_dtype=F32, kernel=kernel), exact_product(x, w))
+        assert_gemm(twin8.linear(x, w, out_dtype=F32, kernel=kernel), exact_gemm(x, w))
 
 
 @pytest.mark.parametrize("fmts", list(itertools.product(("e4m3", "e5m2"), repeat=2)), ids=str)
@@ -44,7 +44,7 @@ def test_formats(backend, fmts):
     for kernel in kernels(backend):
         y = twin8.linear(x, w, kernel=kernel)
         assert y.dtype == BF16
-        assert_product(y, exact_product(x, w))
+        assert_gemm(y, exact_gemm(x, w))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_bias_and_activation(backend, act, bias_dtype, out_dtype):
     for kernel in kernels(backend):
         y = twin8.linear(x, w, bias, act=act, out_dtype=out_dtype, kernel=kernel)
         assert y.dtype == out_dtype
-        assert_product(y, exact_product(x, w, bias, act))
+        assert_gemm(y, exact_gemm(x, w, bias, act))
 
 
 @pytest.mark.parametrize("scalings", [("row", "row"), ((1, 128), (128, 128))], ids=str)
@@ -70,7 +70,7 @@ def test_every_portable_tile(backend, scalings, split):
     for tile in tiles_of("portable"):
         kernel = f"portable-{tile.rows}x{tile.cols}-{split}-panel2"
         y = twin8.linear(x, w, bias, act="relu", out_dtype=F32, kernel=kernel)
-        assert_product(y, exact_product(x, w, bias, "relu"))
+        assert_gemm(y, exact_gemm(x, w, bias, "relu"))
 
 
 @settings(max_examples=12)
@@ -82,7 +82,7 @@ def test_any_shape(backend, shape, scalings):
     x, w = operands(backend, *shape, scalings)
     for kernel in kernels(backend):
         y = twin8.linear(x, w, out_dtype=F32, kernel=kernel)
-        torch.testing.assert_close(y.double(), exact_product(x, w), rtol=1e-3, atol=1e-2)
+        torch.testing.assert_close(y.double(), exact_gemm(x, w), rtol=1e-3, atol=1e-2)
 
 
 @pytest.mark.parametrize(("m", "k"), list(itertools.product((1, 257), (17, 1368))))
@@ -98,7 +98,7 @@ def test_long_positive_sums(backend, scalings):
     x, w = (twin8.quantize(real, scaling=how) for real, how in zip(reals, scalings, strict=True))
     unsplit = [f"{family}-split1" for family in own_families(backend) if tiles_of(family)[0].rows]
     for kernel in kernels(backend) + unsplit:
-        assert_product(twin8.linear(x, w, out_dtype=F32, kernel=kernel), exact_product(x, w), 1e-3)
+        assert_gemm(twin8.linear(x, w, out_dtype=F32, kernel=kernel), exact_gemm(x, w), 1e-3)
 
 
 def test_accumulators_are_narrowed_once(backend):
@@ -113,7 +113,7 @@ def test_fast_accumulation_is_close_on_ordinary_data(backend):
     x, w = operands(backend, 40, 48, 1024)
     for kernel in kernels(backend):
         y = twin8.linear(x, w, out_dtype=F32, fast_accum=True, kernel=kernel)
-        assert_product(y, exact_product(x, w), 2e-3)
+        assert_gemm(y, exact_gemm(x, w), 2e-3)
 
 
 @pytest.mark.parametrize("scalings", [SCALINGS[1], SCALINGS[4]], ids=str)
@@ -122,7 +122,7 @@ def test_leading_dimensions(backend, scalings):
     for shape in ((160,), (2, 5, 160), (2, 1, 3, 160)):
         x = twin8.quantize(backend.randn(*shape), scaling=scalings[0])
         for kernel in kernels(backend):
-            assert_product(twin8.linear(x, w, kernel=kernel), exact_product(x, w))
+            assert_gemm(twin8.linear(x, w, kernel=kernel), exact_gemm(x, w))
 
 
 def test_views_equal_their_dense_copies(backend):
@@ -151,7 +151,7 @@ def test_views_equal_their_dense_copies(backend):
         got = twin8.linear(x_view, w_view, bias_view, kernel=kernel)
         copies = dense(x_view), dense(w_view), bias_view.contiguous()
         assert torch.equal(got, twin8.linear(*copies, kernel=kernel))
-        assert_product(twin8.linear(x_view, w_view, bias_view), exact_product(*copies))
+        assert_gemm(twin8.linear(x_view, w_view, bias_view), exact_gemm(*copies))
 
 
 def test_block_scales_may_be_strided(backend):
@@ -207,11 +207,11 @@ def test_gradients_reach_x_and_bias(backend, act):
     twin8.linear(x, w, bias, act=act).backward(grad)
 
     exact_bias = bias.detach().double().expand(2, 5, 48).clone().requires_grad_()
-    before = exact_product(twin8.quantize(x, scaling="row"), w) + exact_bias
+    before = exact_gemm(twin8.quantize(x, scaling="row"), w) + exact_bias
     after = torch.nn.functional.gelu(before, approximate="tanh") if act else before
     after.backward(grad.double())
-    assert_product(x.grad, exact_bias.grad @ in_float64(w), 1e-3)
-    assert_product(bias.grad, exact_bias.grad.sum((0, 1)), 1e-3)
+    assert_gemm(x.grad, exact_bias.grad @ in_float64(w), 1e-3)
+    assert_gemm(bias.grad, exact_bias.grad.sum((0, 1)), 1e-3)
 
 
 def test_a_result_may_be_written_to(backend):

@@ -7,7 +7,7 @@ import torch
 
 import twin8
 from tests.ops.gemm.support import ones, operands, tiles_of
-from tests.support import Backend, assert_product, exact_product, python
+from tests.support import Backend, assert_gemm, exact_gemm, python
 from twin8.backends.devices import device_for
 
 pytestmark = pytest.mark.gpu
@@ -58,14 +58,14 @@ def test_every_tile(hopper, tile, mode):
         options = {"out_dtype": out_dtype, "fast_accum": mode == "fast", "kernel": kernel}
         assert twin8.linear_kernel(*arguments, **options) == kernel
         y = twin8.linear(*arguments, **options)
-        assert_product(y, exact_product(*arguments), 2e-3 if mode == "fast" else 5e-4)
+        assert_gemm(y, exact_gemm(*arguments), 2e-3 if mode == "fast" else 5e-4)
         assert torch.equal(y, twin8.linear(*arguments, **options))
 
 
 def test_more_tiles_a_block_than_a_wave_has_lanes(hopper):
     x, w = operands(hopper, 9000, 8192, 32)
     for kernel in ("hopper-128x128-pingpong-cluster2x1", "hopper-64x64-cluster1x1"):
-        assert_product(twin8.linear(x, w, kernel=kernel), exact_product(x, w))
+        assert_gemm(twin8.linear(x, w, kernel=kernel), exact_gemm(x, w))
 
 
 @pytest.mark.parametrize("scaling", ["tensor", "row"])
@@ -82,7 +82,7 @@ def test_the_vendor_runs_all_that_it_is_said_to_accept(gpu, scaling):
         except ValueError:
             continue
         accepted += 1
-        assert_product(y, exact_product(*arguments), 1e-3)
+        assert_gemm(y, exact_gemm(*arguments), 1e-3)
     assert accepted == {"tensor": 60, "row": 16}[scaling]
 
 

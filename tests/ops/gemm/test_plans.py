@@ -18,8 +18,8 @@ from tests.support import (
     E4M3FNUZ,
     E5M2,
     INF,
-    assert_product,
-    exact_product,
+    assert_gemm,
+    exact_gemm,
     forget_devices,
     keep_cases,
 )
@@ -184,7 +184,7 @@ def test_a_plan_covers_its_problem_and_can_be_named(shape, mode, target):
     call = fp8_linear.split((*tensors, *options[:5], str(kernel), False))
     mainloop = plan_of(*call, target).steps[0]
     p = mainloop.arguments["p"]
-    splits, k_tiles = example(p["splits"]), example(p["steps_a_split"])
+    splits, k_tiles = example(p["splits"]), example(p["steps_per_split"])
     assert (splits - 1) * k_tiles < ceil_div(k, 128) <= splits * k_tiles
     assert p["order"]["down"] * kernel.rows * kernel.cluster[0] >= m
     assert p["order"]["across"] * kernel.cols * kernel.cluster[1] >= n
@@ -211,7 +211,7 @@ def test_without_fp8_tensor_cores_it_dequantizes_and_says_so_once(pretend, monke
         warnings.simplefilter("always")
         for act in (None, "silu"):
             y = twin8.linear(x, w, bias, act=act, out_dtype=torch.float32)
-            assert_product(y, exact_product(x, w, bias, act))
+            assert_gemm(y, exact_gemm(x, w, bias, act))
     assert [str(each.message) for each in said] == [
         "emulated gfx942 has no FP8 tensor cores, so twin8.linear dequantizes."
     ]
@@ -242,7 +242,7 @@ def test_what_the_vendor_turns_down_goes_to_our_kernel_with_a_warning(vendor):
 
     vendor.append(refuse)
     assert twin8.linear_kernel(X, W) == "vendor"
-    with pytest.raises(RuntimeError, match="refused the product: no algorithm found"):
+    with pytest.raises(RuntimeError, match="refused the GEMM: no algorithm found"):
         twin8.linear(X, W, kernel="vendor")
     with pytest.warns(UserWarning, match="no algorithm found. twin8.linear uses its own kernel"):
         assert twin8.linear(X, W).tolist() == [[32] * 16] * 4

@@ -12,8 +12,8 @@ from twin8.common.target import Target
 
 # With the CU and SM counts of an MI300X and an H100, so that plans are those cards' plans.
 TARGETS = {
-    arch: Target(arch, units, f"emulated {arch}", emulated=True)
-    for arch, units in (("gfx942", 304), ("sm_90", 132))
+    arch: Target(arch, multiprocessors, f"emulated {arch}", emulated=True)
+    for arch, multiprocessors in (("gfx942", 304), ("sm_90", 132))
 }
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from twin8.backends.devices import device_for
-from twin8.cli import info, products
+from twin8.cli import gemms, info
 from twin8.cli.bench import (
     attention,
     cast,
@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="add more variants, such as other scalings, shapes or tiles, and costs on the host",
     )
-    products.add_shape_argument(parser)
+    gemms.add_shape_argument(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
 
 

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import twin8
 from twin8.cli.bench.rows import Row
 from twin8.cli.console import format_table, progress
-from twin8.cli.products import check_result, time_products
+from twin8.cli.gemms import check_result, time_gemms
 from twin8.cli.timing import cold_copies
 
 Tensor = torch.Tensor
@@ -77,7 +77,7 @@ def _time(work: _Work, peer: SDPBackend, where: torch.device) -> Row:
         own = inputs if where.type == "cuda" else inputs[:2]
         pair: dict[str, Attend] = {name: in_fp8, f"bf16 {name}": in_bf16}
         contenders = {key: (functools.partial(run, attend), own) for key, attend in pair.items()}
-        times |= time_products(contenders, rounds=25 if where.type == "cuda" else 3)
+        times |= time_gemms(contenders, rounds=25 if where.type == "cuda" else 3)
     return {
         "name": str(work),
         "flops": work.flops,

@@ -10,10 +10,10 @@ import torch
 
 import twin8
 from twin8.backends.devices import device_for
-from twin8.cli import products
+from twin8.cli import gemms
 from twin8.cli.bench.rows import Contenders, Row
 from twin8.cli.console import format_table, progress
-from twin8.cli.products import Product, Shape
+from twin8.cli.gemms import RandomGemm, Shape
 from twin8.cli.timing import cold_copies
 from twin8.common.errors import first_line
 from twin8.common.tensor import Fp8Tensor, scaling_of
@@ -24,7 +24,7 @@ from twin8.ops.tuning.table import MODES
 Tensor = torch.Tensor
 
 _CPU_SHAPE = Shape(64, 256, 512)
-_LONG_DEPTH = 16384
+_LONG_K = 16384
 _PEERS = ("_scaled_mm", "MSLK")
 
 
@@ -32,42 +32,42 @@ def measure(shapes: Sequence[Shape], where: torch.device, full: bool) -> tuple[d
     """The results as data, and as text."""
     if not shapes and where.type != "cuda":
         shapes = [_CPU_SHAPE]
-    work = products.work_for(shapes)
+    work = gemms.work_for(shapes)
     notes: list[str] = []
-    rows = [_time(Product(*each, where), full, notes) for each in progress(work, "timing")]
+    rows = [_time(RandomGemm(*each, where), full, notes) for each in progress(work, "timing")]
     results, text = {"results": rows}, [_describe(rows), *dict.fromkeys(notes)]
     if full:
         results["errors"] = _errors(where)
         cells = [(row["data"], *(f"{row[m]:.1e}" for m in MODES)) for row in results["errors"]]
-        text += ["", format_table((f"relative error at K = {_LONG_DEPTH}", *MODES), cells)]
+        text += ["", format_table((f"relative error at K = {_LONG_K}", *MODES), cells)]
     return results, "\n".join(text)
 
 
-def _time(product: Product, full: bool, notes: list[str]) -> Row:
-    where, requests = product.real.device, dict[str, str | None](twin8=None)
+def _time(gemm: RandomGemm, full: bool, notes: list[str]) -> Row:
+    where, requests = gemm.real.device, dict[str, str | None](twin8=None)
     if family := _own_family(where):
         requests["own"] = family
         if full and family == "hopper":
-            # Ping-pong leaves the matrix unit idle while a precise product adds.
-            schedule = "pingpong" if product.fast else "cooperative"
+            # Ping-pong leaves the tensor cores idle while a precise GEMM adds.
+            schedule = "pingpong" if gemm.fast else "cooperative"
             requests |= {"128x128": f"hopper-128x128-{schedule}", "128x256": "hopper-128x256"}
             requests["portable"] = "portable"
     contenders: Contenders = {
-        name: (product.ours(kernel), product.inputs) for name, kernel in requests.items()
+        name: (gemm.ours(kernel), gemm.inputs) for name, kernel in requests.items()
     }
-    if where.type == "cuda" and product.mode != "block":
+    if where.type == "cuda" and gemm.mode != "block":
         for name, peer in zip(_PEERS, (_scaled_mm, _mslk), strict=True):
             try:
-                contenders[name] = (product.contender(peer(product.fast), name), product.inputs)
+                contenders[name] = (gemm.contender(peer(gemm.fast), name), gemm.inputs)
             except Exception as error:  # other people's libraries fail in many ways
                 notes.append(f"{name} was left out: {first_line(error)}")
-    rows = product.shape.m
-    contenders["bf16"] = (lambda real: real[:rows] @ real[rows:].T, cold_copies(product.real))
-    times = products.time_products(contenders, rounds=45 if where.type == "cuda" else 3)
+    rows = gemm.shape.m
+    contenders["bf16"] = (lambda real: real[:rows] @ real[rows:].T, cold_copies(gemm.real))
+    times = gemms.time_gemms(contenders, rounds=45 if where.type == "cuda" else 3)
     return {
-        "shape": list(product.shape),
-        "mode": product.mode,
-        "kernels": {name: product.kernel_name(kernel) for name, kernel in requests.items()},
+        "shape": list(gemm.shape),
+        "mode": gemm.mode,
+        "kernels": {name: gemm.kernel_name(kernel) for name, kernel in requests.items()},
         "us": {name: round(time, 3) for name, time in times.items()},
     }
 
@@ -122,9 +122,9 @@ def _against_peers(row: Row, name: str) -> float | None:
 
 
 def _mean(rows: Sequence[Row], mode: str) -> str | None:
-    large = (row for row in rows if row["mode"] == mode and tuple(row["shape"]) in products.LARGE)
+    large = (row for row in rows if row["mode"] == mode and tuple(row["shape"]) in gemms.LARGE)
     ratios = [ratio for row in large if (ratio := _against_peers(row, "own"))]
-    if len(ratios) < len(products.LARGE):
+    if len(ratios) < len(gemms.LARGE):
         return None
     mean = statistics.geometric_mean(ratios)
     return f"Geometric mean of 'own vs best' at M = 16384, {mode}: {mean:.3f}"
@@ -132,11 +132,11 @@ def _mean(rows: Sequence[Row], mode: str) -> str | None:
 
 def _errors(where: torch.device) -> list[dict[str, Any]]:
     """Against float64 on the same FP8 operands, with fp32 results and an unsplit sum."""
-    rows, normal = [], torch.randn(2, 256, _LONG_DEPTH, device=where)
+    rows, normal = [], torch.randn(2, 256, _LONG_K, device=where)
     for data, real in (("normal", normal), ("positive", normal.abs())):
         row: dict[str, Any] = {"data": data}
         for mode in MODES:
-            scalings = map(scaling_of, products.blocks_for(mode))
+            scalings = map(scaling_of, gemms.blocks_for(mode))
             x, w = (twin8.quantize(r, scaling=how) for r, how in zip(real, scalings, strict=True))
             exact = x.dequantize(torch.float64) @ w.dequantize(torch.float64).T
             kernel = (family := _own_family(where)) and f"{family}-split1"

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from twin8.cli import int_products
+from twin8.cli import int_gemms
 from twin8.cli.bench.rows import Contenders, Row
 from twin8.cli.console import format_table, progress
-from twin8.cli.int_products import IntProduct
-from twin8.cli.products import Shape, check_result, time_products
+from twin8.cli.gemms import Shape, check_result, time_gemms
+from twin8.cli.int_gemms import RandomIntGemm
 from twin8.cli.timing import cold_copies
 from twin8.common.errors import first_line
 from twin8.ops.tuning.table import INT_MODES
@@ -29,51 +29,49 @@ def measure(shapes: Sequence[Shape], where: torch.device, full: bool) -> tuple[d
     """The results as data, and as text."""
     if not shapes and where.type != "cuda":
         shapes = [_CPU_SHAPE]
-    work = int_products.work_for(shapes)
+    work = int_gemms.work_for(shapes)
     notes: list[str] = []
     rows = [
-        _time([IntProduct(shape, mode, where) for mode in INT_MODES], full, notes)
+        _time([RandomIntGemm(shape, mode, where) for mode in INT_MODES], full, notes)
         for shape in progress(list(dict(work)), "timing")
     ]
     return {"results": rows}, "\n".join([_describe(rows), *dict.fromkeys(notes)])
 
 
-def _time(products: Sequence[IntProduct], full: bool, notes: list[str]) -> Row:
-    x, on_gpu = products[0].x, products[0].x.is_cuda
-    contenders: Contenders = {"bf16": (lambda w: x @ w.T, cold_copies(products[0].real))}
-    for product in products:
-        contenders[product.mode] = product.ours(None), product.inputs
-        if not on_gpu or "groups" in product.mode:
+def _time(gemms: Sequence[RandomIntGemm], full: bool, notes: list[str]) -> Row:
+    x, on_gpu = gemms[0].x, gemms[0].x.is_cuda
+    contenders: Contenders = {"bf16": (lambda w: x @ w.T, cold_copies(gemms[0].real))}
+    for gemm in gemms:
+        contenders[gemm.mode] = gemm.ours(None), gemm.inputs
+        if not on_gpu or "groups" in gemm.mode:
             continue
         if full:
-            contenders[f"{product.mode}, portable"] = product.ours("portable"), product.inputs
+            contenders[f"{gemm.mode}, portable"] = gemm.ours("portable"), gemm.inputs
         try:
-            contenders |= _humming(product)
+            contenders |= _humming(gemm)
         except Exception as error:  # other people's libraries fail in many ways
             notes.append(f"Humming was left out: {first_line(error)}")
-    times = time_products(contenders, rounds=15 if on_gpu else 3)
+    times = time_gemms(contenders, rounds=15 if on_gpu else 3)
     return {
-        "shape": list(products[0].shape),
-        "kernels": {product.mode: product.kernel_name(None) for product in products},
+        "shape": list(gemms[0].shape),
+        "kernels": {gemm.mode: gemm.kernel_name(None) for gemm in gemms},
         "us": {name: round(time, 3) for name, time in times.items()},
     }
 
 
-def _humming(product: IntProduct) -> Contenders:
-    (m, n, k), name = product.shape, f"Humming {product.mode}"
-    layer = _humming_layer(n, k, product.bits, product.x.device)
+def _humming(gemm: RandomIntGemm) -> Contenders:
+    (m, n, k), name = gemm.shape, f"Humming {gemm.mode}"
+    layer = _humming_layer(n, k, gemm.bits, gemm.x.device)
     # Its own choice for this M. Left alone, it would first compile those for every other.
     choices = importlib.import_module("humming.tune").get_heuristics_config(layer.humming_config)
     chosen = [choice for choice in choices if choice[0] < m <= choice[1]]
 
     def multiply(weight: Tensor) -> Any:
         layer.weight.data = weight
-        return layer(product.x, tuning_config=chosen)
+        return layer(gemm.x, tuning_config=chosen)
 
-    inputs, most = cold_copies(layer.weight.data), _MOST_ROUNDING_ERROR[product.bits]
-    check_result(
-        multiply(inputs[0]), product.x @ product.real.T, f"{name} at {product.shape}", most
-    )
+    inputs, most = cold_copies(layer.weight.data), _MOST_ROUNDING_ERROR[gemm.bits]
+    check_result(multiply(inputs[0]), gemm.x @ gemm.real.T, f"{name} at {gemm.shape}", most)
     return {name: (multiply, inputs)}
 
 
@@ -81,7 +79,7 @@ def _humming(product: IntProduct) -> Contenders:
 def _humming_layer(n: int, k: int, bits: int, where: torch.device) -> Any:
     make = importlib.import_module("humming.layer").HummingLayer
     layer = make(n, k, {"dtype": f"int{bits}"}, torch_dtype=torch.bfloat16).to(where)
-    layer.load_from_unquantized(int_products.real_weight(n, k, where))
+    layer.load_from_unquantized(int_gemms.real_weight(n, k, where))
     layer.transform()
     return layer
 
@@ -114,6 +112,6 @@ def _against_humming(row: Row, name: str) -> float | None:
 def _means(rows: Sequence[Row]) -> Iterator[str]:
     for name, band in itertools.product(("int4", "int8"), _BANDS):
         ratios = [_against_humming(row, name) for row in rows if row["shape"][0] in band]
-        if len(ratios) == len(band) * len(int_products.WEIGHTS) and all(ratios):
+        if len(ratios) == len(band) * len(int_gemms.WEIGHTS) and all(ratios):
             mean = statistics.geometric_mean(filter(None, ratios))
             yield f"Geometric mean of 'vs Humming' at M in {band}, {name}: {mean:.3f}"

@@ -12,7 +12,7 @@ import torch
 import twin8
 from twin8.cli.bench.models import LLAMA_8B, TINY, build
 from twin8.cli.console import format_table
-from twin8.cli.products import check_result
+from twin8.cli.gemms import check_result
 from twin8.common.clock import medians_in_turns, wall_time
 from twin8.nn.frozen.making import SCHEMES
 

@@ -5,9 +5,9 @@
 #include "ptx.cuh"
 #endif
 
-// With BLOCKS_A_UNIT, a kernel keeps to few enough registers for that many blocks to share an SM.
-#if defined(BLOCKS_A_UNIT)
-#define TWIN8_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, BLOCKS_A_UNIT) void
+// With BLOCKS_PER_SM, a kernel keeps to few enough registers for that many blocks to share an SM.
+#if defined(BLOCKS_PER_SM)
+#define TWIN8_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, BLOCKS_PER_SM) void
 #else
 #define TWIN8_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
 #endif

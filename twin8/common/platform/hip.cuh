@@ -2,9 +2,9 @@
 // clang compile the same code. cuda.cuh says what each name means.
 #pragma once
 
-// With WAVES_A_SIMD, a kernel keeps to few enough registers for that many waves.
-#if defined(WAVES_A_SIMD)
-#define TWIN8_OCCUPANCY __attribute__((amdgpu_waves_per_eu(WAVES_A_SIMD)))
+// With WAVES_PER_SIMD, a kernel keeps to few enough registers for that many waves.
+#if defined(WAVES_PER_SIMD)
+#define TWIN8_OCCUPANCY __attribute__((amdgpu_waves_per_eu(WAVES_PER_SIMD)))
 #else
 #define TWIN8_OCCUPANCY
 #endif

@@ -35,7 +35,7 @@ class Hopper(Family):
     def launch(self, target: Target, blocks: int, defines: Defines, a: Any) -> Launch:
         stages, tile_bytes, ones_bytes = 4, TOKENS * int(defines["HEAD"]), 8 * TOKENS
         shared = tile_bytes + stages * (2 * tile_bytes + ones_bytes) + 1024  # the last for barriers
-        defines |= {"STAGES": stages, "SHARED_BYTES": shared, "BLOCKS_A_UNIT": 1}
+        defines |= {"STAGES": stages, "SHARED_BYTES": shared, "BLOCKS_PER_SM": 1}
         path, threads = "attention/sm90/attention_hopper.cu", (_QUERY_WAVES + 4) * target.wave
         return launch(target, path, blocks, threads, defines, {"a": a}, dynamic_shared_bytes=shared)
 
@@ -90,14 +90,14 @@ def attending(
         raise NothingToLaunchError
     check_target(target)
     family = next(each for each in own_families("attention", target) if kernel in (None, each.name))
-    all_heads, heads_a_key = math.prod(out.shape[:2]), int(out.shape[1]) // int(k.codes.shape[1])
-    cached_heads = max(_CACHED_BYTES // (2 * math.prod(k.codes.shape[2:])), 1) * heads_a_key
+    all_heads, gqa_group = math.prod(out.shape[:2]), int(out.shape[1]) // int(k.codes.shape[1])
+    cached_heads = max(_CACHED_BYTES // (2 * math.prod(k.codes.shape[2:])), 1) * gqa_group
     a = {
         **{"q": q.codes, "k": k.codes, "v": v.codes},
         **{"q_terms": q.terms, "k_terms": k.terms, "v_terms": v.terms},
         **{"earlier_out": earlier[0], "earlier_lse": earlier[1], "out": out, "lse": lse},
         **{"shape": _tensor(out), "keys": options.keys, "shift": options.shift},
-        **{"all_heads": all_heads, "heads_a_key": heads_a_key, "scale": options.scale},
+        **{"all_heads": all_heads, "gqa_group": gqa_group, "scale": options.scale},
         "heads_together": min(cached_heads, all_heads),
     }
     defines = _defines(target, head_size) | {"OUTPUT": INPUT_KERNEL_NAMES[out.dtype]}
@@ -107,7 +107,7 @@ def attending(
 
 def _converting(name: str, target: Target, blocks: int, real: Any, arguments: Any) -> Launch:
     defines = _defines(target, real.shape[3]) | {"INPUT": INPUT_KERNEL_NAMES[real.dtype]}
-    defines["BLOCKS_A_UNIT"] = 4  # some load while others convert
+    defines["BLOCKS_PER_SM"] = 4  # some load while others convert
     return launch(target, f"attention/{name}.cu", blocks, _CONVERTING_THREADS, defines, arguments)
 
 

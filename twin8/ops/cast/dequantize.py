@@ -27,7 +27,7 @@ def _plan(target: Target, out: Any, q: Any, fp8: Any, scales: Any, block: Block,
         scales, strides = (yield from aligned(scales)), (1, 0)
     chunk = WIDEST_LOAD // out.itemsize  # its results fill one store
     defines = view.defines("Byte", chunk) | encoding(fp8, target) | {"CHUNKS": _CHUNKS}
-    defines |= {"OUTPUT": INPUT_KERNEL_NAMES[out.dtype], "ONE_SCALE_A_CHUNK": cols % chunk == 0}
+    defines |= {"OUTPUT": INPUT_KERNEL_NAMES[out.dtype], "ONE_SCALE_PER_CHUNK": cols % chunk == 0}
     grid = {"block_rows": rows, "block_cols": cols or view.cols}
     grid |= {"row_stride": strides[0], "col_stride": strides[1]}
     arguments = {"q": q, "scales": scales, "out": out, "view": view.argument(chunk), "grid": grid}

@@ -63,7 +63,9 @@ def clear(peaks: Any, operands: Operands, target: Target) -> Launch:
 
 def amax_blocks(view: View, target: Target) -> int:
     chunks = view.rows * ceil_div(view.cols * view.layout.element_bytes, WIDEST_LOAD)
-    useful = min(ceil_div(chunks, _AMAX_THREADS * _AMAX_CHUNKS), _AMAX_BLOCKS_PER_SM * target.units)
+    useful = min(
+        ceil_div(chunks, _AMAX_THREADS * _AMAX_CHUNKS), _AMAX_BLOCKS_PER_SM * target.multiprocessors
+    )
     return 4 * ceil_div(useful, 4)  # the cast reads their results in fours
 
 
@@ -126,9 +128,11 @@ def by_rows(task: str, cast: Cast, view: View) -> Launch:
         **(_leaving_room(config.threads) if exact else {}),
     }
     if target.is_amd and task == "kMeasure":  # or it would load all of a norm's weights at once
-        defines["WAVES_A_SIMD"] = 4
+        defines["WAVES_PER_SIMD"] = 4
     # A block that holds a long row computes for a long time, with no load in flight.
-    rows_ahead = target.units if fusion != PLAIN and resident and config.lanes > target.wave else 0
+    rows_ahead = (
+        target.multiprocessors if fusion != PLAIN and resident and config.lanes > target.wave else 0
+    )
     rule = _scale_rule(cast) | {"follows": cast.peaks is not None}
     arguments = {"t": _tensors(cast), "view": view.argument(WIDEST_LOAD), "eps": fusion.eps}
     arguments |= {"rule": rule, "rows_ahead": rows_ahead}
@@ -191,7 +195,7 @@ def _limits_registers(cast: Cast, tiling: Tiling) -> bool:
 
 def _leaving_room(threads: int) -> Defines:
     """Keeps a thread to about 64 registers, so that several blocks overlap their waits."""
-    return {"BLOCKS_A_UNIT": 1024 // threads}
+    return {"BLOCKS_PER_SM": 1024 // threads}
 
 
 def _tile_defines(tiling: Tiling) -> Defines:

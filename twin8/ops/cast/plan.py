@@ -100,7 +100,7 @@ def _plain_with_one_scale(cast: Cast) -> Steps:
 
     tiling, size, forced = tiling_of(cast), layout.element_bytes, cast.recipe.tile
     (view,), pitch, target = tiling.views, launches.pitch_of(cast, tiling), cast.target
-    offered = tuning.table_for(target).configs(size, view.rows * view.cols, target.units)
+    offered = tuning.table_for(target).configs(size, view.rows * view.cols, target.multiprocessors)
     suited = (
         config
         for config in (offered if forced is None else [forced] * bool(forced))

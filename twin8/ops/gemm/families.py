@@ -14,12 +14,12 @@ from twin8.ops.gemm.problem import K_TILE, Gemm, has_blocks
 from twin8.runtime.plan import Launch, TensorMap, launch
 
 PANEL_COLS = 2048  # about the side of the square that the tiles in flight then cover
-_SUMS_A_CYCLE = 32  # each a K tile deep
+_SUMS_PER_CYCLE = 32  # each a K tile deep
 _SHARED_ROW = 0.22  # a K tile, for each row of both operands' tiles
-_L2_BYTES_A_CYCLE = 27000  # not its rate, but what its traffic adds to a K tile
-_MEMORY_BYTES_A_CYCLE = 1400
+_L2_BYTES_PER_CYCLE = 27000  # not its rate, but what its traffic adds to a K tile
+_MEMORY_BYTES_PER_CYCLE = 1400
 _EPILOGUE = 0.13  # an element
-_SPLIT, _PARTIAL_BYTES_A_CYCLE = 3200, 930
+_SPLIT, _PARTIAL_BYTES_PER_CYCLE = 3200, 930
 
 
 class _Tiled(GemmFamily):
@@ -38,19 +38,19 @@ class _Tiled(GemmFamily):
     def cycles(self, gemm: Gemm, variant: Variant) -> float:
         (*_, m, n, k), parts, resident = gemm, cut(gemm, variant), self._resident(gemm, variant)
         _, rows, cols, pingpong, (down, across), *_ = variant
-        rounds, mma = ceil_div(parts.pieces, resident), rows * cols / _SUMS_A_CYCLE
+        rounds, mma = ceil_div(parts.pieces, resident), rows * cols / _SUMS_PER_CYCLE
         loaded = min(parts.pieces, resident) * (min(m, rows) * down + cols * across) * K_TILE
         step = self._step(gemm, variant, mma + _SHARED_ROW * (rows + cols))
-        computing = rounds * parts.steps_a_split * (step + loaded / _L2_BYTES_A_CYCLE)
-        moving = ((m + n) * k + 2 * m * n) / _MEMORY_BYTES_A_CYCLE
+        computing = rounds * parts.steps_per_split * (step + loaded / _L2_BYTES_PER_CYCLE)
+        moving = ((m + n) * k + 2 * m * n) / _MEMORY_BYTES_PER_CYCLE
         overlapped: float = (computing**4 + moving**4) ** 0.25
-        finishing = _SPLIT + 4 * parts.splits * m * n / _PARTIAL_BYTES_A_CYCLE
+        finishing = _SPLIT + 4 * parts.splits * m * n / _PARTIAL_BYTES_PER_CYCLE
         epilogues = (1 if pingpong else rounds) * _EPILOGUE * rows * cols
         return overlapped + epilogues + finishing * (parts.splits > 1)
 
     def _resident(self, gemm: Gemm, variant: Variant) -> int:
         """How many clusters run at once."""
-        return gemm.target.units // (variant.cluster[0] * variant.cluster[1])
+        return gemm.target.multiprocessors // (variant.cluster[0] * variant.cluster[1])
 
     def _step(self, gemm: Gemm, variant: Variant, ideal: float) -> float:
         """The cycles of one K tile."""
@@ -67,7 +67,7 @@ class Portable(_Tiled):
     _WAVES = 8
 
     def _resident(self, gemm: Gemm, variant: Variant) -> int:
-        return gemm.target.units * (2 if variant.rows < 128 else 1)
+        return gemm.target.multiprocessors * (2 if variant.rows < 128 else 1)
 
     def mainloop(self, gemm: Gemm, variant: Variant, defines: Defines, p: Any) -> Launch:
         blocks, threads = cut(gemm, variant).pieces, self._WAVES * gemm.target.wave
@@ -116,10 +116,10 @@ class Hopper(_Tiled):
         defines |= {
             **_formats(gemm),
             **{"GROUPS": groups, "PINGPONG": pingpong, "PRECISE": options.mode != "fast"},
-            **{"CLUSTER_ROWS": down, "CLUSTER_COLS": across, "BLOCKS_A_UNIT": 1},
+            **{"CLUSTER_ROWS": down, "CLUSTER_COLS": across, "BLOCKS_PER_SM": 1},
             **{"STAGES": stages, "STAGED_OUTPUT": staged, "SHARED_BYTES": shared_bytes},
             **{"W_BY_ROW": options.w_block == BY_ROW, "HAS_BIAS": has_bias},
-            "SLAB_COLS": cols // self._fragments(gemm, variant),
+            "WGMMA_N": cols // self._fragments(gemm, variant),
         }
         arguments = {
             "x": TensorMap(

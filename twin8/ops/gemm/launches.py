@@ -24,7 +24,7 @@ class Cut(NamedTuple):
     down: int  # tiles, or clusters of them
     across: int
     splits: int
-    steps_a_split: int
+    steps_per_split: int
 
     @property
     def pieces(self) -> int:
@@ -36,12 +36,12 @@ def cut(gemm: Gemm, variant: Variant) -> Cut:
     steps = ceil_div(gemm.k, K_TILE)
     if not variant.rows:
         return Cut(1, 1, 1, steps)
-    steps_a_split = ceil_div(steps, variant.splits)
+    steps_per_split = ceil_div(steps, variant.splits)
     return Cut(
         ceil_div(gemm.m, variant.rows * variant.cluster[0]),
         ceil_div(gemm.n, variant.cols * variant.cluster[1]),
-        ceil_div(steps, steps_a_split) if variant.splits > 1 else 1,
-        steps_a_split,
+        ceil_div(steps, steps_per_split) if variant.splits > 1 else 1,
+        steps_per_split,
     )
 
 
@@ -101,17 +101,17 @@ def _epilogue(gemm: Gemm, partial: bool) -> Defines:
 
 
 def argument(gemm: Gemm, variant: Variant, out: Any, partials: Any) -> dict[str, Any]:
-    """`Product` in product.cuh."""
+    """`Gemm` in gemm.cuh."""
     (_, x_scale, _, w_scale, bias), (x_block, w_block, *_) = gemm.tensors, gemm.options
-    down, across, splits, steps_a_split = cut(gemm, variant)
+    down, across, splits, steps_per_split = cut(gemm, variant)
     panel = min(ceil_div(variant.panel, variant.cluster[1]), across)
     return {
         **gemm.tensors._asdict(),
         **dict(zip(("x_pitch", "w_pitch"), pitches(gemm), strict=True)),
         **{"x_grid": scale_grid(x_scale, x_block), "w_grid": scale_grid(w_scale, w_block)},
-        **{"out": out, "partials": partials, "rows": gemm.m, "cols": gemm.n, "depth": gemm.k},
+        **{"out": out, "partials": partials, "rows": gemm.m, "cols": gemm.n, "k": gemm.k},
         "bias_stride": bias and bias.stride(0),
         "bias_dtype": _BIAS_DTYPES.index(bias and bias.dtype),
-        **{"splits": splits, "steps_a_split": steps_a_split},
+        **{"splits": splits, "steps_per_split": steps_per_split},
         "order": {"down": down, "across": across, "panel": panel},
     }

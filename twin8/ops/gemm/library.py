@@ -64,7 +64,7 @@ def _multiply(fast: bool, out: Tensor, x: Tensor, x_scale: Tensor, w: Tensor, *r
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError) as error:
-        raise VendorError(f"torch._scaled_mm refused the product: {first_line(error)}") from error
+        raise VendorError(f"torch._scaled_mm refused the GEMM: {first_line(error)}") from error
 
 
 class Dequantize(GemmFamily):

@@ -91,7 +91,7 @@ def ranked(gemm: Gemm, request: Request | None = None, tuned: bool = True) -> It
     reason, found, typical = None, False, gemm.typical()
     for variant in _offered(gemm, typical, request, tuned):
         if why_not := fault(gemm, variant):
-            reason = reason or f'kernel "{variant}" cannot run this product: {why_not}'
+            reason = reason or f'kernel "{variant}" cannot run this GEMM: {why_not}'
         elif request or not (variant.family.calls_library and _may_overflow(gemm)):
             found = True
             yield variant._replace(splits=cut(typical, variant).splits)

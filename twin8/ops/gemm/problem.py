@@ -14,7 +14,7 @@ from twin8.runtime.symbols import bucket
 
 Tensor = torch.Tensor
 
-K_TILE = 128  # kStepDepth in product.cuh
+K_TILE = 128  # kTileK in gemm.cuh
 _LARGEST_SIDE = 2**30  # kernels count M, N and K in 32 bits
 
 
@@ -82,7 +82,7 @@ def readable(tensors: Tensors, options: Options, target: Target, recodes: bool =
     if any(side > _LARGEST_SIDE for side in (*matrix_shape(x.shape), w_shape[0])):
         raise ValueError(
             f"M, N and K may each be at most 2**30, got x {list(x.shape)} and w {w_shape}; "
-            "split the product"
+            "split the GEMM"
         )
     of_x, of_w = (recodes and _is_foreign(each, target) for each in (x, w))
     x, x_scale = yield from _readable(x, x_scale, options.x_block, of_x)
@@ -141,7 +141,7 @@ def pitches(gemm: Gemm) -> tuple[int, int]:
 
 
 def scale_grid(scale: Any, block: Block) -> dict[str, int]:
-    """`ScaleGrid` in product.cuh."""
+    """`ScaleGrid` in gemm.cuh."""
     strides = (0, 0)
     if scale is not None and has_blocks(block):
         strides = scale.stride()

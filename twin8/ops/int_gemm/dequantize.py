@@ -34,7 +34,7 @@ def _plan(target: Target, out: Any, blocks: Any, scales: Any, sizes: Any, _: Any
     blocks, layout = yield from in_order_of(target, blocks, Layout(*sizes))
     defines = reading(layout, torch.float16) | {"OUTPUT": INPUT_KERNEL_NAMES[out.dtype]}
     arguments = {"blocks": blocks, "scales": scales, "out": out}
-    arguments |= {"channels": layout.channels, "depth": layout.depth}
+    arguments |= {"channels": layout.channels, "k": layout.k}
     count, threads = math.prod(layout.shape[:2]), STRIP_WAVES * target.wave
     yield launch(target, "int_gemm/int_dequantize.cu", count, threads, defines, arguments)
     yield cases.Inputs(*layout[2:])._replace(out_dtype=out.dtype).case()

@@ -27,10 +27,10 @@ class _Costs(NamedTuple):
     row: float  # multiplying that block by a row of x
     grouped_row: float  # scaling that row's sums
     wait: float  # in each K tile, unless other waves cover it
-    l2_bytes_a_cycle: float
-    memory_bytes_a_cycle: float
+    l2_bytes_per_cycle: float
+    memory_bytes_per_cycle: float
     split: float
-    partial_bytes_a_cycle: float
+    partial_bytes_per_cycle: float
     epilogue: float  # an element
 
 
@@ -52,7 +52,7 @@ class _Tiled(GemmFamily):
         found = list[Variant]()
         for tile in self.variants():
             whole, most = tile._replace(panel=PANEL_COLS // tile.cols), self._blocks_per_sm(tile)
-            tiles, sms = cut(gemm, whole).pieces, gemm.target.units
+            tiles, sms = cut(gemm, whole).pieces, gemm.target.multiprocessors
             filling = (min(max(n * sms // tiles, 1), _MOST_SPLITS) for n in (1, 2, 4) if n <= most)
             found += [whole._replace(splits=splits) for splits in sorted({1, *filling})]
         return found
@@ -60,17 +60,19 @@ class _Tiled(GemmFamily):
     def cycles(self, gemm: Gemm, variant: Variant) -> float:
         costs, parts, (_, options, target, m, n, k) = self.costs, cut(gemm, variant), gemm
         (_, rows, cols, *_), bits = variant, options.ints.bits
-        rounds = ceil_div(parts.pieces, target.units * self._blocks_per_sm(variant))
+        rounds = ceil_div(parts.pieces, target.multiprocessors * self._blocks_per_sm(variant))
         row = costs.row + costs.grouped_row * bool(options.ints.group)
         block = self._block_cycles(costs.converting * (bits + 4) / 8, row * rows)
-        of_busiest_sm = ceil_div(parts.pieces, target.units) * cols / BLOCK_CHANNELS
-        computing = parts.steps_a_split * max(of_busiest_sm * block, rounds * (costs.wait + block))
+        of_busiest_sm = ceil_div(parts.pieces, target.multiprocessors) * cols / BLOCK_CHANNELS
+        computing = parts.steps_per_split * max(
+            of_busiest_sm * block, rounds * (costs.wait + block)
+        )
         computing *= 1.5 if self._is_cramped(gemm, variant) else 1
         step_bytes = K_TILE * (2 * min(m, rows) + cols * bits / 8)
-        loading = parts.pieces * parts.steps_a_split * step_bytes / costs.l2_bytes_a_cycle
-        moving = (n * k * bits / 8 + 2 * m * (k + n)) / costs.memory_bytes_a_cycle
+        loading = parts.pieces * parts.steps_per_split * step_bytes / costs.l2_bytes_per_cycle
+        moving = (n * k * bits / 8 + 2 * m * (k + n)) / costs.memory_bytes_per_cycle
         overlapped: float = (computing**4 + loading**4 + moving**4) ** 0.25
-        finishing = costs.split + 4 * parts.splits * m * n / costs.partial_bytes_a_cycle
+        finishing = costs.split + 4 * parts.splits * m * n / costs.partial_bytes_per_cycle
         return overlapped + rounds * costs.epilogue * rows * cols + finishing * (parts.splits > 1)
 
     def _blocks_per_sm(self, variant: Variant) -> int:
@@ -133,13 +135,13 @@ class Hopper(_Tiled):
         (_, rows, cols, *_), (_, options, target, m, _, k) = variant, gemm
         groups, sharing = cols // BLOCK_CHANNELS, self._blocks_per_sm(variant)
         stages, shared_bytes = self._memory(gemm, variant)
-        serving_waves = 4 if groups * (rows if options.ints.group else rows // 2) > 128 else 1
-        defines |= reading(options.ints, p["x"].dtype) | {"SLAB_COLS": rows, "STAGES": stages}
-        defines |= {"SERVING_WAVES": serving_waves, "BLOCKS_A_UNIT": sharing}
+        producer_waves = 4 if groups * (rows if options.ints.group else rows // 2) > 128 else 1
+        defines |= reading(options.ints, p["x"].dtype) | {"WGMMA_N": rows, "STAGES": stages}
+        defines |= {"PRODUCER_WAVES": producer_waves, "BLOCKS_PER_SM": sharing}
         defines["SHARED_BYTES"], path = shared_bytes, "int_gemm/sm90/int_gemm_hopper.cu"
         arguments = {"x": TensorMap(p["x"], m, k, p["x_pitch"], min(rows, m)), "p": p}
-        blocks = min(cut(gemm, variant).pieces, sharing * target.units)
-        threads = (groups * STRIP_WAVES + serving_waves) * target.wave
+        blocks = min(cut(gemm, variant).pieces, sharing * target.multiprocessors)
+        threads = (groups * STRIP_WAVES + producer_waves) * target.wave
         return launch(
             target, path, blocks, threads, defines, arguments, dynamic_shared_bytes=shared_bytes
         )

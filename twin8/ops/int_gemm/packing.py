@@ -10,14 +10,14 @@ from twin8.common.tensor import ceil_div
 
 Tensor = torch.Tensor
 
-BLOCK_CHANNELS, BLOCK_DEPTH = 64, 128
+BLOCK_CHANNELS, BLOCK_K = 64, 128
 _STRIPS, _SLICES, _PIECE_WORDS = 4, 8, 4
 _ELEMENTS_AT_ONCE, _ON_A_CPU = 2**24, 2**18  # these bound the temporaries
 
 
 class Layout(NamedTuple):
     channels: int
-    depth: int
+    k: int
     bits: int
     group: int  # the codes that share a scale, or 0 for a whole channel
     has_zeros: int
@@ -25,21 +25,21 @@ class Layout(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return ceil_div(self.depth, BLOCK_DEPTH)
+        return ceil_div(self.k, BLOCK_K)
 
     @property
     def groups(self) -> int:
-        return ceil_div(self.depth, self.group) if self.group else 1
+        return ceil_div(self.k, self.group) if self.group else 1
 
     @property
-    def groups_a_step(self) -> int:
-        return BLOCK_DEPTH // self.group if self.group else 1
+    def groups_per_step(self) -> int:
+        return BLOCK_K // self.group if self.group else 1
 
     @property
     def sections(self) -> list[int]:
         """The bytes of a block's codes, scales and zero points."""
-        terms = BLOCK_CHANNELS * self.groups_a_step
-        codes = BLOCK_CHANNELS * BLOCK_DEPTH * self.bits // 8
+        terms = BLOCK_CHANNELS * self.groups_per_step
+        codes = BLOCK_CHANNELS * BLOCK_K * self.bits // 8
         return [codes, 4 * terms if self.group else 0, terms * self.has_zeros]
 
     @property
@@ -53,10 +53,10 @@ class Layout(NamedTuple):
         return 1 << self.bits - 1
 
 
-def channel_runs(channels: int, depth: int, device: torch.device) -> Iterator[slice]:
+def channel_runs(channels: int, k: int, device: torch.device) -> Iterator[slice]:
     """Whole blocks' worth, few enough at a time."""
     elements = _ON_A_CPU if device.type == "cpu" else _ELEMENTS_AT_ONCE
-    run = BLOCK_CHANNELS * max(elements // (BLOCK_CHANNELS * max(depth, 1)), 1)
+    run = BLOCK_CHANNELS * max(elements // (BLOCK_CHANNELS * max(k, 1)), 1)
     return (slice(first, first + run) for first in range(0, channels, run))
 
 
@@ -71,13 +71,13 @@ def pack(codes: Tensor, scale: Tensor, zero: Tensor | None, layout: Layout, out:
 
 
 def codes_in(blocks: Tensor, layout: Layout) -> Tensor:
-    codes = blocks.new_empty((layout.channels, layout.depth), dtype=torch.int8)
+    codes = blocks.new_empty((layout.channels, layout.k), dtype=torch.int8)
     for channels, (stored, _, _) in _runs(blocks, layout):
         split = torch.stack((stored & 15, stored >> 4), -1) if layout.bits == 4 else stored
         sizes, order = _order(layout, len(stored))
         matrix = split.reshape([sizes[dim] for dim in order]).permute(_inverse(order))
-        matrix = matrix.reshape(len(stored) * BLOCK_CHANNELS, layout.steps * BLOCK_DEPTH)
-        codes[channels] = _unbiased(matrix[: len(codes[channels]), : layout.depth], layout)
+        matrix = matrix.reshape(len(stored) * BLOCK_CHANNELS, layout.steps * BLOCK_K)
+        codes[channels] = _unbiased(matrix[: len(codes[channels]), : layout.k], layout)
     return codes
 
 
@@ -105,24 +105,24 @@ def _runs(blocks: Tensor, layout: Layout) -> Iterator[tuple[slice, tuple[Tensor,
         yield channels, run.split(layout.sections, -1)
 
 
-def _order(layout: Layout, slabs: int) -> tuple[list[int], list[int]]:
+def _order(layout: Layout, down: int) -> tuple[list[int], list[int]]:
     """The sizes into which a matrix's dimensions split, and the order in which they are stored.
 
     A lane's pairs follow one another by slice, half and line. The last few of these fill a word,
     the first elements of all in its low half.
     """
     lines = 64 // layout.wave
-    by_channel = {"slab": slabs, "strip": _STRIPS, "row": 16 // lines, "line": lines}
+    by_channel = {"down": down, "strip": _STRIPS, "row": 16 // lines, "line": lines}
     slice_bits = {f"slice{bit}": 2 for bit in range(_SLICES.bit_length() - 1)}
-    by_depth = {"step": layout.steps, **slice_bits, "half": 2, "pair": 4, "element": 2}
-    sizes = by_channel | by_depth
+    by_k = {"step": layout.steps, **slice_bits, "half": 2, "pair": 4, "element": 2}
+    sizes = by_channel | by_k
 
     pairs = [*slice_bits, "half", *["line"] * (lines - 1)]  # each of size 2
     in_word = (16 // layout.bits).bit_length() - 1
     in_piece = in_word + _PIECE_WORDS.bit_length() - 1
     lane = ["row", "pair"] if layout.wave == 32 else ["line", "pair", "row"]
     words = [*pairs[-in_piece:-in_word], "element", *pairs[-in_word:]]
-    names = ["slab", "step", "strip", *pairs[:-in_piece], *lane, *words]
+    names = ["down", "step", "strip", *pairs[:-in_piece], *lane, *words]
     return list(sizes.values()), list(map(list(sizes).index, names))
 
 
@@ -131,25 +131,25 @@ def _inverse(order: list[int]) -> list[int]:
 
 
 def _codes_as_stored(biased: Tensor, layout: Layout) -> Tensor:
-    slabs = ceil_div(len(biased), BLOCK_CHANNELS)
-    padding = 0, -layout.depth % BLOCK_DEPTH, 0, -len(biased) % BLOCK_CHANNELS
-    sizes, order = _order(layout, slabs)
-    stored = F.pad(biased, padding).reshape(sizes).permute(order).reshape(slabs, layout.steps, -1)
+    down = ceil_div(len(biased), BLOCK_CHANNELS)
+    padding = 0, -layout.k % BLOCK_K, 0, -len(biased) % BLOCK_CHANNELS
+    sizes, order = _order(layout, down)
+    stored = F.pad(biased, padding).reshape(sizes).permute(order).reshape(down, layout.steps, -1)
     return stored[..., ::2] | stored[..., 1::2] << 4 if layout.bits == 4 else stored
 
 
 def _terms_as_stored(terms: Tensor, layout: Layout) -> Tensor:
     """A channel's one zero point is repeated in each step."""
-    every = layout.steps * layout.groups_a_step
+    every = layout.steps * layout.groups_per_step
     terms = terms if layout.group else terms.expand(-1, every)
     terms = F.pad(terms, (0, every - terms.shape[1], 0, -len(terms) % BLOCK_CHANNELS))
-    by_slab = terms.unflatten(0, (-1, BLOCK_CHANNELS)).mT
-    return by_slab.reshape(len(by_slab), layout.steps, -1)  # type: ignore[no-any-return]
+    by_block = terms.unflatten(0, (-1, BLOCK_CHANNELS)).mT
+    return by_block.reshape(len(by_block), layout.steps, -1)  # type: ignore[no-any-return]
 
 
 def _terms_in(stored: Tensor, layout: Layout) -> Tensor:
-    slabs, every = len(stored), layout.steps * layout.groups_a_step
-    terms = stored.reshape(slabs, every, BLOCK_CHANNELS).mT.reshape(slabs * BLOCK_CHANNELS, every)
+    down, every = len(stored), layout.steps * layout.groups_per_step
+    terms = stored.reshape(down, every, BLOCK_CHANNELS).mT.reshape(down * BLOCK_CHANNELS, every)
     return terms[: layout.channels, : layout.groups].contiguous()
 
 

@@ -29,16 +29,16 @@ def quantize_weight(
     check_format(bits, group_size)
     if not isinstance(zero_point, int):
         raise TypeError(f"zero_point must be True or False, got {describe(zero_point)}")
-    rows, depth = weight.flatten(0, -2), weight.shape[-1]
-    groups = ceil_div(depth, group_size) if group_size else 1
+    rows, k = weight.flatten(0, -2), weight.shape[-1]
+    groups = ceil_div(k, group_size) if group_size else 1
     codes = rows.new_empty(rows.shape, dtype=torch.int8)
     scale = rows.new_ones((len(rows), groups), dtype=torch.float32)
     zero = torch.zeros_like(scale, dtype=torch.int8)
-    for run in channel_runs(len(rows), depth, rows.device) if depth else ():
-        size = group_size or depth
-        real = F.pad(rows[run].float(), (0, -depth % size)).unflatten(1, (groups, size))
+    for run in channel_runs(len(rows), k, rows.device) if k else ():
+        size = group_size or k
+        real = F.pad(rows[run].float(), (0, -k % size)).unflatten(1, (groups, size))
         rounded, scale[run], zero[run] = _rounded(real, bits, zero_point)
-        codes[run] = rounded.flatten(1)[:, :depth]
+        codes[run] = rounded.flatten(1)[:, :k]
     _check_finite(scale, weight)
 
     shape = (*weight.shape[:-1], *[groups] * bool(group_size))

@@ -34,4 +34,4 @@ def whole_numbers(blocks: Tensor, layout: packing.Layout) -> Tensor:
 
 
 def _for_each_code(terms: Tensor, layout: packing.Layout) -> Tensor:
-    return terms.repeat_interleave(layout.group, 1)[:, : layout.depth] if layout.group else terms
+    return terms.repeat_interleave(layout.group, 1)[:, : layout.k] if layout.group else terms

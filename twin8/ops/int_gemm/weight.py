@@ -61,8 +61,8 @@ class IntWeight:
         check_format(bits, group_size)
         check_codes("codes", codes, bits)
         check_matrices("codes", codes)
-        channels, depth, has_zeros = codes.shape[-2], codes.shape[-1], int(zero is not None)
-        layout = Layout(channels, depth, bits, group_size or 0, has_zeros, wave_of(codes.device))
+        channels, k, has_zeros = codes.shape[-2], codes.shape[-1], int(zero is not None)
+        layout = Layout(channels, k, bits, group_size or 0, has_zeros, wave_of(codes.device))
         scale = _by_group("scale", _checked_scale(scale), codes, layout)
         if zero is not None:
             check_codes("zero", zero, bits)
@@ -76,7 +76,7 @@ class IntWeight:
 
     @property
     def shape(self) -> torch.Size:
-        return self._blocks.shape[:-3] + (self._layout.channels, self._layout.depth)  # noqa: RUF005
+        return self._blocks.shape[:-3] + (self._layout.channels, self._layout.k)  # noqa: RUF005
 
     @property
     def bits(self) -> int:
@@ -157,9 +157,9 @@ class IntWeight:
         return of_parts(self._blocks[index], scale if scale is None else scale[index], self._layout)
 
     def __getstate__(self) -> dict[str, Any]:
-        codes, depth = self.codes(), self._layout.depth
-        codes = pack_int4(F.pad(codes, (0, depth % 2))) if self.bits == 4 else codes
-        sizes = {"depth": depth, "bits": self.bits, "group_size": self.group_size}
+        codes, k = self.codes(), self._layout.k
+        codes = pack_int4(F.pad(codes, (0, k % 2))) if self.bits == 4 else codes
+        sizes = {"depth": k, "bits": self.bits, "group_size": self.group_size}
         parts = {"codes": codes, "scale": self.scale, "zero": self.zero}
         return {"version": _STATE_VERSION, **sizes, **parts}
 
@@ -202,11 +202,11 @@ def of_parts(blocks: Tensor, channel_scale: Tensor | None, layout: Layout) -> In
 
 
 def from_runs(
-    make: Callable[[slice], IntWeight], channels: int, depth: int, device: torch.device
+    make: Callable[[slice], IntWeight], channels: int, k: int, device: torch.device
 ) -> IntWeight:
     """Joins the runs of channels that `make` gives, so that the codes are never all unpacked."""
     whole = None
-    for rows in packing.channel_runs(channels, depth, device):
+    for rows in packing.channel_runs(channels, k, device):
         run = make(rows)
         if whole is None:
             layout, scale = run._layout._replace(channels=channels), run._channel_scale

@@ -30,7 +30,7 @@ def user_file(target: Target) -> Path:
     """One file a model of card, so that a mixed fleet can share a home folder."""
     card = "-".join(re.findall(r"[a-z0-9]+", target.card.lower()))
     folder = user_directory("TWIN8_TUNING_DIR", "XDG_CONFIG_HOME", ".config")
-    return folder / f"{target.arch}-{target.units}-{card}.json"
+    return folder / f"{target.arch}-{target.multiprocessors}-{card}.json"
 
 
 def shipped_table(target: Target) -> Table:

@@ -13,7 +13,7 @@ from twin8.ops.tiles import TileConfig
 
 MODES = ("fast", "precise", "block")
 INT_MODES = ("int8", "int4", "int8-groups", "int4-groups")
-FORMAT_VERSION = 3  # version 2 is the same without integer modes, and 1 without products
+FORMAT_VERSION = 3  # version 2 is the same without integer modes, and 1 without GEMMs
 _MOST_FILE_BYTES = 2**20
 _NUMBERS = ("input_bytes", "min_elements_per_unit", *TileConfig._fields)
 _SIZES = ("min_m", "max_m", "n", "k")
@@ -50,18 +50,18 @@ class Table(NamedTuple):
         return cls(casts, description, tuple(e for e in entries if isinstance(e, GemmEntry)))
 
     def kernels(self, mode: str, m: int, n: int, k: int) -> Iterator[str]:
-        """The names of those that apply to a product, the preferred one first."""
+        """The names of those that apply to a GEMM, the preferred one first."""
         for entry in self.gemms:
             fits = (entry.mode, entry.n) == (mode, n) and ceil_div(entry.k, 16) == ceil_div(k, 16)
             if fits and entry.min_m <= m <= entry.max_m:
                 yield entry.kernel
 
     def configs(
-        self, input_bytes: int, elements: int = 2**64, units: int = 1
+        self, input_bytes: int, elements: int = 2**64, sms: int = 1
     ) -> Iterator[TileConfig]:
         """Those that apply, the preferred one first."""
         for entry in self.entries:
-            if entry.input_bytes == input_bytes and elements >= entry.min_elements_per_unit * units:
+            if entry.input_bytes == input_bytes and elements >= entry.min_elements_per_unit * sms:
                 yield entry.config
 
 

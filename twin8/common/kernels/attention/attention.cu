@@ -7,7 +7,7 @@
 
 namespace twin8 {
 
-using matrix::kDepth;
+using matrix::kMmaK;
 using matrix::kRun;
 using matrix::kSide;
 using matrix::Operand;
@@ -46,7 +46,7 @@ using V = SharedTile<struct OfV>;
 // Loads one K slice of an MMA operand. `place(row, byte)` gives an offset into `codes`.
 template <class Place>
 TWIN8_DEVICE Operand operand_of(const u8* codes, int slice, Place place) {
-  const int byte = slice * kDepth + matrix::own_piece() * sizeof(Piece);
+  const int byte = slice * kMmaK + matrix::own_piece() * sizeof(Piece);
   Operand operand;
   TWIN8_UNROLL
   for (int line = 0; line < kLines; ++line) {
@@ -69,7 +69,7 @@ class Accumulator {
 
   TWIN8_DEVICE void add_step(int step) {
     softmax_.fetch_scales(step);
-    matrix::Sums scores[kTokens / kSide];
+    matrix::Accumulator scores[kTokens / kSide];
     TWIN8_UNROLL
     for (int i = 0; i < kTokens / kSide; ++i) scores[i] = scores_of(i);
     const auto score = [&](int line, int i) -> float& { return scores[i / 4].at[line][i % 4 / kRun][i % kRun]; };
@@ -93,30 +93,30 @@ class Accumulator {
   }
 
  private:
-  static constexpr int kHeadSlices = HEAD / kDepth, kKeySlices = kTokens / kDepth;
+  static constexpr int kHeadSlices = HEAD / kMmaK, kKeySlices = kTokens / kMmaK;
 
   TWIN8_DEVICE static int top() { return thread_index() / kWave * kSide; }
 
   // Keys are permuted so that a lane's scores are already its operand for the GEMM with v.
   TWIN8_DEVICE static int key_of(int piece, int score) {
     constexpr int kBytes = sizeof(Piece);
-    return piece * kBytes + tiles::token_in(score / kBytes * kDepth + score % kBytes);
+    return piece * kBytes + tiles::token_in(score / kBytes * kMmaK + score % kBytes);
   }
 
-  TWIN8_DEVICE matrix::Sums scores_of(int fragment) const {
+  TWIN8_DEVICE matrix::Accumulator scores_of(int fragment) const {
     const auto place = [&](int column, int byte) {
       const int run = column / (4 * kRun), piece = column / kRun % 4;
       return tiles::place_by_token(key_of(piece, 4 * fragment + run * kRun + column % kRun), byte);
     };
-    matrix::Sums scores = {};
+    matrix::Accumulator scores = {};
     TWIN8_UNROLL
     for (int s = 0; s < kHeadSlices; ++s) matrix::add_fp8<3, 3>(scores, q_[s], operand_of(K::codes(), s, place));
     return scores;
   }
 
   template <class Values>
-  TWIN8_DEVICE static matrix::Sums weighted(const Operand (&weights)[kKeySlices], Values values) {
-    matrix::Sums acc = {};
+  TWIN8_DEVICE static matrix::Accumulator weighted(const Operand (&weights)[kKeySlices], Values values) {
+    matrix::Accumulator acc = {};
     TWIN8_UNROLL
     for (int s = 0; s < kKeySlices; ++s) matrix::add_fp8<3, 3>(acc, weights[s], values(s));
     return acc;
@@ -126,7 +126,7 @@ class Accumulator {
     Operand ones;
     TWIN8_UNROLL
     for (Piece& piece : ones.of_line) piece = {kFourOnes, kFourOnes, kFourOnes, kFourOnes};
-    const matrix::Sums totals = weighted(weights, [&](int) { return ones; });
+    const matrix::Accumulator totals = weighted(weights, [&](int) { return ones; });
     float factors[kLines];
     TWIN8_UNROLL
     for (int line = 0; line < kLines; ++line) {
@@ -137,7 +137,7 @@ class Accumulator {
       const auto place = [&](int row, int byte) {
         return tiles::place_by_channel(fragment * kSide + row, byte);
       };
-      const matrix::Sums of_step = weighted(weights, [&](int s) { return operand_of(V::codes(), s, place); });
+      const matrix::Accumulator of_step = weighted(weights, [&](int s) { return operand_of(V::codes(), s, place); });
       TWIN8_UNROLL
       for (int i = 0; i < 4 * kLines; ++i) {
         const int line = i / 4, run = i % 4 / kRun, c = i % kRun;
@@ -149,7 +149,7 @@ class Accumulator {
 
   Softmax softmax_;
   Operand q_[kHeadSlices];
-  matrix::Sums acc_[HEAD / kSide] = {};
+  matrix::Accumulator acc_[HEAD / kSide] = {};
 };
 
 TWIN8_KERNEL(kThreads) attention(Attention a) {

@@ -23,7 +23,7 @@ struct Attention {
   float* lse;
   tiles::Tensor shape;  // of `out`
   int keys, shift;      // query i sees the keys up to i + shift
-  u32 all_heads, heads_a_key, heads_together;
+  u32 all_heads, gqa_group, heads_together;
   float scale;
 };
 
@@ -41,7 +41,7 @@ struct Queries {
     const u32 tile = count - 1 - place / heads;
     head = first_head + place % heads;
     q_tile = head * count + tile;
-    first_kv_tile = head / a.heads_a_key * tiles::count_for(a.keys);
+    first_kv_tile = head / a.gqa_group * tiles::count_for(a.keys);
     first_row = tile * kTokens;
     steps = larger(tiles::count_for(seen_by(a, smaller(first_row + kTokens, a.shape.tokens) - 1)), 1);
     unmasked_steps = seen_by(a, first_row) / kTokens;

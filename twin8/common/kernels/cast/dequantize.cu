@@ -1,5 +1,5 @@
 // FP8 codes times their scales, as dense real values.
-// Parameters: OUTPUT; CHUNKS, the loads that a thread keeps in flight; ONE_SCALE_A_CHUNK.
+// Parameters: OUTPUT; CHUNKS, the loads that a thread keeps in flight; ONE_SCALE_PER_CHUNK.
 #include "../block.cuh"
 #include "../fp8.cuh"
 #include "input.cuh"
@@ -35,7 +35,7 @@ dequantize(const u8* q, const float* scales, OUTPUT::Bits* out, View view, Scale
     for (int w = 0; w < kChunkWords; ++w) decode_word(chunks[n].word[w], values[w]);
     const auto reals = packed<OUTPUT, kChunkElements>([&](int c) {
       const i64 own = grid.offset(row[n], smaller(col[n] + c, view.cols() - 1));
-      return values[c / 4][c % 4] * (ONE_SCALE_A_CHUNK ? first_scale[n] : load<float>(scales + own));
+      return values[c / 4][c % 4] * (ONE_SCALE_PER_CHUNK ? first_scale[n] : load<float>(scales + own));
     });
     store_first(out + row[n] * view.cols() + col[n], reals, view.cols() - col[n]);
   }

@@ -15,7 +15,7 @@ using matrix::kSide;
 using matrix::Piece;
 
 constexpr int kRowPieces = kTileK / sizeof(Piece);
-constexpr int kSlices = kTileK / matrix::kDepth;
+constexpr int kSlices = kTileK / matrix::kMmaK;
 
 // Each wave holds kDown by kAcross accumulator fragments, each kSide by kSide.
 constexpr int kWavesDown = TILE_ROWS > 2 * kSide ? 2 : 1, kWavesAcross = WAVES / kWavesDown;
@@ -122,7 +122,7 @@ class Accumulator {
 
   TWIN8_DEVICE void add_fragment(int down, int across, const matrix::Operand (&x)[kSlices],
                                  const matrix::Operand (&w)[kSlices]) {
-    matrix::Sums of_step = {};
+    matrix::Accumulator of_step = {};
     TWIN8_UNROLL
     for (int s = 0; s < kSlices; ++s) matrix::add_fp8<X_MANTISSA, W_MANTISSA>(of_step, x[s], w[s]);
     TWIN8_UNROLL
@@ -136,7 +136,7 @@ class Accumulator {
   const Gemm& p_;
   const Work& work_;
   StepScales<kDown * kLines, 1> scales_;
-  matrix::Sums fragments_[kDown][kAcross] = {};
+  matrix::Accumulator fragments_[kDown][kAcross] = {};
 };
 
 TWIN8_KERNEL(kThreads) gemm(Gemm p) {
@@ -144,8 +144,8 @@ TWIN8_KERNEL(kThreads) gemm(Gemm p) {
   Accumulator::X x;
   Accumulator::W w;
   const auto fetch = [&](int step) {
-    x.fetch(p.x, p.x_pitch, work.row, p.rows, work.first_step + step, p.depth);
-    w.fetch(p.w, p.w_pitch, work.col, p.cols, work.first_step + step, p.depth);
+    x.fetch(p.x, p.x_pitch, work.row, p.rows, work.first_step + step, p.k);
+    w.fetch(p.w, p.w_pitch, work.col, p.cols, work.first_step + step, p.k);
   };
   await_earlier_kernels();
   start_next_kernel();

@@ -39,9 +39,9 @@ struct Gemm {
   float* partials;  // [splits, rows, cols]
   i64 x_pitch, w_pitch, bias_stride;
   ScaleGrid x_grid, w_grid;
-  int rows, cols, depth;  // M, N and K
+  int rows, cols, k;  // M, N and K
   BiasDtype bias_dtype;
-  int splits, steps_a_split;
+  int splits, steps_per_split;
   TileOrder order;
 
   TWIN8_DEVICE u32 work_count() const { return order.count() * splits; }
@@ -53,8 +53,8 @@ struct Gemm {
   }
 
   TWIN8_DEVICE Work work_at(int row, int col, int split) const {
-    const int first_step = split * steps_a_split, left = ceil_div(depth, kTileK) - first_step;
-    return {row, col, split, first_step, PARTIAL ? smaller(steps_a_split, left) : steps_a_split};
+    const int first_step = split * steps_per_split, left = ceil_div(k, kTileK) - first_step;
+    return {row, col, split, first_step, PARTIAL ? smaller(steps_per_split, left) : steps_per_split};
   }
 
   // Past the edges of the result, these two repeat the last row and column.

@@ -19,7 +19,7 @@ TWIN8_DEVICE void share_line(const Strip& w, int line, int channel, float of_cha
   for (int i = 0; i < 2 * kSlices; ++i) {
     const u32 pair = w.unpack(i / 2).at[i % 2][line];
     const float scale = GROUP ? w.scale(i / 2 / kGroupSlices, line) : of_channel;
-    const int col = i * matrix::kPairsDepth / 2 + 2 * matrix::own_piece();
+    const int col = i * matrix::kMma16BitK / 2 + 2 * matrix::own_piece();
     store(&shared<Real>().rows[channel][col],
           packed<OUTPUT, 2>([&](int half) { return INPUT::value(pair, half) * scale; }));
   }
@@ -29,9 +29,9 @@ TWIN8_DEVICE void share_line(const Strip& w, int line, int channel, float of_cha
 
 TWIN8_KERNEL(kThreads)
 int_dequantize(const ints::Block* blocks, const float* scales, OUTPUT::Bits* out, i64 channels,
-               i64 depth) {
+               i64 k) {
   using namespace ints;
-  const u32 steps = ceil_div(depth, kBlockK), strip = thread_index() / kWave;
+  const u32 steps = ceil_div(k, kBlockK), strip = thread_index() / kWave;
   const i64 top = i64(block_index() / steps) * kChannels, left = i64(block_index() % steps) * kBlockK;
   await_earlier_kernels();
   start_next_kernel();
@@ -50,7 +50,7 @@ int_dequantize(const ints::Block* blocks, const float* scales, OUTPUT::Bits* out
   const int rows = smaller<i64>(kChannels, channels - top);
   for (int row = thread_index() / kRowPieces; row < rows; row += kThreads / kRowPieces) {
     const Words<4> real = load_words<4>(&shared<Real>().rows[row][col]);
-    store_first(out + (top + row) * depth + left + col, real, depth - left - col);
+    store_first(out + (top + row) * k + left + col, real, k - left - col);
   }
 }
 

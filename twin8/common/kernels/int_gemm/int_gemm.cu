@@ -22,7 +22,7 @@ class Activations {
     TWIN8_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
       const int row = first_row + own_row(turn);
-      const bool exists = row < p.rows && at < p.depth;
+      const bool exists = row < p.rows && at < p.k;
       fetched_[turn] = exists ? load_words<4>(p.x + row * p.x_pitch + 2 * i64(at)) : Words<4>{};
     }
   }
@@ -126,7 +126,7 @@ class Accumulator {
     }
   }
 
-  matrix::Sums fragments_[kAcross][kDown] = {};
+  matrix::Accumulator fragments_[kAcross][kDown] = {};
 };
 
 }  // namespace ints

@@ -14,7 +14,7 @@ using matrix::kLines;
 using matrix::kSide;
 
 constexpr int kBlockK = 128, kStrips = 4, kChannels = kStrips * kSide;  // of a block
-constexpr int kSlices = kBlockK / matrix::kPairsDepth;
+constexpr int kSlices = kBlockK / matrix::kMma16BitK;
 constexpr int kGroups = GROUP ? kBlockK / GROUP : 1, kGroupSlices = kSlices / kGroups;
 constexpr int kPairsAWord = 16 / BITS;
 constexpr int kPieces = kSlices * 2 * kLines / kPairsAWord / 4;  // of each lane

@@ -1,5 +1,5 @@
 // WGMMA, Hopper's asynchronous tensor core instruction, which a warpgroup issues together.
-// Parameters: SLAB_COLS, the instruction's N; X_MANTISSA and W_MANTISSA for FP8, or else INPUT.
+// Parameters: WGMMA_N, the instruction's N; X_MANTISSA and W_MANTISSA for FP8, or else INPUT.
 #pragma once
 
 #include "async.cuh"
@@ -64,7 +64,7 @@ TWIN8_DEVICE u64 smem_descriptor(const void* rows) {
 // The accumulator of one WGMMA, with 64 rows. Each wave holds 16 of them. A lane holds two rows
 // (its lines), and two columns of each run of eight.
 struct Fragment {
-  static constexpr int kRuns = SLAB_COLS / 8;
+  static constexpr int kRuns = WGMMA_N / 8;
 
   float at[kRuns][2][2];  // run, line, column
 
@@ -77,14 +77,14 @@ struct Fragment {
   TWIN8_DEVICE void start_wgmma(u64 x, u64 w, bool accumulate) {
     TWIN8_UNROLL
     for (int k = 0; k < kBoxBytes; k += 32) {
-      TWIN8_WGMMA(SLAB_COLS, "k32" TWIN8_TYPES(X_MANTISSA, W_MANTISSA), TWIN8_BOTH_SHARED,
+      TWIN8_WGMMA(WGMMA_N, "k32" TWIN8_TYPES(X_MANTISSA, W_MANTISSA), TWIN8_BOTH_SHARED,
                   "r"(u32(accumulate || k > 0)), "l"(w + (k >> 4)), "l"(x + (k >> 4)));
     }
   }
 #else
   // With the A operand in registers, indexed by half of K and then by line.
   TWIN8_DEVICE void start_wgmma_k16(const u32 (&rows)[2][2], u64 cols, bool accumulate) {
-    TWIN8_WGMMA(SLAB_COLS, "k16" TWIN8_TYPES(INPUT, INPUT), TWIN8_A_IN_REGISTERS, "r"(u32(accumulate)),
+    TWIN8_WGMMA(WGMMA_N, "k16" TWIN8_TYPES(INPUT, INPUT), TWIN8_A_IN_REGISTERS, "r"(u32(accumulate)),
                 "l"(cols), "r"(rows[0][0]), "r"(rows[0][1]), "r"(rows[1][0]), "r"(rows[1][1]));
   }
 #endif

@@ -3,7 +3,7 @@
 
 #include "../attention_tiles.cuh"
 
-#define SLAB_COLS 128
+#define WGMMA_N 128
 #define X_MANTISSA 3
 #define W_MANTISSA 3
 #include "../../../platform/sm90/wgmma.cuh"
@@ -36,7 +36,7 @@ struct Scores : Fragment {
   TWIN8_DEVICE void start(u64 q, u64 k) {
     TWIN8_UNROLL
     for (int offset = 0; offset < HEAD; offset += kFp8K) {
-      TWIN8_WGMMA(SLAB_COLS, "k32" TWIN8_TYPES(3, 3), TWIN8_BOTH_SHARED, "r"(u32(offset > 0)),
+      TWIN8_WGMMA(WGMMA_N, "k32" TWIN8_TYPES(3, 3), TWIN8_BOTH_SHARED, "r"(u32(offset > 0)),
                   "l"(k + (offset >> 4)), "l"(q + (offset >> 4)));
     }
   }

@@ -7,9 +7,9 @@ namespace twin8 {
 namespace sm90 {
 
 constexpr int kWarpgroupRows = TILE_ROWS * kTeams / GROUPS;
-constexpr int kFragmentsDown = kWarpgroupRows / kWgmmaRows, kFragmentsAcross = TILE_COLS / SLAB_COLS;
+constexpr int kFragmentsDown = kWarpgroupRows / kWgmmaRows, kFragmentsAcross = TILE_COLS / WGMMA_N;
 constexpr int kFragments = kFragmentsDown * kFragmentsAcross;
-static_assert(PRECISE ? !W_BLOCKS || kTileK % SLAB_COLS == 0 : !X_BLOCKS && !W_BLOCKS);
+static_assert(PRECISE ? !W_BLOCKS || kTileK % WGMMA_N == 0 : !X_BLOCKS && !W_BLOCKS);
 
 // One warpgroup's accumulator for one tile.
 class Accumulator {
@@ -42,7 +42,7 @@ class Accumulator {
   TWIN8_DEVICE void multiply_precisely(Cursor& cursor) {
     StepScales<2 * kFragmentsDown, kFragmentsAcross> scales(
         p_, work_, [&](int r) { return work_.row + row(r); },
-        [&](int across) { return work_.col + across * SLAB_COLS; });
+        [&](int across) { return work_.col + across * WGMMA_N; });
     TWIN8_UNROLL
     for (Fragment& fragment : fragments_) fragment = {};
     Fragment of_step;
@@ -132,7 +132,7 @@ class Accumulator {
   TWIN8_DEVICE void start(Fragment& acc, int fragment, u32 stage, bool accumulate) const {
     const Stage& operands = memory().stages[stage];
     acc.start_wgmma(smem_descriptor(operands.x[top_ + fragment / kFragmentsAcross * kWgmmaRows]),
-                    smem_descriptor(operands.w[fragment % kFragmentsAcross * SLAB_COLS]), accumulate);
+                    smem_descriptor(operands.w[fragment % kFragmentsAcross * WGMMA_N]), accumulate);
   }
 
   // Every block of the cluster multicasts into this block's stages, so all must be told.
@@ -180,7 +180,7 @@ gemm_hopper(const __grid_constant__ sm90::TensorMap x, const __grid_constant__ s
             const __grid_constant__ sm90::TensorMap out, const __grid_constant__ Gemm p) {
   using namespace sm90;
   // An equal split gives each thread 168 registers, which is too few for a large accumulator.
-  constexpr bool kNeedsRegisters = GROUPS == 2 && (kFragments + PRECISE) * SLAB_COLS / 2 > 96;
+  constexpr bool kNeedsRegisters = GROUPS == 2 && (kFragments + PRECISE) * WGMMA_N / 2 > 96;
   const int wave = wave_index();
   if (thread_index() == 0) {
     x.prefetch();

@@ -2,8 +2,8 @@
 // consumer warpgroup converts a block of codes to 16-bit floats in its registers, and multiplies
 // those by x.
 //
-// Parameters: TILE_ROWS and TILE_COLS; SLAB_COLS, the WGMMA's N, which equals TILE_ROWS; STAGES;
-// SHARED_BYTES; BLOCKS_A_UNIT, the blocks per SM; SERVING_WAVES, the producer waves: 1, or 4 so
+// Parameters: TILE_ROWS and TILE_COLS; WGMMA_N, the WGMMA's N, which equals TILE_ROWS; STAGES;
+// SHARED_BYTES; BLOCKS_PER_SM; PRODUCER_WAVES, which is 1, or 4 so
 // that the consumers can take their registers.
 #include "../int_gemm.cuh"
 #include "../../../platform/sm90/ring.cuh"
@@ -16,7 +16,7 @@ constexpr int kWarpgroups = TILE_COLS / ints::kChannels, kWaves = kWarpgroups * 
 constexpr int kBoxK = kBoxBytes / 2, kBoxes = kTileK / kBoxK;
 constexpr int kPrefetchedSteps = 4;  // more would compete with the previous kernel
 constexpr bool kIsShort = TILE_ROWS <= 16;  // then waits cost more than the WGMMAs
-static_assert(SLAB_COLS == TILE_ROWS);
+static_assert(WGMMA_N == TILE_ROWS);
 static_assert(STAGES >= 2, "a stage is awaited before the one before it is released");
 
 struct Shared {
@@ -93,7 +93,7 @@ class Batch {
 
   // Issues the batch's WGMMAs. Unless `accumulate` is set, they overwrite the accumulator.
   TWIN8_DEVICE void start_wgmma(Fragment& acc, u32 stage, int place, bool accumulate) const {
-    constexpr int kBoxSlices = kBoxK / matrix::kPairsDepth;
+    constexpr int kBoxSlices = kBoxK / matrix::kMma16BitK;
     wgmma_fence();
     TWIN8_UNROLL
     for (int i = 0; i < kSlices; ++i) {
@@ -113,7 +113,7 @@ class Batch {
 // Otherwise both would scale their accumulators at the same time, with the tensor cores idle.
 class Turns {
  public:
-  static constexpr bool kTaken = GROUP && kWarpgroups == 2 && BLOCKS_A_UNIT == 1;
+  static constexpr bool kTaken = GROUP && kWarpgroups == 2 && BLOCKS_PER_SM == 1;
 
   TWIN8_DEVICE explicit Turns(int wave) : own_(wave / kWarpgroupWaves) {
     if (own_ == 1) pass();
@@ -253,7 +253,7 @@ TWIN8_DEVICE void multiply(const Gemm& p, int wave) {
 
 }  // namespace sm90
 
-TWIN8_KERNEL((sm90::kWaves + SERVING_WAVES) * kWave)
+TWIN8_KERNEL((sm90::kWaves + PRODUCER_WAVES) * kWave)
 int_gemm_hopper(const __grid_constant__ sm90::TensorMap x, const __grid_constant__ Gemm p) {
   using namespace sm90;
   // In total they have what the block was launched with: 168 registers per thread, or 96.
@@ -270,10 +270,10 @@ int_gemm_hopper(const __grid_constant__ sm90::TensorMap x, const __grid_constant
   start_next_kernel();
 
   if (wave >= kWaves) {
-    if constexpr (SERVING_WAVES > 1) setmaxnreg_dec<kProducerRegisters>();
+    if constexpr (PRODUCER_WAVES > 1) setmaxnreg_dec<kProducerRegisters>();
     if (wave == kWaves) fetch_operands(p, x);
   } else {
-    if constexpr (SERVING_WAVES > 1) setmaxnreg_inc<kConsumerRegisters>();
+    if constexpr (PRODUCER_WAVES > 1) setmaxnreg_inc<kConsumerRegisters>();
     multiply(p, wave);
   }
 }

@@ -1,4 +1,4 @@
-"""Random matrix products for the benchmark and the tuner."""
+"""Random GEMMs for the benchmark and the tuner."""
 
 import argparse
 import functools
@@ -69,7 +69,7 @@ def add_shape_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def time_products(
+def time_gemms(
     contenders: Mapping[Key, tuple[Contender, list[Tensor]]], rounds: int
 ) -> dict[Key, float]:
     """In brief turns. A card at its power limit keeps changing its clock, for all alike."""
@@ -93,7 +93,7 @@ def _shape(text: str) -> Shape:
     return Shape(m, n, k)
 
 
-class Product:
+class RandomGemm:
     """Normal e4m3 operands and a bf16 result. x and w lie in one tensor, to rotate together."""
 
     def __init__(self, shape: Shape, mode: str, where: torch.device) -> None:

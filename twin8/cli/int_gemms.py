@@ -1,4 +1,4 @@
-"""Random products with integer weights, for the benchmark and the tuner."""
+"""Random GEMMs with integer weights, for the benchmark and the tuner."""
 
 import functools
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 import twin8
-from twin8.cli.products import Shape, check_result
+from twin8.cli.gemms import Shape, check_result
 from twin8.cli.timing import Contender, cold_copies
 from twin8.common.torch_compat import tree_flatten, tree_unflatten
 from twin8.ops.int_gemm.weight import IntWeight
@@ -29,7 +29,7 @@ def real_weight(n: int, k: int, where: torch.device) -> Tensor:
     return torch.randn(n, k, dtype=torch.bfloat16, device=where).mul_(0.02)
 
 
-class IntProduct:
+class RandomIntGemm:
     """Of normal bf16 tensors. Only the weight rotates: an input comes straight from another op."""
 
     def __init__(self, shape: Shape, mode: str, where: torch.device) -> None:
