@@ -37,7 +37,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _check(device: Device, where: torch.device) -> int:
     target = device.target
-    cases = every_case(target)
+    # Without a GPU, an op that has no plan would only be compared with itself.
+    cases = [(op, case) for op, case in every_case(target) if op.plan or not target.emulated]
     specs = (spec for each in cases for spec in conformance.kernels_of(*each, target))
     with contextlib.suppress(KernelError):  # its own case reports a kernel that does not compile
         build_all(specs, target, device.compiler)

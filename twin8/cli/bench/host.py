@@ -25,7 +25,7 @@ _NEW_COUNTS = range(1100, 3100)
 
 def measure(where: torch.device) -> tuple[dict[str, Any], str]:
     """The results as data, and as text."""
-    rows = []
+    rows: list[dict[str, Any]] = []
     for pairs in (_casts, _frozen_layers, _attention, _training_steps):
         for name, call, peer_name, peer in pairs(where):
             times = host_times({"twin8": call, "peer": peer}, where)

@@ -63,9 +63,8 @@ def clear(peaks: Any, operands: Operands, target: Target) -> Launch:
 
 def amax_blocks(view: View, target: Target) -> int:
     chunks = view.rows * ceil_div(view.cols * view.layout.element_bytes, WIDEST_LOAD)
-    useful = min(
-        ceil_div(chunks, _AMAX_THREADS * _AMAX_CHUNKS), _AMAX_BLOCKS_PER_SM * target.multiprocessors
-    )
+    resident = _AMAX_BLOCKS_PER_SM * target.multiprocessors
+    useful = min(ceil_div(chunks, _AMAX_THREADS * _AMAX_CHUNKS), resident)
     return 4 * ceil_div(useful, 4)  # the cast reads their results in fours
 
 
@@ -130,9 +129,8 @@ def by_rows(task: str, cast: Cast, view: View) -> Launch:
     if target.is_amd and task == "kMeasure":  # or it would load all of a norm's weights at once
         defines["WAVES_PER_SIMD"] = 4
     # A block that holds a long row computes for a long time, with no load in flight.
-    rows_ahead = (
-        target.multiprocessors if fusion != PLAIN and resident and config.lanes > target.wave else 0
-    )
+    prefetches = fusion != PLAIN and resident and config.lanes > target.wave
+    rows_ahead = target.multiprocessors if prefetches else 0
     rule = _scale_rule(cast) | {"follows": cast.peaks is not None}
     arguments = {"t": _tensors(cast), "view": view.argument(WIDEST_LOAD), "eps": fusion.eps}
     arguments |= {"rule": rule, "rows_ahead": rows_ahead}
