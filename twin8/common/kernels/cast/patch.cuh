@@ -74,11 +74,11 @@ class PatchReader {
  public:
   TWIN8_DEVICE PatchReader(const Tensors& t, const TileJob& job, u32 tile_index)
       : tile_(tile_at(tile_index, job.views[0], job.qt_pitch, job.order)) {
-    await_input(job.rule);
-    TWIN8_UNROLL
-    for (int i = 0; i < Prologue::kOperands; ++i) {
-      const Operand operand = Prologue::operand(i, t, job.views);
-      load_patch(chunks_.of[i], operand.data, operand.view, tile_);
+    // Clamping each row would double the instructions before the first load.
+    if (EXACT && tile_.rows == kTileRows) {
+      load_operands<true>(t, job);
+    } else {
+      load_operands<false>(t, job);
     }
     await_scale(job.rule);
   }
@@ -93,6 +93,16 @@ class PatchReader {
 
  private:
   friend class PatchRows;
+
+  template <bool kAllRows>
+  TWIN8_DEVICE void load_operands(const Tensors& t, const TileJob& job) {
+    await_input(job.rule);
+    TWIN8_UNROLL
+    for (int i = 0; i < Prologue::kOperands; ++i) {
+      const Operand operand = Prologue::operand(i, t, job.views);
+      load_patch<kAllRows>(chunks_.of[i], operand.data, operand.view, tile_);
+    }
+  }
 
   Tile tile_;
   OperandChunks<kPatchRows> chunks_;

@@ -57,12 +57,14 @@ TWIN8_DEVICE Tile tile_at(u32 index, const View& view, i64 qt_pitch, const TileO
   return {view.rows, view.cols(), row, col, rows, cols, qt_pitch};
 }
 
+// With kAllRows, the tile must have all its rows.
+template <bool kAllRows = false>
 TWIN8_DEVICE void load_patch(Chunk (&patch)[kPatchRows], const Element* x, const View& view,
                              const Tile& tile) {
   i64 row[kPatchRows], col[kPatchRows];
   TWIN8_UNROLL
   for (int r = 0; r < kPatchRows; ++r) {
-    row[r] = tile.patch_row(r);
+    row[r] = kAllRows ? tile.row + patch_down() * kPatchRows + r : tile.patch_row(r);
     col[r] = tile.patch_left();
   }
   if constexpr (EXACT) return view.load_aligned(patch, x, row, col);
