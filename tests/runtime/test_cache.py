@@ -1,11 +1,15 @@
 """Which calls share a plan, and how plans compose."""
 
 import contextlib
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import twin8
 from tests.runtime.support import add_scaled, add_scaled_, with_kernels
@@ -40,6 +44,71 @@ def test_a_plan_never_misreads_an_operand_of_another_kind(backend, plans, other,
     plans.clear()
     assert_casts_equal_reference(first)
     assert not plans
+
+
+READERS = {
+    "quantize": lambda x: twin8.quantize(x).dequantize(),
+    "cast_transpose": lambda x: twin8.cast_transpose(x)[1].dequantize(),
+    "linear": lambda x: twin8.linear(x, twin8.quantize(torch.eye(48, device=x.device))),
+    "dequantize": lambda x: twin8.Fp8Tensor(
+        torch.empty_strided(x.shape, x.stride(), dtype=torch.float8_e5m2, device=x.device).copy_(x),
+        torch.ones((), device=x.device),
+        "tensor",
+    ).dequantize(),
+}
+
+
+@pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
+@pytest.mark.parametrize("by_columns", [False, True], ids=["by rows", "by columns"])
+def test_a_stride_that_equalled_a_size_is_checked(backend, reader, by_columns):
+    x = backend.randn(40, 48)
+    views = (
+        (x.T.contiguous().T, x.T.repeat(1, 2)[:, :40].T)
+        if by_columns
+        else (x, x.repeat(1, 2)[:, :48])
+    )
+    cache.forget_plans()
+    assert_same(*map(reader, views))
+
+
+@settings(max_examples=25)
+@given(st.randoms(use_true_random=False), st.sampled_from([2, 3]))
+def test_any_run_of_layouts_is_read_right(backend, random, rank):
+    """Few sizes and strides, so that they often equal one another by chance."""
+    memory = backend.randn(4096)
+    for _ in range(12):
+        shape, strides = random.choices([1, 2, 4, 8], k=rank), [0] * rank
+        step = random.choice([1, 1, 2])
+        for dim in random.sample(range(rank), rank):
+            strides[dim] = random.choice([step] * 4 + [0, 8, 2 * step])
+            step = max(strides[dim], 1) * shape[dim]
+        x = memory.as_strided(shape, strides)
+        for scaling in ("tensor", "row"):
+            got, expected = (twin8.quantize(t, scaling=scaling) for t in (x, x.contiguous()))
+            assert_same(got.dequantize(), expected.dequantize())
+
+
+def test_making_a_plan_keeps_no_operand_alive(backend, plans):
+    x = backend.randn(48, 128)
+    operand = weakref.ref(x)
+    gc.disable()
+    try:
+        twin8.quantize(x)
+        del x
+        assert (len(plans), operand()) == (1, None)
+    finally:
+        gc.enable()
+
+
+def test_a_wrong_argument_is_named_after_a_call_that_was_like_it(backend):
+    x, weight = backend.randn(4, 128), backend.randn(128)
+    twin8.norm_quantize(x, weight, eps=1, scaling=(1, 128))
+    with pytest.raises(TypeError, match="eps must be a number, got bool"):
+        twin8.norm_quantize(x, weight, eps=True, scaling=(1, 128))
+    with pytest.raises(ValueError, match="two positive integers"):
+        twin8.norm_quantize(x, weight, eps=1, scaling=(1.0, 128))
+    with pytest.raises(TypeError, match=r"amax must be a float32 tensor .* got float"):
+        twin8.quantize(x, amax=1.0)
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["one first", "two first"])

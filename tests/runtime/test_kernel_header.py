@@ -25,6 +25,11 @@ __global__ void to_bf16(const float* x, bf16* q, float* back) { round_trip(x, q,
 __global__ void to_half(const float* x, half* q, float* back) { round_trip(x, q, back); }
 __global__ void to_dtype(const float* x, T* q, float* back) { round_trip(x, q, back); }
 
+__global__ void narrowed(const bf16* x, e4m3* q, half* back) {
+  q[threadIdx.x] = x[threadIdx.x];
+  back[threadIdx.x] = q[threadIdx.x];
+}
+
 __global__ void waves(const float* x, float* out, long long* wide) {
   const int i = threadIdx.y * blockDim.x + threadIdx.x, n = blockDim.x * blockDim.y;
   out[i] = wave_sum(x[i]);
@@ -63,6 +68,16 @@ def test_fp8_conversions_equal_the_casts(backend, fmt):
     assert_same(back, every.cpu().float() * scale)
     if isinstance(fmt, str):
         assert torch.equal(codes(q), codes(twin8.quantize(x, fmt, scale=1.0)))
+
+
+@with_kernels
+def test_the_small_types_convert_to_one_another(backend):
+    x = backend.randn(64)
+    expected = twin8.quantize(x, scale=1.0)
+    q, back = torch.empty_like(expected.data), torch.empty_like(x, dtype=torch.float16)
+    twin8.Kernel(SOURCE, "narrowed", T=torch.float32)(x, q, back, grid=1, block=64)
+    assert torch.equal(codes(q), codes(expected))
+    assert_same(back, expected.dequantize(torch.float16))
 
 
 @with_kernels

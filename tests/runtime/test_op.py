@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import twin8
+from tests.runtime import support
 from tests.runtime.support import add_scaled, add_scaled_, with_kernels
 from tests.support import keep_cases, require_toolchain
 from twin8.backends.devices import device_for
@@ -13,6 +14,7 @@ from twin8.common.errors import KernelError
 from twin8.common.target import Target
 from twin8.runtime import conformance
 from twin8.runtime.op import OPS, every_case
+from twin8.runtime.plan import launch
 
 
 @pytest.fixture
@@ -66,3 +68,25 @@ def test_it_is_a_pytorch_op_with_a_fake(backend, op):
     assert set(torch.library.opcheck(overload, arguments).values()) == {"SUCCESS"}
     result = overload(*arguments)
     assert (arguments[0] if result is None else result).tolist() == [21, 42]
+
+
+@pytest.mark.parametrize(
+    ("plan", "message"),
+    [
+        (lambda *given: next(support.plan(*given)), "must yield its steps"),
+        (lambda target, *_: (launch(target, "k.cu", 1, n, {}, {}) for n in [96]), "waves of 64"),
+    ],
+    ids=["returns its launch", "has part of a wave"],
+)
+def test_a_faulty_plan_is_an_error(emulator, plans, monkeypatch, plan, message):
+    monkeypatch.setattr(add_scaled, "plan", plan)
+    with twin8.emulate("gfx942"), pytest.raises((TypeError, ValueError), match=message):
+        add_scaled(torch.ones(2), torch.ones(2), 1.0)
+
+
+@with_kernels
+def test_conformance_notices_a_result_that_the_reference_lacks(backend, monkeypatch):
+    device = device_for(backend.device)
+    (case,) = add_scaled.cases(device.target)
+    monkeypatch.setattr(add_scaled, "reference", lambda *_: None)
+    assert "result 0" in conformance.mismatch(add_scaled, case, device, backend.device)

@@ -194,6 +194,8 @@ def describe(value: object) -> str:
     """Names what a wrong argument was, without printing its elements."""
     if hasattr(value, "is_cuda"):  # a tensor, or a plan's buffer
         return f"a {value.dtype} tensor of shape {list(value.shape)}"  # type: ignore[attr-defined]
+    if hasattr(value, "is_fixed"):  # a plan's symbol
+        value = value.value  # type: ignore[attr-defined]
     return str(value) if isinstance(value, torch.dtype) else type(value).__name__
 
 

@@ -86,8 +86,13 @@ def mismatch(op: "Op", case: Case, device: Device, where: torch.device) -> str |
     else:
         call = op.split(moved)
         found = executor_for(plan_of(*call, device.target), device, call[2])(*call[2])
-    expected = _named(op.reference(*given), op.written(given))
-    return first_difference(_named(found, op.written(moved)), expected, case.tolerance)
+    got, expected = (
+        _named(found, op.written(moved)),
+        _named(op.reference(*given), op.written(given)),
+    )
+    if got.keys() != expected.keys():
+        return f"it gives {[*got]}, and its reference {[*expected]}"
+    return first_difference(got, expected, case.tolerance)
 
 
 def kernels_of(op: "Op", case: Case, target: Target) -> list[KernelSpec]:

@@ -103,9 +103,14 @@ class _Writer:
 
     def _layout(self, operand: Buffer) -> tuple[list[int | None], list[int | None]]:
         """Its fixed sizes and strides. Strides that follow from open sizes are checked here."""
-        name, sizes, steps = operand.memory.name, operand.shape, operand.stride()
+        name, steps = operand.memory.name, operand.stride()
+        sizes: Any = operand.shape
         dims = [dim for dim, size in enumerate(sizes) if example(size) > 1]
-        derived = [dim for dim in dims if type(steps[dim]) is Symbol and steps[dim].parts]
+        derived = [
+            dim
+            for dim in dims
+            if type(step := steps[dim]) is Symbol and (step.parts or any(step is n for n in sizes))
+        ]
         dense = [*map(known, dense_strides(operand.memory.shape))]
         if derived and all(example(steps[dim]) == example(dense[dim]) for dim in dims):
             self._lines.append(f"if not {name}.is_contiguous(): return")
@@ -115,32 +120,32 @@ class _Writer:
         strides = [step if dim in dims else None for dim, step in enumerate(steps)]
         return tuple([n if type(n) is int else None for n in each] for each in (sizes, strides))  # type: ignore[return-value]
 
+    def _check_operand(self, name: str, given: Any, stand_in: Any, tensors: dict[str, Any]) -> None:
+        """Of its type. `tensors` collects the distinct tensors, whose layouts are checked later."""
+        if isinstance(given, torch.Tensor) and stand_in.memory.name in tensors:
+            self._lines.append(f"if {name} is not {stand_in.memory.name}: return")
+            return
+        faults = [f"type({name}) is not {self._constant(type(given))}"]
+        if isinstance(given, list):
+            faults.append(f"len({name}) != {len(given)}")
+        elif isinstance(given, torch.Tensor):
+            faults += [f"{name}.is_nested", f"{name}.layout is not {self._text(given.layout)}"]
+        elif given is not None and stand_in.is_fixed:
+            faults.append(f"{name} != {self._text(given)}")
+        self._lines.append(f"if {' or '.join(faults)}: return")
+        if isinstance(given, list):
+            for index, (item, its_stand_in) in enumerate(zip(given, stand_in, strict=True)):
+                self._check_operand(f"{name}[{index}]", item, its_stand_in, tensors)
+        elif isinstance(given, torch.Tensor):
+            tensors[stand_in.memory.name] = given
+            self._lines.append(f"{stand_in.memory.name} = {name}")
+        elif given is not None:
+            self._lines.append(f"{stand_in.name} = {name}")
+
     def _check_operands(self, operands: Sequence[Any], layouts: list[Any]) -> None:
         tensors: dict[str, torch.Tensor] = {}
-
-        def check(name: str, given: Any, stand_in: Any) -> None:
-            if isinstance(given, torch.Tensor) and stand_in.memory.name in tensors:
-                self._lines.append(f"if {name} is not {stand_in.memory.name}: return")
-                return
-            faults = [f"type({name}) is not {self._constant(type(given))}"]
-            if isinstance(given, list):
-                faults.append(f"len({name}) != {len(given)}")
-            elif isinstance(given, torch.Tensor):
-                faults += [f"{name}.is_nested", f"{name}.layout is not {self._text(given.layout)}"]
-            elif given is not None and stand_in.is_fixed:
-                faults.append(f"{name} != {self._text(given)}")
-            self._lines.append(f"if {' or '.join(faults)}: return")
-            if isinstance(given, list):
-                for index, pair in enumerate(zip(given, stand_in, strict=True)):
-                    check(f"{name}[{index}]", *pair)
-            elif isinstance(given, torch.Tensor):
-                tensors[stand_in.memory.name] = given
-                self._lines.append(f"{stand_in.memory.name} = {name}")
-            elif given is not None:
-                self._lines.append(f"{stand_in.name} = {name}")
-
-        for index, pair in enumerate(zip(operands, self._plan.operands, strict=True)):
-            check(f"a{index}", *pair)
+        for index, (given, stand_in) in enumerate(zip(operands, self._plan.operands, strict=True)):
+            self._check_operand(f"a{index}", given, stand_in, tensors)
         sizes, strides = map(list, zip(*layouts, strict=True))
         matches = self._constant(torch_compat.layout_matcher([*tensors.values()], sizes, strides))
         self._lines.append(f"if not {matches}({', '.join(tensors)}): return")

@@ -1,7 +1,7 @@
 """`Op`, the one declaration of an operation."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -102,7 +102,9 @@ class Op:
         if self.plan is None or (isinstance(first, Buffer) and not first.numel()):
             raise NothingToLaunchError
         results, cases = self.results(*arguments), list[Any]()
-        for step in self.plan(planner.target, results, *arguments):
+        if not isinstance(steps := self.plan(planner.target, results, *arguments), Generator):
+            raise TypeError(f"the plan of {self.name} must yield its steps")
+        for step in steps:
             (planner.plan.steps if isinstance(step, (Launch, Call)) else cases).append(step)
         if planner.target.is_unproven:
             planner.plan.cases.extend((self, case) for case in cases or [None])

@@ -60,6 +60,8 @@ def launch(
 ) -> Launch:
     """Of the kernel that has its file's name. The options are further fields of its KernelSpec."""
     name, limit = PurePath(path).stem, target.max_blocks(threads)
+    if not threads or threads % target.wave:
+        raise ValueError(f"{name} has {threads} threads a block, but waves of {target.wave}")
     if blocks > limit:
         raise ValueError(
             f"the tensor is too large: {name} would need {blocks} blocks, and {target.arch} runs "

@@ -1,17 +1,18 @@
 """The base of the LSE that PyTorch's flash backward takes, against a stand-in for that op."""
 
 import math
-import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+import twin8
 from tests.ops.attention.support import assert_within, both_passes, in_float64, operands
-from tests.support import keep_cases
+from twin8.backends.devices import device_for
+from twin8.common.target import Target
 from twin8.ops.attention import backward, flash, reference
 from twin8.runtime import conformance
-from twin8.runtime.op import OPS
+from twin8.runtime.op import OPS, every_case
 
 
 @pytest.fixture
@@ -63,10 +64,8 @@ def test_any_other_base_is_an_error(library):
         both_passes(*operands("cpu", 150))
 
 
-@pytest.mark.parametrize(("factor", "status", "counts"), [(1, 0, "2 +0"), (1.1, 1, "0 +2")])
-def test_selftest_covers_the_backward_pass(
-    library, emulator, twin8_command, monkeypatch, factor, status, counts
-):
+@pytest.mark.parametrize(("factor", "fails"), [(1, False), (1.1, True)])
+def test_selftests_cases_cover_the_backward_pass(library, emulator, monkeypatch, factor, fails):
     library.base, library.factor = 2, factor
     op, moved = OPS["attention_gradients"], []
 
@@ -79,7 +78,8 @@ def test_selftest_covers_the_backward_pass(
 
     monkeypatch.setattr(conformance, "_moved", lambda value, _: moved.append(value) or value)
     monkeypatch.setattr(op, "reference", by_device)
-    keep_cases(monkeypatch, op.name)
-    found, out, _ = twin8_command("selftest", "--emulate", "gfx942")
-    assert found == status
-    assert re.search(f"attention_gradients +{counts}", out)
+    cases = [case for each, case in every_case(Target("gfx942")) if each is op]
+    with twin8.emulate("gfx942"):
+        cpu = torch.device("cpu")
+        faults = [conformance.mismatch(op, case, device_for(cpu), cpu) for case in cases]
+    assert [*map(bool, faults)] == [fails] * 2

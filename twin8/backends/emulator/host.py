@@ -1,6 +1,7 @@
 """The host's C++ compiler, and the executor that is built with it."""
 
 import functools
+import hashlib
 import importlib
 import importlib.util
 import os
@@ -55,7 +56,8 @@ class HostKernelCompiler(HostCompiler):
     def __init__(self) -> None:
         super().__init__("-DTWIN8_HOST", "-ffp-contract=off", "-fno-strict-aliasing")
         self._hooks = instrumented.hooks_source()
-        self.build += repr((instrumented.COMPILE_FLAGS, instrumented.LINK_FLAGS, self._hooks))
+        hooking = repr((instrumented.COMPILE_FLAGS, instrumented.LINK_FLAGS, self._hooks))
+        self.build += f" {hashlib.sha256(hooking.encode()).hexdigest()[:16]}"
 
     def compile(self, source: str) -> CodeObject:
         source += "TWIN8_EXPORT_KERNEL(TWIN8_ENTRY)\n"

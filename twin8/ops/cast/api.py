@@ -52,7 +52,8 @@ def quantize(
             are measured so that the largest magnitude fills the format.
         amax: an fp32 tensor of one element, raised in place to `x.abs().max()`.
     """
-    how, q, q_scale = run(_plain, (op.quantize, fmt, scaling), x, _as_tensor(scale, x), amax)
+    options = op.quantize, fmt, _exact(scaling)
+    how, q, q_scale = run(_plain, options, x, _as_tensor(scale, x), amax)
     return unchecked(q, q_scale, how)
 
 
@@ -69,7 +70,8 @@ def cast_transpose(
     Leading dimensions count as rows: for `x` of shape [A, B, N], the second result is [N, A * B].
     It is scaled along its own rows and blocks.
     """
-    return _pair(run(_plain, (op.cast_transpose, fmt, scaling), x, _as_tensor(scale, x), amax))
+    options = op.cast_transpose, fmt, _exact(scaling)
+    return _pair(run(_plain, options, x, _as_tensor(scale, x), amax))
 
 
 def cast_transpose_dbias(
@@ -86,7 +88,8 @@ def cast_transpose_dbias(
 
     The sums are taken before scaling, have `grad`'s dtype, and are the same on every run.
     """
-    results = run(_dbias, (act, fmt, scaling), grad, act_input, _as_tensor(scale, grad), amax)
+    options = act, fmt, _exact(scaling)
+    results = run(_dbias, options, grad, act_input, _as_tensor(scale, grad), amax)
     return *_pair(results), results[5]
 
 
@@ -104,7 +107,8 @@ def cast_transpose_dglu(
 
     That is `[act'(gate) * grad * up | grad * act(gate)]`, twice as wide as `grad`.
     """
-    return _pair(run(_dglu, (act, fmt, scaling), grad, act_input, _as_tensor(scale, grad), amax))
+    options = act, fmt, _exact(scaling)
+    return _pair(run(_dglu, options, grad, act_input, _as_tensor(scale, grad), amax))
 
 
 def glu_quantize(
@@ -118,7 +122,7 @@ def glu_quantize(
     amax: Tensor | None = None,
 ) -> Fp8Tensor | Pair:
     """Quantizes `act(gate) * up`, where `act_input = [gate | up]`; `(q, qt)` with `transpose`."""
-    options, scale = (act, bool(transpose), fmt, scaling), _as_tensor(scale, act_input)
+    options, scale = (act, bool(transpose), fmt, _exact(scaling)), _as_tensor(scale, act_input)
     return _q_or_pair(run(_glu, options, act_input, scale, amax), transpose)
 
 
@@ -139,7 +143,8 @@ def norm_quantize(
 
     `weight` and `bias` may have other float dtypes than `x`.
     """
-    options, scale = (norm, eps, bool(transpose), fmt, scaling), _as_tensor(scale, x)
+    checks.check_norm(norm, eps)  # here, since True would find the plan for 1
+    options, scale = (norm, eps, bool(transpose), fmt, _exact(scaling)), _as_tensor(scale, x)
     return _q_or_pair(run(_norm, options, x, weight, bias, scale, amax), transpose)
 
 
@@ -198,6 +203,11 @@ def _one_each(name: str, given: object, count: int) -> list[Tensor]:
         raise ValueError(f"{name} has {len(given)} entries, but xs has {count}")
     # Indexed: autograd forbids writing to the views that iteration gives.
     return [given[i] for i in range(count)] if isinstance(given, Tensor) else list(given)
+
+
+def _exact(scaling: Scaling) -> Scaling:
+    """Checks a block before the cache, to which (1.0, 128) would equal (1, 128)."""
+    return scaling if type(scaling) is str else scaling_of(block_of(scaling))
 
 
 def _as_tensor(scale: Any, x: Tensor, name: str = "scale") -> Any:
@@ -267,7 +277,6 @@ def _norm(norm: Any, eps: Any, transpose: bool, fmt: Any, scaling: Any, *tensors
     checks.check_beside("weight", weight, x.shape[-1:], x)
     if bias is not None:
         checks.check_beside("bias", bias, x.shape[-1:], x)
-    checks.check_norm(norm, eps)
     return _cast(op.norm, (x, weight, bias, norm, float(eps), transpose), fmt, scaling, *state)
 
 

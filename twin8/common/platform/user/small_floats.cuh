@@ -13,10 +13,16 @@
 
 namespace twin8 {
 
+// C++ chains no two conversions of its own accord, so each type also has a constructor from the
+// others. `IsSmall` marks them.
 template <class Dtype>
 class Float16 {
  public:
+  using IsSmall = void;
+
   Float16() = default;
+  template <class Other, class = typename Other::IsSmall>
+  TWIN8_DEVICE Float16(Other other) : Float16(float(other)) {}
   TWIN8_DEVICE Float16(float value) : bits_(Dtype::rounded(value)) {}
   TWIN8_DEVICE operator float() const { return Dtype::value(bits_, 0); }
 
@@ -28,7 +34,11 @@ class Float16 {
 template <class Stored, int kLargest, int kScale = 1>
 class Float8 {
  public:
+  using IsSmall = void;
+
   Float8() = default;
+  template <class Other, class = typename Other::IsSmall>
+  TWIN8_DEVICE Float8(Other other) : Float8(float(other)) {}
   TWIN8_DEVICE Float8(float value) {
     const float scaled = Scaler::of_reciprocal(1.0f / kScale, float(kLargest) / kScale)(value);
     code_ = is_nan(scaled) ? Stored::kNan : code_of(scaled);
