@@ -66,7 +66,6 @@ class Device:
         function, parameters = kernel
         memory = ctypes.create_string_buffer(layout.size + ARGUMENTS_AT)
         start = -ctypes.addressof(memory) % ARGUMENTS_AT
-        offsets = [each.offset for each in parameters]
-        size = sum(each.offset + each.size for each in parameters[-1:])
+        offsets, size = [each.offset for each in parameters], signature.size_of(parameters)
         launch = self.runtime.launcher(function, ctypes.addressof(memory) + start, offsets, size)
         return functools.partial(layout.pack_into, memory, start), launch

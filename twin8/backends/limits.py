@@ -39,7 +39,7 @@ class Limits(NamedTuple):
                 f"block has {x * y * z} threads, and {bound} allows at most {self.threads}. "
                 "Use smaller blocks and more of them."
             )
-        if blocks[0] * x >= 2**32 and self.target.is_amd:
+        if blocks[0] > self.target.max_blocks(x):
             raise ValueError(
                 f"grid has {blocks[0]} blocks along x, and {self.target.arch} runs at most "
                 f"{self.target.max_blocks(x)} of this size. Loop over the rest in the kernel."

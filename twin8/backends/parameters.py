@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from twin8.backends.interface import ARGUMENTS_AT, HEADER
-from twin8.backends.signature import Field, Kind
+from twin8.backends.signature import NUMBER_CODES, Field, Kind
 from twin8.common.torch_compat import is_in_memory
 
 # It takes an argument and the launch's device, and gives the number to pack.
 Converter = Callable[[Any, torch.device], int | float]
 
-_CODES = {Kind.BOOL: "?", Kind.SIGNED: "bhiq", Kind.UNSIGNED: "BHIQ", Kind.FLOAT: " efd"}
 _DTYPES = {
     (Kind.BOOL, 1): torch.bool,
     **{(Kind.SIGNED, size): getattr(torch, f"int{8 * size}") for size in (1, 2, 4, 8)},
@@ -32,7 +31,7 @@ def layout_of(parameters: Sequence[Field]) -> struct.Struct:
     """Of a record: the header's values, then one for each parameter."""
     codes, end = HEADER.format, HEADER.size
     for each in parameters:
-        codes += f"{ARGUMENTS_AT + each.offset - end}x{_code(each)}"
+        codes += f"{ARGUMENTS_AT + each.offset - end}x{each.code}"
         end = ARGUMENTS_AT + each.offset + each.size
     return struct.Struct(codes)
 
@@ -41,16 +40,12 @@ def converter_for(kernel: str, field: Field) -> Converter:
     name = f"{kernel}: {field.name}"
     if field.kind == Kind.POINTER:
         return _pointer(name, _DTYPES.get(field.pointee))
-    if field.kind not in _CODES:
+    if field.kind not in NUMBER_CODES:
         raise TypeError(
             f"{name} has a type that a launch cannot pass by value. Declare pointers, integers, "
             "bool, float or double, with one parameter for each field of a struct."
         )
     return _real(name, field) if field.kind == Kind.FLOAT else _integer(name, field)
-
-
-def _code(field: Field) -> str:
-    return "Q" if field.kind == Kind.POINTER else _CODES[field.kind][field.size.bit_length() - 1]
 
 
 def _pointer(name: str, dtype: torch.dtype | None) -> Converter:
@@ -110,7 +105,7 @@ def _integer(name: str, field: Field) -> Converter:
 
 
 def _real(name: str, field: Field) -> Converter:
-    pack = struct.Struct(f"={_code(field)}").pack
+    pack = struct.Struct(f"={field.code}").pack
 
     def convert(value: Any, _: torch.device) -> float:
         if type(value) is not float:

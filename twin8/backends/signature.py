@@ -15,7 +15,7 @@ from twin8.backends.interface import CodeObject, Member
 from twin8.common.errors import KernelError
 
 _MARK = (0x6E697774, 0x69732038, 0x74616E67, 0x31657275)  # "twin8 signature1"
-_ROW = struct.Struct("<9I")
+_ROW = struct.Struct("<8I")
 _STORAGE = 'extern "C" __attribute__((device, used)) const'
 _STRING = r'"(?:\\.|[^"\\\n])*"' + r"|'(?:\\.|[^'\\\n])'"
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -33,6 +33,10 @@ class Kind(enum.IntEnum):
     BFLOAT, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ = range(6, 11)  # the types of users' kernels
 
 
+# For sizes of 1, 2, 4 and 8 bytes.
+NUMBER_CODES = {Kind.BOOL: "?", Kind.SIGNED: "bhiq", Kind.UNSIGNED: "BHIQ", Kind.FLOAT: " efd"}
+
+
 class Field(NamedTuple):
     """A parameter, or a field of a struct."""
 
@@ -42,8 +46,19 @@ class Field(NamedTuple):
     length: int  # of an array, or 0
     kind: Kind
     pointee: tuple[Kind, int]  # its kind and size; OTHER for void or a struct
-    points_to_const: bool
     fields: tuple["Field", ...]
+
+    @property
+    def code(self) -> str:
+        """With which `struct` packs a pointer or a number."""
+        if self.kind == Kind.POINTER:
+            return "Q"
+        return NUMBER_CODES[self.kind][self.size.bit_length() - 1]
+
+
+def size_of(parameters: Sequence[Field]) -> int:
+    """The bytes that a kernel's arguments take."""
+    return parameters[-1].offset + parameters[-1].size if parameters else 0
 
 
 def without_comments(source: str) -> str:
@@ -119,18 +134,17 @@ def table_source(members: Sequence[Member]) -> str:
 
 
 def read_table(code: CodeObject, name: str, members: Sequence[Member]) -> tuple[Field, ...]:
-    start = code.binary.index(struct.pack("<4I", *_MARK)) + _ROW.size
-    places = iter(range(start, len(code.binary), _ROW.size))
+    places = iter(range(_table_start(code) + _ROW.size, len(code.binary), _ROW.size))
 
     def read(member: Member, end: int | None = None) -> Field:
-        offset, size, alignment, length, kind, *pointee, is_const, has_more = _ROW.unpack_from(
+        offset, size, alignment, length, kind, *pointee, has_more = _ROW.unpack_from(
             code.binary, next(places)
         )
         if has_more:
             given = ", ".join(each.name for each in member.members)
             raise KernelError(f"{name}'s {member.name} has more fields than its launch's ({given})")
         offset = offset if end is None else end + -end % alignment
-        kinds = Kind(kind), (Kind(pointee[0]), pointee[1]), bool(is_const)
+        kinds = Kind(kind), (Kind(pointee[0]), pointee[1])
         return Field(member.name, offset, size, length, *kinds, (*map(read, member.members),))
 
     def parameters() -> Iterator[Field]:
@@ -188,4 +202,8 @@ def symbol_of(code: CodeObject, name: str) -> str:
 
 
 def _head(code: CodeObject) -> tuple[int, ...]:
-    return _ROW.unpack_from(code.binary, code.binary.index(struct.pack("<4I", *_MARK)))
+    return _ROW.unpack_from(code.binary, _table_start(code))
+
+
+def _table_start(code: CodeObject) -> int:
+    return code.binary.index(struct.pack("<4I", *_MARK))

@@ -8,7 +8,7 @@ import torch
 
 from twin8.backends.interface import ARGUMENTS_AT, HEADER
 from twin8.backends.launcher import Loaded
-from twin8.backends.signature import Field, Kind
+from twin8.backends.signature import NUMBER_CODES, Field, Kind, size_of
 from twin8.common.errors import KernelError
 from twin8.runtime.buffers import Buffer
 from twin8.runtime.plan import Launch, TensorMap, fields_of
@@ -18,8 +18,6 @@ STREAM = object()
 
 Slot = tuple[int, str, Any]  # an offset in the record, a `struct` code and a value
 
-_CODES = {Kind.BOOL: "?", Kind.SIGNED: "bhiq", Kind.UNSIGNED: "BHIQ", Kind.FLOAT: "  fd"}
-
 
 def record_of(launch: Launch, kernel: Loaded) -> tuple[struct.Struct, list[Any]]:
     """The layout, and what to pack: symbols, tensor maps, STREAM, and the bytes between those."""
@@ -28,7 +26,7 @@ def record_of(launch: Launch, kernel: Loaded) -> tuple[struct.Struct, list[Any]]
     slots: list[Slot] = [(4 * i, "I", size) for i, size in enumerate(sizes)]
     slots += [(HEADER.size - 24, "Q", STREAM), (HEADER.size - 16, "16s", tail)]
     slots += _slots(kernel.parameters, launch.arguments, ARGUMENTS_AT, spec.name)
-    end = ARGUMENTS_AT + sum(each.offset + each.size for each in kernel.parameters[-1:])
+    end = ARGUMENTS_AT + size_of(kernel.parameters)
 
     codes, values, constants, done = "=", list[Any](), bytearray(end), 0
     for offset, code, value in [*sorted(slots, key=lambda slot: slot[0]), (end, "", None)]:
@@ -61,12 +59,12 @@ def _slots(
 
 def _code(field: Field, value: object, name: str) -> str:
     if isinstance(value, Buffer) and field.kind == Kind.POINTER and _suits(value, *field.pointee):
-        return "Q"
+        return field.code
     if isinstance(value, TensorMap) and (field.kind, field.size) == (Kind.OTHER, 128):
         return "128s"
     numbers = (int, float) if field.kind == Kind.FLOAT else int
-    if field.kind in _CODES and isinstance(example(value), numbers):
-        return _CODES[field.kind][field.size.bit_length() - 1]
+    if field.kind in NUMBER_CODES and isinstance(example(value), numbers):
+        return field.code
     given = value.dtype if isinstance(value, Buffer) else type(example(value)).__name__
     kind, size = field.pointee if field.kind == Kind.POINTER else (field.kind, field.size)
     wanted = f"{'a pointer to ' * (field.kind == Kind.POINTER)}{size}-byte {kind.name.lower()}"

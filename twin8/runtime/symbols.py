@@ -10,6 +10,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from twin8.common.tensor import ceil_div
+
 _OPERATORS = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv},
     **{"%": operator.mod, "==": operator.eq, "<": operator.lt, ">": operator.gt},
@@ -179,6 +181,6 @@ def bucket(count: int) -> int:
     """
     octave = 1 << (example(count) - 1).bit_length()
     step = max(octave // 8, min(octave // 2, 64), 1)
-    end = -(-example(count) // step) * step
+    end = ceil_div(example(count), step) * step
     _ = end - step < count <= end  # which makes the range a condition of the plan
-    return end  # type: ignore[no-any-return]
+    return end

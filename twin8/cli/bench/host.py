@@ -3,7 +3,6 @@
 import copy
 import functools
 import itertools
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch.nn.functional as F
 
 import twin8
 from twin8.cli.console import format_table
-from twin8.common.clock import medians_in_turns
+from twin8.common.clock import medians_in_turns, wall_time
 
 Call = Callable[[], object]
 Pair = tuple[str, Call, str, Call]  # ours and its peer, each after its name
@@ -45,10 +44,7 @@ def host_times(calls: Mapping[str, Call], where: torch.device) -> dict[str, floa
 
     def turn(call: Call) -> float:
         torch.get_device_module(where).synchronize()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        return (time.perf_counter() - start) * 1e6 / repeats
+        return wall_time(call, (), repeats)  # given no GPUs, it does not wait for the kernels
 
     for call in calls.values():
         call()

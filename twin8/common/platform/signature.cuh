@@ -22,7 +22,7 @@ struct Row {
   unsigned offset, size, alignment;  // an array's size is that of one element
   unsigned count;                    // of an array's elements, or 0
   unsigned kind;
-  unsigned pointee_kind, pointee_size, pointee_is_const;
+  unsigned pointee_kind, pointee_size;
   unsigned has_more_fields;  // than the host names
 };
 
@@ -52,14 +52,12 @@ TWIN8_INTEGERS(long long)
 template <class T>
 struct Bare {
   using Type = T;
-  static constexpr unsigned kIsConst = 0, kCount = 0;
+  static constexpr unsigned kCount = 0;
 };
 template <class T>
 struct Bare<volatile T> : Bare<T> {};
 template <class T>
-struct Bare<const T> : Bare<T> {
-  static constexpr unsigned kIsConst = 1;
-};
+struct Bare<const T> : Bare<T> {};
 template <class T>
 struct Bare<const volatile T> : Bare<const T> {};
 
@@ -76,19 +74,18 @@ using Element = typename Array<T>::Type;
 template <class T>
 struct Pointee : Number<T> {
   using Of = Number<void>;
-  static constexpr unsigned kIsConst = 0;
 };
 template <class T>
 struct Pointee<T*> {
   using Of = Number<typename Bare<T>::Type>;
-  static constexpr unsigned kKind = kPointer, kIsConst = Bare<T>::kIsConst;
+  static constexpr unsigned kKind = kPointer;
 };
 
 template <class T>
 TWIN8_CONSTANT Row row(unsigned offset, unsigned has_more_fields) {
   using P = Pointee<Element<T>>;
   return {offset,       sizeof(Element<T>), alignof(Element<T>), Array<T>::kCount, P::kKind,
-          P::Of::kKind, P::Of::kSize,       P::kIsConst,         has_more_fields};
+          P::Of::kKind, P::Of::kSize,       has_more_fields};
 }
 
 template <int kIndex, class First, class... Rest>
