@@ -9,7 +9,13 @@ from typing import Any
 import matplotlib.pyplot as plt
 
 COLOURS = {"twin8": "#1f6feb", "Triton": "#d29922", "torch.compile": "#8b949e", "eager": "#484f58"}
-RECIPES = {"bf16": "black", "rowwise": "#1f6feb", "tensorwise": "#d29922", "delayed": "#2da44e"}
+RECIPES = {
+    "bf16": "black",
+    "rowwise": "#1f6feb",
+    "tensorwise": "#d29922",
+    "delayed": "#2da44e",
+    "blockwise": "#cf222e",
+}
 STEPS_A_POINT = 10
 
 
@@ -56,7 +62,7 @@ def main(report_path: Path) -> None:
         ("loss", draw_losses) if "recipes" in report else ("cast-transpose", draw_cast_transpose)
     )
     figure = draw(report)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(loc="outside lower center", ncols=len(RECIPES), frameon=False)
     figure.savefig(Path(__file__).with_name(f"{name}.svg"), metadata={"Date": None})
 
 

@@ -9,7 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import twin8
 
-RECIPES = ("rowwise", "tensorwise", "delayed", "bf16")
+RECIPES = ("rowwise", "tensorwise", "delayed", "blockwise", "bf16")
 MOST_BYTES = 2**30  # of the file; the rest is not read
 HELD_OUT = 0.05
 

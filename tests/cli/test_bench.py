@@ -1,14 +1,17 @@
 import json
 import os
 import re
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import save, save_file
 
 import twin8
-from twin8.cli.bench import multi
-from twin8.nn.casts import Casts
+from twin8.cli.bench import gemm, llama, multi
+from twin8.cli.gemms import RandomGemm, Shape
+from twin8.nn.casts import RECIPES, Casts
 from twin8.ops.cast import reference
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
@@ -75,16 +78,56 @@ def test_multi_is_timed_beside_a_loop(twin8_command, monkeypatch):
 def test_mlp_times_each_recipe_beside_bf16(twin8_command, tmp_path):
     assert twin8_command("bench", "mlp", "--json", tmp_path / "r")[0] == 0
     (row,) = json.loads((tmp_path / "r").read_text())["results"]
-    assert len(row["us"]) == 7
+    assert len(row["us"]) == 1 + 2 * len(RECIPES)
     assert all(row["us"][name] > 0 for name in ("bf16", "rowwise", "delayed, fused"))
 
 
-def test_mlp_times_no_wrong_gradient(twin8_command, monkeypatch):
+@pytest.mark.parametrize("op", ["mlp", "layer", "llama"])
+def test_no_wrong_gradient_is_timed(twin8_command, monkeypatch, op):
+    if op != "mlp":
+        pytest.importorskip("transformers")
     right = Casts.dgrad
     monkeypatch.setattr(Casts, "dgrad", lambda *arguments: 1.3 * right(*arguments))
-    status, _, err = twin8_command("bench", "mlp")
+    status, _, err = twin8_command("bench", op)
     assert status == 1
     assert "rowwise is wrong" in err
+
+
+def test_layer_times_each_recipe_beside_bf16(twin8_command, tmp_path):
+    pytest.importorskip("transformers")
+    assert twin8_command("bench", "layer", "--json", tmp_path / "r")[0] == 0
+    (row,) = json.loads((tmp_path / "r").read_text())["results"]
+    assert list(row["us"]) == ["bf16", *RECIPES]
+
+
+def test_llama_times_every_group_of_rows(twin8_command, tmp_path, monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.setitem(sys.modules, "torchao.float8", None)
+    status, out, _ = twin8_command("bench", "llama", "--full", "--json", tmp_path / "r")
+    assert status == 0
+    assert "torchao rowwise, compiled was left out" in out
+    usual, *others = json.loads((tmp_path / "r").read_text())["results"]
+    assert list(usual["us"]) == ["bf16", *RECIPES]
+    assert [list(row["us"]) for row in others] == 6 * [["bf16", "rowwise"]]
+    steps = sorted(others[1]["steps"], key=lambda step: step["length"])
+    assert [step["first"] for step in steps] == ["bf16", "rowwise", "rowwise", "bf16"]
+
+
+def test_llamas_groups_leave_the_model_to_each_other(monkeypatch):
+    pytest.importorskip("peft")
+    float8 = SimpleNamespace(
+        Float8LinearConfig=SimpleNamespace(from_recipe_name=str),
+        convert_to_float8_training=lambda layers, config: twin8.convert(layers, config),
+    )
+    monkeypatch.setitem(sys.modules, "torchao.float8", float8)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    trainee, notes = llama.quarter_llama(torch.device("cpu")), []
+    modules, before = repr(trainee.model), [each.clone() for each in trainee.parameters]
+    assert len(llama.time_lora(trainee, notes)) == 3
+    assert all(map(torch.equal, trainee.parameters, before))
+    (row,) = llama.time_torchao(trainee, notes)
+    assert (len(row["us"]), notes, repr(trainee.model)) == (5, [], modules)
+    assert len(trainee.optimizer.state) == len(before)
 
 
 def test_no_arguments_are_needed(twin8_command):
@@ -154,6 +197,22 @@ def test_gemm_times_a_given_shape_in_each_mode(twin8_command, tmp_path):
         ([3, 400, 1000], mode) for mode in ("fast", "precise", "block")
     ]
     assert all(row["us"][name] > 0 for row in rows for name in ("twin8", "bf16"))
+
+
+def test_the_row_of_block_scales_runs_alone():
+    (row,) = gemm.measure_blocks(torch.device("cpu"))[0]["results"]
+    assert (row["mode"], list(row["us"])) == ("block", ["twin8", "bf16"])
+
+
+def test_deep_gemm_gets_its_scales_in_aligned_columns(monkeypatch):
+    def fp8_gemm_nt(x, w, y, compiled_dims):
+        assert x[1].stride() == (1, 8)
+        x = x[0].float() * x[1].repeat_interleave(128, 1)
+        y.copy_(x @ (w[0].float() * w[1].repeat_interleave(128, 1)).T)
+
+    monkeypatch.setitem(sys.modules, "deep_gemm", SimpleNamespace(fp8_gemm_nt=fp8_gemm_nt))
+    work = RandomGemm(Shape(6, 128, 256), "block", torch.device("cpu"))
+    work.contender(gemm._deep_gemm(work), "DeepGEMM")
 
 
 def test_int_gemm_times_each_kind_of_weight_beside_bf16(twin8_command, tmp_path):

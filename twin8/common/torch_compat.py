@@ -41,7 +41,6 @@ tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
 
 BUFFERS_KEY = "_buffers"  # in what `Module.__getstate__` gives
-HAS_RMS_NORM_BACKWARD = hasattr(torch.ops.aten, "_fused_rms_norm_backward")  # since 2.9, for GPUs
 
 
 def never_compiled(function: Function) -> Function:
@@ -152,10 +151,6 @@ def scaled_mm(*arguments: Any, **options: Any) -> Tensor:
     return torch._scaled_mm(*arguments, **options)
 
 
-def rms_norm_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return torch.ops.aten._fused_rms_norm_backward(*arguments)  # type: ignore[no-any-return]
-
-
 def flash_attention_backward(*arguments: Any, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     return torch.ops.aten._scaled_dot_product_flash_attention_backward(*arguments, scale=scale)  # type: ignore[no-any-return]
 
@@ -200,10 +195,15 @@ def replace_tables(
     vars(module).update({name: table for name, table in tables.items() if table is not None})
 
 
-def has_hooks(module: Module) -> bool:
-    """Whether calling it runs a forward or backward hook of its own."""
+def hook_count(module: Module) -> int:
+    """Of its own forward and backward hooks."""
     forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
-    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
+    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks)
+
+
+def forward_hooks_of(module: Module) -> dict[int, Any]:
+    """Those that follow its forward, by their handles' numbers."""
+    return module._forward_hooks
 
 
 def has_global_hooks() -> bool:

@@ -1,6 +1,7 @@
 """The casts and GEMMs of one call of a layer, according to its recipe."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,17 +16,20 @@ from twin8.ops.gemm.op import fp8_linear
 
 Tensor = torch.Tensor
 
-# The scaling of every operand, and the format of gradients. One scale needs e5m2's range.
+# The scaling of activations and gradients, and the gradients' format. One scale needs e5m2's range.
 RECIPES: dict[str, tuple[Block, str]] = {
     "rowwise": (BY_ROW, "e4m3"),
     "tensorwise": ((), "e5m2"),
     "delayed": ((), "e5m2"),
+    "blockwise": ((1, 128), "e4m3"),
 }
 
 
 def check_recipe(recipe: object) -> None:
     if not isinstance(recipe, str) or recipe not in RECIPES:
-        raise ValueError(f'recipe must be "rowwise", "tensorwise" or "delayed", got {recipe!r}')
+        raise ValueError(
+            f'recipe must be "rowwise", "tensorwise", "delayed" or "blockwise", got {recipe!r}'
+        )
 
 
 class Quantized(NamedTuple):
@@ -49,16 +53,27 @@ class State(NamedTuple):
 class Prologue(NamedTuple):
     """The norm or activation that is fused in front of a cast, and its operands besides x."""
 
+    kind: str = "plain"
+    act: str | None = None
     act_input: Tensor | None = None
     up: Tensor | None = None
     weight: Tensor | None = None
     bias: Tensor | None = None
-    kind: str = "plain"
-    act: str | None = None
     eps: float | None = None
+    zero_centred: bool = False
+    branch: Tensor | None = None  # the norm is of x + branch
 
 
-MEASURED, _PLAIN, _DBIAS = State(), Prologue(), Prologue(kind="dbias")
+MEASURED, PLAIN, DBIAS = State(), Prologue(), Prologue("dbias")
+
+
+class Cast(NamedTuple):
+    """What a cast gives."""
+
+    q: Quantized
+    flipped: Quantized
+    column_sums: Any  # with DBIAS
+    sum: Any  # with a branch
 
 
 class Casts(NamedTuple):
@@ -66,78 +81,78 @@ class Casts(NamedTuple):
     grad_fmt: str
     dtype: torch.dtype  # of every GEMM's output
 
-    def input(
-        self, x: Tensor, state: State, transposed: bool, prologue: Prologue = _PLAIN
+    def weight_block(self) -> Block:
+        return (128, 128) if self.block == (1, 128) else self.block
+
+    def input(self, x: Tensor, state: State, transposed: bool, prologue: Prologue = PLAIN) -> Cast:
+        return self._of_tokens(x, "e4m3", state, transposed, prologue)
+
+    def grad(self, grad: Tensor, state: State, transposed: bool, prologue: Prologue) -> Cast:
+        transposed = transposed or prologue.kind == "dbias"
+        return self._of_tokens(grad, self.grad_fmt, state, transposed, prologue)
+
+    def unscaled(self, x: Tensor, prologue: Prologue) -> tuple[Tensor, Any]:
+        """The prologue's value in the GEMMs' output dtype, and its sum."""
+        cast = _cast([x], prologue, (self.dtype, False, ()))
+        return cast.q.data, cast.sum
+
+    def weight(
+        self, parts: Sequence[Tensor], transposed: bool = False
     ) -> tuple[Quantized, Quantized]:
-        return self._cast(x, "e4m3", state, transposed, prologue)[:2]
+        """One matrix of their rows. It is cast on every call, since nothing tells of a change.
 
-    def grad(
-        self, grad: Tensor, state: State, transposed: bool, dbias: bool
-    ) -> tuple[Quantized, Quantized, Tensor | None]:
-        """With `dbias`, the third result is the bias's gradient."""
-        prologue = _DBIAS if dbias else _PLAIN
-        return self._cast(grad, self.grad_fmt, state, transposed or dbias, prologue)
-
-    def gated_grad(
-        self, grad: Tensor, state: State, transposed: bool, prologue: Prologue
-    ) -> tuple[Quantized, Quantized]:
-        return self._cast(grad, self.grad_fmt, state, transposed, prologue)[:2]
-
-    def weight(self, weight: Tensor, transposed: bool = False) -> tuple[Quantized, Quantized]:
-        """Cast and measured on every call, since nothing tells a layer that it has changed.
-
-        If it is not `transposed`, the second has only a scale, for `weight_again`.
+        If it is not `transposed`, the second has only a scale, for `dgrad`.
         """
-        if isinstance(weight, GatheredWeight):
-            w, w_t = _dense(weight), ABSENT
+        if isinstance(parts[0], GatheredWeight):
+            w = _joined_codes(parts)
         else:
-            w, w_t, _ = self._cast(weight, "e4m3", MEASURED, transposed, _PLAIN, padded=False)
+            stored = _fp8("e4m3", parts[0]), True, self.weight_block()
+            w, w_t, _, _ = _cast(parts, PLAIN, stored, MEASURED, transposed)
         return w, w_t if transposed else Quantized(ABSENT.data, w.scale)
 
-    def weight_again(self, saved: Tensor, scale: Tensor) -> Quantized:
-        """The transposed weight for dgrad: the codes that fprop kept, or else a new cast."""
-        if saved.dtype in ENCODINGS:
-            return Quantized(saved, scale)
-        flipped = saved.t()
-        if self.block or isinstance(saved, GatheredWeight):
-            return self.weight(flipped)[0]
-        # Not as a portable format, which would take the scale to be in OCP units.
-        dtype = resolve_format("e4m3", stores_fnuz(saved.device)).dtype
-        settings = False, None, dtype, False, self.block, scale, None, False, None
-        return Quantized(*layer_cast(flipped, *_PLAIN, *settings)[:2])
-
     def fprop(self, x: Quantized, w: Quantized, bias: Tensor | None) -> Tensor:
-        return self._gemm(x, w, bias, False)
+        # Gathered parts keep their own scales.
+        w_block = BY_ROW if w.scale.ndim and not self.block else self.weight_block()
+        return self._gemm(x, w, w_block, bias)
 
-    def dgrad(self, grad: Quantized, w_t: Quantized) -> Tensor:
-        return self._gemm(grad, w_t, None, False)
+    def dgrad(self, grad: Quantized, saved: Sequence[Tensor], scale: Tensor) -> Tensor:
+        """`saved` is the transposed codes that fprop kept, or else the parts, to cast again."""
+        first, block = saved[0], self.weight_block()
+        if first.dtype in ENCODINGS:
+            return self._gemm(grad, Quantized(first, scale), block)
+        if isinstance(first, GatheredWeight):  # a GEMM cannot change its one scale along K
+            columns = grad.data.split([len(each) for each in saved], -1)
+            terms = [
+                self._gemm(Quantized(data, grad.scale), _joined_codes([part.t()]), block)
+                for data, part in zip(columns, saved, strict=True)
+            ]
+            return sum(terms[1:], terms[0])
+        # A given scale is in the encoding's own units, and a portable format would take OCP's.
+        stored, state = (_fp8("e4m3", first), bool(block), block), State(None if block else scale)
+        flipped = [each.t() for each in saved]
+        return self._gemm(grad, _cast(flipped, PLAIN, stored, state, join_dim=1).q, block)
 
     def wgrad(self, left: Quantized, right: Quantized) -> Tensor:
         """Both operands are transposed, so K is the token count, padded with zeros."""
-        return self._gemm(left, right, None, True)
+        return self._gemm(left, right, self.block, over_tokens=True)
 
-    def _gemm(self, a: Quantized, b: Quantized, bias: Tensor | None, is_wgrad: bool) -> Tensor:
-        blocks = self.block, self.block
-        return fp8_linear(*a, *b, bias, *blocks, None, self.dtype, False, None, is_wgrad)  # type: ignore[no-any-return]
-
-    def _cast(
+    def _gemm(
         self,
-        x: Tensor,
-        fmt: str,
-        state: State,
-        transposed: bool,
-        prologue: Prologue,
-        padded: bool = True,
-    ) -> tuple[Quantized, Quantized, Tensor | None]:
+        a: Quantized,
+        b: Quantized,
+        b_block: Block,
+        bias: Any = None,
+        over_tokens: bool = False,
+    ) -> Tensor:
+        blocks = self.block, b_block
+        return fp8_linear(*a, *b, bias, *blocks, None, self.dtype, False, None, over_tokens)  # type: ignore[no-any-return]
+
+    def _of_tokens(
+        self, x: Tensor, fmt: str, state: State, transposed: bool, prologue: Prologue
+    ) -> Cast:
         if state.scale is not None:
             checks.check_scalar("a delayed scale", state.scale, x.device)
-        dtype, block = resolve_format(fmt, stores_fnuz(x.device)).dtype, self.block
-        stored, scales = (dtype, True, block), (state.scale, state.amax)
-        q, q_scale, qt, qt_scale, grad_bias = layer_cast(
-            x, *prologue, transposed, state.history, *stored, *scales, padded and transposed, None
-        )
-        flipped = Quantized(qt, qt_scale if block else q_scale) if transposed else ABSENT
-        return Quantized(q, q_scale), flipped, grad_bias if prologue.kind == "dbias" else None
+        return _cast([x], prologue, (_fp8(fmt, x), True, self.block), state, transposed, transposed)
 
 
 CASTS = {
@@ -146,6 +161,38 @@ CASTS = {
 }
 
 
-def _dense(weight: GatheredWeight) -> Quantized:
-    codes = weight.codes
-    return Quantized(codes if codes.is_contiguous() else transpose(codes.t()), weight.scale)
+def _fp8(fmt: str, x: Tensor) -> torch.dtype:
+    return resolve_format(fmt, stores_fnuz(x.device)).dtype
+
+
+def _cast(
+    parts: Sequence[Tensor],
+    prologue: Prologue,
+    stored: tuple[torch.dtype, bool, Block],
+    state: State = MEASURED,
+    transposed: bool = False,
+    padded: bool = False,
+    join_dim: int = 0,
+) -> Cast:
+    """`stored` is the result's dtype, whether its format is a portable one, and its block."""
+    kind, act, act_input, up, weight, bias, eps, zero_centred, branch = prologue
+    q, q_scale, qt, qt_scale, column_sums, total = layer_cast(
+        *(parts[0], act_input, up, weight, bias, kind, act, eps, transposed, state.history),
+        *(*stored, state.scale, state.amax, padded, None),
+        *(zero_centred, branch, list(parts[1:]), join_dim),
+    )
+    return Cast(
+        Quantized(q, q_scale),
+        Quantized(qt, qt_scale if stored[2] else q_scale) if transposed else ABSENT,
+        column_sums if kind == "dbias" else None,
+        None if branch is None else total,
+    )
+
+
+def _joined_codes(parts: Sequence[Any]) -> Quantized:
+    """Of weights that FSDP has gathered in FP8."""
+    codes = [p.codes if p.codes.is_contiguous() else transpose(p.codes.t()) for p in parts]
+    if len(parts) == 1:
+        return Quantized(codes[0], parts[0].scale)
+    joined = torch.cat([each.view(torch.uint8) for each in codes]).view(codes[0].dtype)
+    return Quantized(joined, torch.cat([each.scale.expand(len(each), 1) for each in parts]))

@@ -9,9 +9,11 @@ import torch
 from twin8.common.tensor import describe
 from twin8.common.torch_compat import local_part, parameters_of
 from twin8.nn import autotune as autotuning
-from twin8.nn import replacement, selection
+from twin8.nn import extensions, replacement, selection
 from twin8.nn.casts import check_recipe
+from twin8.nn.layer import Recipe
 from twin8.nn.report import Report, Times
+from twin8.nn.scaling import check_settings
 
 Module = torch.nn.Module
 
@@ -25,6 +27,8 @@ def convert(
     autotune: tuple[Any, ...] | Mapping[str, Any] | torch.Tensor | None = None,
     fuse: bool = True,
     fp8_all_gather: bool = False,
+    history: int = 1024,
+    margin: int = 0,
 ) -> Report:
     """Makes a model's `nn.Linear` and `Conv1D` layers compute in FP8, in place.
 
@@ -32,18 +36,24 @@ def convert(
     and adapters are left alone. After an error, the model is unchanged.
 
     Args:
-        recipe: "rowwise", "tensorwise", or "delayed", which needs `twin8.update_scales`.
+        recipe: "rowwise", "tensorwise", "blockwise", or "delayed", which needs
+            `twin8.update_scales`.
         skip: more to leave: globs of module names, or `f(name, module) -> bool`.
         min_features: leaves a layer unless both of its sides are this large.
         autotune: example arguments of the model. Only layers that they show to be faster in FP8
             are replaced. Under torch.distributed, every rank must make the call.
-        fuse: gives Llama-style MLPs the path of `twin8.nn.GatedMLP`.
+        fuse: fuses Llama-style decoder layers and MLPs, and a causal language model's loss.
         fp8_all_gather: has FSDP2 gather the weights in FP8. It needs the "tensorwise" recipe and
             makes new parameters, so it must come before `fully_shard` and the optimizer.
+        history: for the "delayed" recipe, how many steps' maxima a scale covers.
+        margin: for that recipe, the powers of two of room to leave above the largest of them.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, got {describe(model)}")
     check_recipe(recipe)
+    check_settings(history, margin)
+    if (settings := Recipe(recipe, history, margin)) != Recipe(recipe) and recipe != "delayed":
+        raise ValueError(f'history and margin are for recipe="delayed", got {recipe!r}')
     for name, flag in (("fuse", fuse), ("fp8_all_gather", fp8_all_gather)):
         if flag not in (True, False):
             raise TypeError(f"{name} must be True or False, got {describe(flag)}")
@@ -56,12 +66,16 @@ def convert(
     units, notes = replacement.units_of(model, eligible, fuse)
     times: dict[str, Times] = {}
     if autotune is not None:
-        replace = functools.partial(replacement.replace, recipe=recipe)
+        replace = functools.partial(replacement.replace, recipe=settings)
         losers, times = autotuning.compare(model, autotune, units, recipe, replace)
         fates |= losers
         units = [unit for unit in units if losers.keys().isdisjoint(unit.layers)]
-    replacement.replace(units, recipe, fp8_all_gather)
-    return Report(model, recipe, fates, [unit.name for unit in units if unit.act], notes, times)
+    replacement.replace(units, settings, fp8_all_gather)
+    decoder_layers = replacement.fuse_layers(model) if fuse else {}
+    for hook in extensions.fused_model_hooks if fuse and units else ():
+        hook(model)
+    mlps = [unit.name for unit in units if unit.act]
+    return Report(model, recipe, fates, mlps, notes, times, decoder_layers)
 
 
 def _check_fp8_all_gather(model: Module, names: list[str], recipe: str) -> None:

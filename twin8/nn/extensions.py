@@ -1,6 +1,7 @@
 """Where `twin8.hf` plugs into the layers, which import nothing of it or of transformers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -10,6 +11,16 @@ transposed_linears: dict[tuple[str, str], Callable[[], type[torch.nn.Module]]] =
 
 # Called whenever a frozen layer takes a weight: when it is made, unpickled, moved or loaded.
 frozen_layer_hooks: list[Callable[[], None]] = []
+
+# Each tells whether a forward hook changes nothing, and reads only the second item of the output.
+reads_second_output: list[Callable[[object], bool]] = []
+
+# For a trace. Each takes a function, its positional arguments, and whether the first is the
+# traced module. For a wrapper that it knows, it gives the function and arguments to trace instead.
+unwrappers: list[Callable[[object, Sequence[Any], bool], tuple[Any, Any] | None]] = []
+
+# Called with the model at the end of `convert`, if `fuse` is on and a layer was converted.
+fused_model_hooks: list[Callable[[torch.nn.Module], None]] = []
 
 
 def is_transposed_linear(kind: type) -> bool:

@@ -1,14 +1,13 @@
-"""The layers as autograd sees them. Gradients pass straight through each rounding."""
+"""A lone linear layer as autograd sees it. Gradients pass straight through each rounding."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from twin8.nn import passes, sharing
 from twin8.nn.casts import Casts, State
-from twin8.nn.norm_gradient import norm_gradients
 from twin8.ops.checks import check_input
+from twin8.ops.norm import norm_gradients
 from twin8.runtime.cache import run
 
 Tensor = torch.Tensor
@@ -26,7 +25,7 @@ class Call(NamedTuple):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Tensor:
     """The weight is [N, K], in either order in memory."""
-    if _needs_gradient(x, weight, bias):
+    if needs_gradient(x, weight, bias):
         return _Linear.apply(x, weight, bias, call)  # type: ignore[no-any-return,no-untyped-call]
     return _linear(call, False, False, x, weight, bias)[0]
 
@@ -35,25 +34,12 @@ def norm_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, norm: tuple[Any, ...], call: Call
 ) -> Tensor:
     """`norm` is the norm's weight, its bias, its kind and its eps."""
-    if _needs_gradient(x, weight, bias, *norm[:2]):
+    if needs_gradient(x, weight, bias, *norm[:2]):
         return _NormLinear.apply(x, weight, bias, *norm, call)  # type: ignore[no-any-return,no-untyped-call]
     return _linear(call, False, False, x, weight, bias, *norm)[0]
 
 
-def gated_mlp(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    bias: Tensor | None,
-    act: str | None,
-    calls: Sequence[Call],
-) -> Tensor:
-    """The weights and calls are those of gate, up and down, and the bias is down's."""
-    if _needs_gradient(x, *weights, bias):
-        return _GatedMlp.apply(x, *weights, bias, act, *calls)  # type: ignore[no-any-return,no-untyped-call]
-    return _gated_mlp(calls, act, (False, False, False), x, weights, bias)[0]
-
-
-def _needs_gradient(*tensors: Tensor | None) -> bool:
+def needs_gradient(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
@@ -61,7 +47,7 @@ def _needs_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
-def _check_first_order() -> None:
+def check_first_order() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "twin8's layers have no second derivative, so their backward pass cannot take "
@@ -69,7 +55,7 @@ def _check_first_order() -> None:
         )
 
 
-def _as_result(bias: Tensor | None, casts: Casts) -> Tensor | None:
+def as_result(bias: Tensor | None, casts: Casts) -> Tensor | None:
     """The bias in the GEMM's output dtype, as under autocast."""
     if bias is None or bias.dtype == casts.dtype:
         return bias
@@ -89,12 +75,12 @@ def _linear(
     norm: str = "plain",
     eps: float | None = None,
 ) -> Results:
-    options, bias = (call.casts, keeps_x, keeps_weight, norm, eps), _as_result(bias, call.casts)
+    options, bias = (call.casts, keeps_x, keeps_weight, norm, eps), as_result(bias, call.casts)
     return run(passes.linear, options, x, weight, bias, gain, shift, *call.input_state)
 
 
 def _linear_gradients(ctx: Any, wanted: tuple[bool, ...], grad: Tensor, saved: Any) -> Results:
-    _check_first_order()
+    check_first_order()
     options = ctx.call.casts, wanted, ctx.by_column
     return run(passes.linear_gradients, options, grad, *saved, *ctx.call.grad_state)
 
@@ -144,77 +130,18 @@ class _NormLinear(torch.autograd.Function):
             call, *keeps, x, weight, bias, gain, shift, norm, eps
         )
         ctx.call, ctx.by_column, ctx.norm, ctx.eps = call, False, norm, eps
-        ctx.save_for_backward(x_t, x_scale, weight if w_t is None else w_t, w_scale, x, gain, shift)
+        ctx.save_for_backward(x_t, x_scale, weight if w_t is None else w_t, w_scale, x, gain)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        *saved, x, gain, shift = ctx.saved_tensors
+        *saved, x, gain = ctx.saved_tensors
         of_x, of_weight, of_bias, of_gain, of_shift = ctx.needs_input_grad[:5]
         wanted = of_x or of_gain or of_shift, of_weight, of_bias
         grad, grad_weight, grad_bias = _linear_gradients(ctx, wanted, grad, saved)
-        of_norm: tuple[Tensor | None, ...] = None, None, None
+        grad_x = grad_gain = grad_shift = None
         if wanted[0]:
-            of_norm = norm_gradients(grad, x, gain, shift, ctx.norm, ctx.eps)
-        return of_norm[0], grad_weight, grad_bias, of_norm[1], of_norm[2], None, None, None
-
-
-def _gated_mlp(
-    calls: Sequence[Call],
-    act: str | None,
-    keeps: tuple[bool, bool, bool],
-    x: Tensor,
-    weights: Sequence[Tensor],
-    bias: Tensor | None,
-) -> Results:
-    gate, up, down = calls
-    tensors = x, *weights, _as_result(bias, gate.casts), *gate.input_state, *down.input_state
-    results = run(passes.gated_mlp, (gate.casts, act, *keeps), *tensors)
-    _record_twice(gate.input_state.amax, up.input_state.amax)
-    return results
-
-
-def _record_twice(of_gate: Tensor | None, of_up: Tensor | None) -> None:
-    """The fused path uses only gate's state. Up's gets the amax too, for an unfused call."""
-    if of_gate is not None and of_up is not None:
-        of_up.clamp_min_(of_gate)
-
-
-class _GatedMlp(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        w_gate: Tensor,
-        w_up: Tensor,
-        w_down: Tensor,
-        bias: Tensor | None,
-        act: str | None,
-        gate: Call,
-        up: Call,
-        down: Call,
-    ) -> Any:
-        of_x, of_gate, of_up, of_down = ctx.needs_input_grad[:4]
-        keeps_weights = of_x and gate.keeps_weight and up.keeps_weight and down.keeps_weight
-        keeps, weights = (of_gate or of_up, of_down, keeps_weights), (w_gate, w_up, w_down)
-        y, *results = _gated_mlp((gate, up, down), act, keeps, x, weights, bias)
-        saved = passes.GatedSaved(*results)
-        if not keeps_weights:
-            saved = saved._replace(w_gate=w_gate, w_up=w_up, w_down=w_down)
-        ctx.act, ctx.gate, ctx.up, ctx.down = act, gate, up, down
-        ctx.save_for_backward(*saved)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        _check_first_order()
-        options = ctx.gate.casts, ctx.act, ctx.needs_input_grad[:5]
-        scale, history, amax = ctx.gate.grad_state
-        if scale is not None:  # after steps that were not fused, each has seen only its own
-            scale = torch.maximum(scale, ctx.up.grad_state.scale)
-        tensors = grad, scale, history, amax, *ctx.down.grad_state, *ctx.saved_tensors
-        grad_x, through_up, *others = run(passes.gated_mlp_gradients, options, *tensors)
-        _record_twice(amax, ctx.up.grad_state.amax)
-        if grad_x is not None:
-            grad_x += through_up
-        return grad_x, *others, None, None, None, None
+            settings = ctx.norm, ctx.eps, False, of_gain or of_shift
+            grad_x, grad_gain, grad_shift = norm_gradients(grad, x, gain, None, *settings)
+        of_norm = grad_gain if of_gain else None, grad_shift if of_shift else None
+        return grad_x, grad_weight, grad_bias, *of_norm, None, None, None

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from twin8.common.torch_compat import children_of, has_global_hooks, has_hooks
-from twin8.nn import functions
+from twin8.common.torch_compat import children_of, has_global_hooks, hook_count
 from twin8.nn.frozen.layer import FrozenLinear
+from twin8.nn.fusion import blocks
+from twin8.nn.fusion.stages import Mlp, Projection
 from twin8.nn.linear import Linear
 from twin8.nn.operands import result_dtype
 from twin8.ops import checks
@@ -23,8 +24,8 @@ _LINEAR_FORWARD, _FROZEN_FORWARD = Linear.forward, FrozenLinear.forward
 class GatedMLP(torch.nn.Module):
     """`down_proj(act(gate_proj(x)) * up_proj(x))`, of three `Linear`s without bias.
 
-    It casts `x` once and keeps `act(gate) * up` only in FP8. While a child has a hook or has been
-    replaced, as by an adapter, it calls the three in turn.
+    One GEMM serves gate and up, and `act(gate) * up` exists only in FP8. While a child has a hook
+    or has been replaced, as by an adapter, it calls the three in turn.
 
     Args:
         act: "silu", "gelu" (the tanh form), "relu" or None.
@@ -51,7 +52,8 @@ class GatedMLP(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self._can_fuse():
-            return self._fused(x)
+            mlp = Mlp(Projection((0, 1)), self._twin8_act, Projection((2,)))
+            return self._fused(x, blocks.LoneMlp(mlp), _projections(self))
         gated = activate(self._twin8_act, self.gate_proj(x)) * self.up_proj(x)
         return self.down_proj(gated)  # type: ignore[no-any-return]
 
@@ -63,21 +65,25 @@ class GatedMLP(torch.nn.Module):
         if type(down) is FrozenLinear:  # the other two are then called as they are
             is_bare = FrozenLinear.forward is _FROZEN_FORWARD and not is_intercepted(down)
             return is_bare and down._can_gate() and not has_global_hooks()
-        if Linear.forward is not _LINEAR_FORWARD:
+        if Linear.forward is not _LINEAR_FORWARD or not can_join([gate, up, down]):
             return False
-        for child in (gate, up, down):
-            if type(child) is not Linear or is_intercepted(child) or child._recipe != gate._recipe:
-                return False
-        return gate.bias is None and up.bias is None and not has_global_hooks()
+        is_bare = not (is_intercepted(gate) or is_intercepted(up) or is_intercepted(down))
+        return is_bare and gate.bias is None and up.bias is None and not has_global_hooks()
 
-    def _fused(self, x: Tensor) -> Tensor:
-        gate, up, down = children = _projections(self)
+    def _fused(self, x: Tensor, block: blocks.LoneMlp, modules: Any) -> Tensor:
+        """`modules` holds the block's, by their slots."""
+        (gate, up), down = block.mlp.gate_and_up.layers, modules[block.mlp.down.layers[0]]
         if type(down) is FrozenLinear:
-            return down._gated(gate(x), up(x), self._twin8_act)
-        weights = [child.weight for child in children]
-        dtype = result_dtype(x, weights[0])
-        calls = [each._call(x, w, dtype) for each, w in zip(children, weights, strict=True)]
-        return functions.gated_mlp(x, weights, down.bias, self._twin8_act, calls)
+            return down._gated(modules[gate](x), modules[up](x), block.mlp.act)
+        return blocks.apply(block, modules, result_dtype(x, modules[gate].weight), x)[0]  # type: ignore[no-any-return]
+
+
+def can_join(layers: list[Any]) -> bool:
+    """Whether they are all converted, and to one recipe."""
+    for layer in layers:
+        if type(layer) is not Linear or layer._recipe != layers[0]._recipe:
+            return False
+    return True
 
 
 def _projections(mlp: GatedMLP) -> tuple[Any, Any, Any]:
@@ -87,4 +93,4 @@ def _projections(mlp: GatedMLP) -> tuple[Any, Any, Any]:
 
 def is_intercepted(module: torch.nn.Module) -> bool:
     """Whether it has a hook or a patched `forward`, which the fused path would skip."""
-    return has_hooks(module) or "forward" in module.__dict__
+    return hook_count(module) > 0 or "forward" in module.__dict__

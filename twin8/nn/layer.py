@@ -1,7 +1,7 @@
 """What every FP8 layer shares: its recipe, its scaling states and its state_dict."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,12 @@ Tensor = torch.Tensor
 
 # Up to here, casting a weight again in the backward pass would take 7% or more of a layer's time.
 FEW_TOKENS = 2048
+
+
+class Recipe(NamedTuple):
+    name: str
+    history: int = 1024  # of a delayed scale, as is the margin
+    margin: int = 0
 
 
 class LayerScaling(DelayedScaling):
@@ -45,13 +51,16 @@ class Fp8Layer(torch.nn.Module):
     def recipe(self) -> str:
         return self._recipe
 
-    def _set_up(self, recipe: str) -> None:
+    def _set_up(self, recipe: str, *settings: int) -> None:
+        """It takes the fields of a `Recipe`."""
         check_recipe(recipe)
         self._recipe = recipe
         if recipe == "delayed":
             device, grad_fmt = self.weight.device, RECIPES[recipe][1]
-            self.input_scaling = LayerScaling("e4m3", device=device).train(self.training)
-            self.grad_scaling = LayerScaling(grad_fmt, device=device).train(self.training)
+            self.input_scaling = LayerScaling("e4m3", *settings, device=device).train(self.training)
+            self.grad_scaling = LayerScaling(grad_fmt, *settings, device=device).train(
+                self.training
+            )
 
     def _states(self) -> dict[str, LayerScaling]:
         return {name: m for name, m in children_of(self).items() if isinstance(m, LayerScaling)}

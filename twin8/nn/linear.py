@@ -18,7 +18,8 @@ class Linear(Fp8Layer, torch.nn.Linear):
     """`torch.nn.Linear` with ordinary parameters, whose fprop, dgrad and wgrad are in FP8.
 
     Args:
-        recipe: "rowwise", "tensorwise", or "delayed", which needs `twin8.update_scales`.
+        recipe: "rowwise", "tensorwise", "blockwise", or "delayed", which needs
+            `twin8.update_scales`.
     """
 
     __module__ = "twin8.nn"  # saved models name the class, so this must never change

@@ -7,9 +7,9 @@ import torch
 
 from twin8.distributed import fsdp
 from twin8.nn import extensions, fusing
-from twin8.nn.formula import Formula
-from twin8.nn.formula_trace import formula_of
-from twin8.nn.gated import PROJECTIONS, GatedMLP, is_intercepted
+from twin8.nn.fusion.blocks import LoneMlp
+from twin8.nn.gated import GatedMLP, can_join
+from twin8.nn.layer import Fp8Layer, Recipe
 from twin8.nn.linear import Linear
 from twin8.nn.selection import has_foreign_forward
 
@@ -22,57 +22,65 @@ class Unit(NamedTuple):
     name: str
     module: Module
     layers: Mapping[str, Module]
-    formula: Formula | None = None  # of an MLP
-
-    @property
-    def act(self) -> str | None:
-        return None if self.formula is None else self.formula.act
+    act: str | None = None  # of an MLP, whose layers are gate, up and down
 
 
 def units_of(model: Module, names: Sequence[str], fuse: bool) -> tuple[list[Unit], dict[str, str]]:
     """Groups the named layers into units, with a note on each layer of a gated MLP."""
     modules = dict(model.named_modules())
-    alone, units, notes = {name: modules[name] for name in names}, [], dict[str, str]()
+    alone, units, notes = {modules[name]: name for name in names}, [], dict[str, str]()
     for name, module in modules.items():
         if not (fuse and fusing.has_projections(module)):
             continue
-        inner = [f"{name}.{each}".lstrip(".") for each in PROJECTIONS]
-        formula = None
-        if not (obstacle := _obstacle(module, all(each in alone for each in inner))):
-            formula = formula_of(module)
-            obstacle = None if formula else "its MLP is not just down(act(gate) * up), act known"
-        hooked = any(is_intercepted(each) for each in module.modules() if each is not module)
-        fused = "fused once its MLP's children have no hooks" if hooked else "fused"
+        formula, objects = fusing.examine(module, fusing.FusedMLP)
+        layers, obstacle = formula.layers(objects), None if formula.found else formula.obstacle
+        if has_foreign_forward(module) or isinstance(module, GatedMLP):
+            obstacle = "its MLP has a forward of its own"
+        elif len(set(layers)) < len(layers) or not all(each in alone for each in layers):
+            obstacle = "its MLP has a layer that is skipped or used twice"
+        fused = "fused once its MLP's children have no hooks" if formula.obstacle else "fused"
+        inner = (alone[each] for each in module.modules() if each in alone)
         notes |= dict.fromkeys(inner, f"not fused: {obstacle}" if obstacle else fused)
-        if formula:
-            units.append(Unit(name, module, {each: alone.pop(each) for each in inner}, formula))
-    return [*units, *(Unit(name, layer, {name: layer}) for name, layer in alone.items())], notes
-
-
-def _obstacle(mlp: Any, all_converted: bool) -> str | None:
-    if not all_converted or any(type(getattr(mlp, n)) is not torch.nn.Linear for n in PROJECTIONS):
-        return "its MLP has a layer that is skipped or wrapped"
-    if mlp.gate_proj.bias is not None or mlp.up_proj.bias is not None:
-        return "gate_proj or up_proj has a bias"
-    if has_foreign_forward(mlp) or isinstance(mlp, GatedMLP):
-        return "its MLP has a forward of its own"
-    return None
+        if isinstance(formula.found, LoneMlp) and not obstacle:
+            own = {alone.pop(each): each for each in layers}
+            units.append(Unit(name, module, own, formula.found.mlp.act))
+    return [*units, *(Unit(name, layer, {name: layer}) for layer, name in alone.items())], notes
 
 
 @torch.inference_mode(False)  # or the new tensors could not be trained with
-def replace(units: Iterable[Unit], recipe: str, fp8_all_gather: bool = False) -> None:
+def replace(units: Iterable[Unit], recipe: Recipe, fp8_all_gather: bool = False) -> None:
     for unit in units:
         for layer in unit.layers.values():
             _replace_layer(layer, recipe, fp8_all_gather)
-        if unit.formula:
-            fusing.fuse(unit.module, unit.formula)
+        if unit.act:
+            fusing.fuse(unit.module, fusing.FusedMLP)
             rebind_forward(unit.module)
 
 
-def _replace_layer(layer: Any, recipe: str, fp8_all_gather: bool) -> None:
+def fuse_layers(model: Module) -> dict[str, str | None]:
+    """For each decoder layer with a converted part: None, or why it does not run fused."""
+    fates, names = dict[str, str | None](), {each: name for name, each in model.named_modules()}
+    for module, name in names.items():
+        if not (
+            fusing.has_attention(module) and any(isinstance(m, Fp8Layer) for m in module.modules())
+        ):
+            continue
+        formula, objects = fusing.examine(module, fusing.FusedLayer)
+        layers, fates[name] = formula.layers(objects), formula.obstacle
+        if has_foreign_forward(module):
+            fates[name] = "its forward has been replaced"
+        elif odd := [names.get(each) for each in layers if not can_join([layers[0], each])]:
+            fates[name] = f"{odd[0]} is not converted, or has another recipe"
+        elif formula.found:  # it runs fused as soon as any hook or patch is gone
+            fusing.fuse(module, fusing.FusedLayer)
+            rebind_forward(module)
+    return fates
+
+
+def _replace_layer(layer: Any, recipe: Recipe, fp8_all_gather: bool) -> None:
     is_transposed = extensions.is_transposed_linear(type(layer))
     layer.__class__ = extensions.fp8_class_of(type(layer)) if is_transposed else Linear
-    layer._set_up(recipe)
+    layer._set_up(*recipe)
     rebind_forward(layer)
     if fp8_all_gather:
         layer.weight = torch.nn.Parameter(fsdp.wrapped(layer.weight), layer.weight.requires_grad)

@@ -33,7 +33,7 @@ class Report:
     Attributes:
         converted: the names of the layers that were converted or frozen.
         skipped: the reason for each of the others, and for each module of stacked experts.
-        fused: the names of the MLPs that were given the fused path.
+        fused: the names of the MLPs and decoder layers that were fused.
         times: what `autotune` measured, by layer.
     """
 
@@ -45,6 +45,7 @@ class Report:
         fused: Sequence[str],
         notes: Mapping[str, str],
         times: Mapping[str, Times],
+        decoder_layers: Mapping[str, str | None] = {},
     ) -> None:
         modules, experts = dict(model.named_modules()), stacked_experts(model)
         self._layers = len(fates)
@@ -52,8 +53,11 @@ class Report:
         fates = {name: fates[name] for name in modules if name in fates}
         self.converted = [name for name, reason in fates.items() if reason is None]
         self.skipped = {name: reason for name, reason in fates.items() if reason is not None}
-        self.fused, self.times = list(fused), dict(times)
-        self._recipe, self._names, self._notes = recipe, list(fates), dict(notes)
+        self._decoder_layers, self.times = dict(decoder_layers), dict(times)
+        fused = [*fused, *(name for name, reason in decoder_layers.items() if reason is None)]
+        self.fused = [name for name in modules if name in fused]
+        self._names = [name for name in modules if name in fates or name in decoder_layers]
+        self._recipe, self._notes = recipe, dict(notes)
 
         frozen = (each for each in modules.values() if isinstance(each, FrozenLinear))
         total = _count(model.parameters()) + _count(layer.weight for layer in frozen)
@@ -64,7 +68,7 @@ class Report:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Older pickles list only linear layers, and have no shares of the parameters."""
         defaults = {"_layers": len(state["_names"]), "_share": None, "_experts_share": 0.0}
-        vars(self).update(defaults | state)
+        vars(self).update(defaults | {"_decoder_layers": {}} | state)
 
     def __repr__(self) -> str:
         width = max(len(shown(name)) for name in self._names)
@@ -79,11 +83,17 @@ class Report:
         parts = [f"twin8 {verb} {counts} to {result}{share}"]
         if self._experts_share:
             parts.append(f"left {self._experts_share:.1%} in stacked experts")
-        if self.fused:
-            parts.append(f"fused MLPs: {len(self.fused)}")
+        whole = sum(reason is None for reason in self._decoder_layers.values())
+        if len(self.fused) > whole:
+            parts.append(f"fused MLPs: {len(self.fused) - whole}")
+        if self._decoder_layers:
+            parts.append(f"fused decoder layers: {whole} of {len(self._decoder_layers)}")
         return "; ".join(parts)
 
     def _fate(self, name: str) -> str:
+        if name in self._decoder_layers:
+            reason = self._decoder_layers[name]
+            return "fused as one layer" if reason is None else f"not fused as one layer: {reason}"
         done = "converted" if self._recipe in RECIPES else "frozen"
         fate = f"skipped: {self.skipped[name]}" if name in self.skipped else done
         if name in self._notes and name not in self.skipped:

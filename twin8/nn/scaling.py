@@ -44,8 +44,7 @@ class DelayedScaling(torch.nn.Module):
         super().__init__()
         if not isinstance(fmt, str) or fmt not in PORTABLE_FORMATS:
             raise ValueError(f'fmt must be "e4m3" or "e5m2", got {fmt!r}')
-        _check_whole_number("history", history, range(1, _LONGEST_HISTORY + 1))
-        _check_whole_number("margin", margin, _MARGINS)
+        check_settings(history, margin)
         self.fmt, self.margin = fmt, margin
         device = None if device is None else checked_device(device)
         self.register_buffer("scale", torch.ones((), dtype=torch.float32, device=device))
@@ -173,6 +172,11 @@ def _largest_amaxes(amaxes: Sequence[Tensor], group: "dist.ProcessGroup") -> Ten
     largest = torch.stack([amax.reshape(()).to(amaxes[0].device) for amax in amaxes])
     reduce_amaxes(largest, group)
     return largest
+
+
+def check_settings(history: object, margin: object) -> None:
+    _check_whole_number("history", history, range(1, _LONGEST_HISTORY + 1))
+    _check_whole_number("margin", margin, _MARGINS)
 
 
 def _check_whole_number(name: str, value: object, allowed: range) -> None:

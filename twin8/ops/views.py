@@ -23,6 +23,7 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]
     element_bytes: int
     misalignment: int = 0  # of its first element, modulo WIDEST_LOAD
+    seams: tuple[dict[str, Any], ...] = ()  # of a matrix that is joined from several tensors
 
     def half(self) -> "Layout":
         """Either half of the last dimension: it is aligned only as far as both are."""
@@ -77,11 +78,13 @@ class View(NamedTuple):
         return self.col_dim.stride == 1 and starts_fit
 
     def defines(self, dtype: str, load_bytes: int) -> dict[str, int | str]:
-        return {"INPUT": dtype, "LOAD_BYTES": load_bytes, "ROW_DIMS": len(self.row_dims)}
+        seams = {"SEAMS": len(self.layout.seams)} if self.layout.seams else {}
+        return {"INPUT": dtype, "LOAD_BYTES": load_bytes, "ROW_DIMS": len(self.row_dims), **seams}
 
     def argument(self, load_bytes: int) -> dict[str, Any]:
         dims = [self.col_dim, *self.row_dims]
-        return {"rows": self.rows, "aligned": self.is_aligned(load_bytes), "dims": dims}
+        seams = {"seams": [*self.layout.seams]} if self.layout.seams else {}
+        return {"rows": self.rows, "aligned": self.is_aligned(load_bytes), "dims": dims, **seams}
 
 
 def layout_of(x: Any) -> Layout:

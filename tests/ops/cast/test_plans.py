@@ -128,6 +128,7 @@ def test_passes_and_their_first_check(target, shape, fusion, block, transpose, m
     weight = torch.empty(shape[1], device="meta") if fusion == RMS else None
     own = x, None, None, weight, None, *fusion, 1e-6 * (fusion == RMS), transpose, None
     arguments = *own, E4M3, True, block, None if measured else SCALE, None, False, None
+    arguments += False, None, [], 0
     plan = plan_of(*op.layer_cast.split(arguments), target)
     specs = [step.spec for step in plan.steps]
     assert [spec.name for spec in specs] == kernels.split()

@@ -11,13 +11,15 @@ from twin8.backends.devices import device_for
 from twin8.cli import gemms, info
 from twin8.cli.bench import (
     attention,
+    autotune,
     cast,
     gemm,
     host,
     int_gemm,
+    layer,
+    llama,
     loading,
     mlp,
-    models,
     multi,
     recipes,
     serving,
@@ -37,6 +39,7 @@ _OPS = (
     "int-gemm",
     "attention",
     "mlp",
+    "layer",
     "llama",
     "autotune",
     "serving",
@@ -92,10 +95,12 @@ def run(options: argparse.Namespace) -> int:
         results, table = attention.measure(where, options.full)
     elif options.op == "mlp":
         results, table = mlp.measure(where, options.full)
+    elif options.op == "layer":
+        results, table = layer.measure(where)
     elif options.op == "llama":
-        results, table = models.measure_llama(where)
+        results, table = llama.measure(where, options.full)
     elif options.op == "autotune":
-        results, table = models.measure_autotune(where)
+        results, table = autotune.measure(where)
     elif options.op == "serving":
         results, table = serving.measure(where)
     elif options.op == "loading":

@@ -30,7 +30,7 @@ def dequantize(data: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) ->
 
 def _value(recipe: Recipe, operands: Operands) -> Tensor:
     """The gated ops are timed with SiLU, and dbias with GELU or nothing."""
-    x, (kind, _, eps, _) = operands.x.float(), recipe.fusion
+    x, (kind, _, eps, *_) = operands.x.float(), recipe.fusion
     weight, bias, act_input = (
         None if t is None else t.float()
         for t in (operands.weight, operands.bias, operands.act_input)

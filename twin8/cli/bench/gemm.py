@@ -22,17 +22,19 @@ from twin8.ops.families import own_families
 from twin8.ops.tuning.table import MODES
 
 Tensor = torch.Tensor
+Multiply = Callable[[Fp8Tensor, Fp8Tensor], Tensor]
 
 _CPU_SHAPE = Shape(64, 256, 512)
 _LONG_K = 16384
-_PEERS = ("_scaled_mm", "MSLK")
+_LLAMA_MLP = Shape(8192, 14336, 4096)
+_PEERS = ("_scaled_mm", "MSLK", "DeepGEMM")
 
 
 def measure(shapes: Sequence[Shape], where: torch.device, full: bool) -> tuple[dict[str, Any], str]:
     """The results as data, and as text."""
     if not shapes and where.type != "cuda":
         shapes = [_CPU_SHAPE]
-    work = gemms.work_for(shapes)
+    work = gemms.work_for(shapes) if shapes else [*gemms.USUAL, (_LLAMA_MLP, "block")]
     notes: list[str] = []
     rows = [_time(RandomGemm(*each, where), full, notes) for each in progress(work, "timing")]
     results, text = {"results": rows}, [_describe(rows), *dict.fromkeys(notes)]
@@ -41,6 +43,14 @@ def measure(shapes: Sequence[Shape], where: torch.device, full: bool) -> tuple[d
         cells = [(row["data"], *(f"{row[m]:.1e}" for m in MODES)) for row in results["errors"]]
         text += ["", format_table((f"relative error at K = {_LONG_K}", *MODES), cells)]
     return results, "\n".join(text)
+
+
+def measure_blocks(where: torch.device) -> tuple[dict[str, Any], str]:
+    """Only the row of block scales at the size of Llama-8B's MLP."""
+    shape = _LLAMA_MLP if where.type == "cuda" else _CPU_SHAPE
+    notes: list[str] = []
+    rows = [_time(RandomGemm(shape, "block", where), False, notes)]
+    return {"results": rows}, "\n".join([_describe(rows), *notes])
 
 
 def _time(gemm: RandomGemm, full: bool, notes: list[str]) -> Row:
@@ -55,10 +65,11 @@ def _time(gemm: RandomGemm, full: bool, notes: list[str]) -> Row:
     contenders: Contenders = {
         name: (gemm.ours(kernel), gemm.inputs) for name, kernel in requests.items()
     }
-    if where.type == "cuda" and gemm.mode != "block":
-        for name, peer in zip(_PEERS, (_scaled_mm, _mslk), strict=True):
+    if where.type == "cuda":
+        by_row = {"_scaled_mm": _scaled_mm, "MSLK": _mslk}
+        for name, peer in ({"DeepGEMM": _deep_gemm} if gemm.mode == "block" else by_row).items():
             try:
-                contenders[name] = (gemm.contender(peer(gemm.fast), name), gemm.inputs)
+                contenders[name] = (gemm.contender(peer(gemm), name), gemm.inputs)
             except Exception as error:  # other people's libraries fail in many ways
                 notes.append(f"{name} was left out: {first_line(error)}")
     rows = gemm.shape.m
@@ -72,17 +83,32 @@ def _time(gemm: RandomGemm, full: bool, notes: list[str]) -> Row:
     }
 
 
-def _scaled_mm(fast: bool) -> Callable[[Fp8Tensor, Fp8Tensor], Tensor]:
+def _scaled_mm(gemm: RandomGemm) -> Multiply:
     return lambda x, w: scaled_mm(
-        x.data, w.data.T, x.scale, w.scale.view(1, -1), None, None, torch.bfloat16, fast
+        x.data, w.data.T, x.scale, w.scale.view(1, -1), None, None, torch.bfloat16, gemm.fast
     )
 
 
-def _mslk(fast: bool) -> Callable[[Fp8Tensor, Fp8Tensor], Tensor]:
+def _mslk(gemm: RandomGemm) -> Multiply:
     importlib.import_module("mslk.gemm")
     return lambda x, w: torch.ops.mslk.f8f8bf16_rowwise(
-        x.data, w.data, x.scale.view(-1), w.scale.view(-1), use_fast_accum=fast
+        x.data, w.data, x.scale.view(-1), w.scale.view(-1), use_fast_accum=gemm.fast
     )
+
+
+def _deep_gemm(gemm: RandomGemm) -> Multiply:
+    deep_gemm = importlib.import_module("deep_gemm")
+    (m, n, _), scale = gemm.shape, gemm.tensors.x_scale
+    # It wants x's scales in columns that are aligned to 16 bytes, or it copies them in each call.
+    x_scale = scale.new_empty(scale.shape[1], m + -m % 4).T[:m].copy_(scale)
+
+    def multiply(x: Fp8Tensor, w: Fp8Tensor) -> Tensor:
+        y = torch.empty(m, n, dtype=torch.bfloat16, device=scale.device)
+        # It may compile a kernel for this N and K, which a layer's weight fixes.
+        deep_gemm.fp8_gemm_nt((x.data, x_scale), (w.data, w.scale), y, compiled_dims="nk")
+        return y
+
+    return multiply
 
 
 def _describe(rows: Sequence[Row]) -> str:

@@ -121,7 +121,7 @@ class Setting:
 
     def run(self, inputs: Tensor) -> tuple[Any, ...]:
         x, scale, amax, act_input, weight, bias, *_ = self.operands(inputs)
-        (kind, act, eps, _), transpose = self.variant.fusion, self.variant.transpose
+        (kind, act, eps, *_), transpose = self.variant.fusion, self.variant.transpose
         ops: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {
             "plain": (twin8.cast_transpose if transpose else twin8.quantize, {}),
             "dbias": (twin8.cast_transpose_dbias, {"act": act, "act_input": act_input}),
@@ -138,7 +138,7 @@ class Setting:
         """Every result written once, and the inputs read again only where a scale must wait."""
         _, transpose, fusion, block, measured = self.variant
         x = self.operands(self.inputs).x
-        results = self.recipe.empty_results(x.to("meta"))
+        results = self.recipe.empty_results(Operands(x.to("meta")))
         written = sum(each.nbytes for each in results if each is not None)
         # A tile of a norm waits for its rows, so a second pass reads x, or q if the scale is given.
         if fusion.is_norm and transpose:

@@ -146,7 +146,7 @@ class _CastOnce(Module):
     def __init__(self, fp8: Linear, dtype: torch.dtype) -> None:
         super().__init__()
         self._call = fp8._call(fp8.weight, fp8.weight, dtype)
-        self._weight, _ = self._call.casts.weight(fp8.weight)
+        self._weight, _ = self._call.casts.weight([fp8.weight])
         self._bias = None if fp8.bias is None else fp8.bias.detach().to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -157,7 +157,7 @@ class _CastOnce(Module):
 def _fprop(
     casts: Casts, x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, *state: Any
 ) -> Tensor:
-    q, _ = casts.input(x, State(*state), False)
+    q = casts.input(x, State(*state), False).q
     return casts.fprop(q, Quantized(codes, scale), bias)
 
 

@@ -56,7 +56,7 @@ def _fp8_pass(
     check(codes.shape, x, bias, codes)
     x_block, dtype = FP8_INPUTS[inputs], x.dtype if autocast is None else autocast
     prologue = Prologue() if up is None else Prologue(up=up, kind="glu", act=act)
-    q, _ = Casts(x_block, "e4m3", dtype).input(x, State(input_scale), False, prologue)
+    q = Casts(x_block, "e4m3", dtype).input(x, State(input_scale), False, prologue).q
     weight = codes.view(encoding), scale
     return fp8_linear(*q, *weight, bias, x_block, w_block, None, dtype, False, None, False)
 

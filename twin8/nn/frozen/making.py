@@ -7,7 +7,6 @@ import torch
 from twin8.common.torch_compat import children_of, parameters_of, replace_tables
 from twin8.distributed import fsdp
 from twin8.nn import fusing
-from twin8.nn.formula_trace import formula_of
 from twin8.nn.frozen import fine_tuning
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.frozen.stored import Quantized
@@ -72,8 +71,8 @@ def finish(model: Module) -> list[str]:
         if not (fusing.has_projections(module) and type(down) is FrozenLinear and down._can_gate()):
             continue
         is_free = not (isinstance(module, GatedMLP) or has_foreign_forward(module))
-        if is_free and (formula := formula_of(module)):
-            fusing.fuse(module, formula)
+        if is_free and fusing.examine(module, fusing.FusedMLP)[0].found:
+            fusing.fuse(module, fusing.FusedMLP)
             rebind_forward(module)
         if isinstance(module, GatedMLP):
             fused.append(name)

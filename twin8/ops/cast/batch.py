@@ -38,7 +38,7 @@ def runs_of(recipe: Recipe, shapes: Sequence[Sequence[int]]) -> tuple[tuple[Run,
 
     The scales are every q's, and then every qt's that is not its q's own.
     """
-    q, q_scale, qt, qt_scale, _ = zip(*map(recipe.result_shapes, shapes), strict=True)
+    q, q_scale, qt, qt_scale, *_ = zip(*map(recipe.result_shapes, shapes), strict=True)
     scales = q_scale + qt_scale * bool(recipe.block)
     return _runs(q, _ALIGNMENT), _runs(qt, _ALIGNMENT), _runs(scales, _ALIGNMENT // 4)
 
@@ -100,7 +100,7 @@ def _plan(target: Target, buffers: Any, *arguments: Any) -> Steps:
     for cast in casts:
         if not cast.operands.x.numel():
             yield Call(
-                _fill_empty, ((*recipe.fmt,), recipe.block, *cast.operands[:2], *cast.results)
+                _fill_empty, ((*recipe.fmt,), recipe.block, *cast.operands[:2], *cast.results[:4])
             )
     tilings = [(cast, plan.tiling_of(cast)) for cast in casts if cast.operands.x.numel()]
     counts = [plan.peak_count(*each) for each in tilings]
@@ -127,7 +127,7 @@ def _plan(target: Target, buffers: Any, *arguments: Any) -> Steps:
 def _fill_empty(fmt: Any, block: Block, x: Any, scale: Any, *places: Any) -> None:
     """A matrix without elements still has scales."""
     results = reference.cast(Recipe(Format(*fmt), block), Operands(x, scale))
-    for place, result in zip(places[1::2], results[1::2], strict=True):
+    for place, result in zip(places[1::2], results[1:4:2], strict=True):
         if result is not None:
             place.copy_(result)
 

@@ -44,19 +44,27 @@ class Inputs(NamedTuple):
     weight_dtype: torch.dtype | None = None
     has_bias: bool = False
     delayed: bool = False  # it has a history, which is empty if the scale is to be measured
+    branch_dtype: torch.dtype | None = None
+    seams: int = 0  # between the tensors that x is joined from
+    join_dim: int = 0
 
     def case(self) -> Case:
         _, _, transpose, fusion, padded, _ = self.recipe
         plain = "norm_quantize" if fusion.is_norm else "cast_transpose" if transpose else "quantize"
-        is_a_layers = self.delayed or fusion.apart or padded
+        extras = self.delayed, self.branch_dtype, self.seams, fusion.apart, fusion.zero_centred
+        is_a_layers = any(extras) or padded or not self.recipe.is_scaled
         family = "layer_cast" if is_a_layers else _FAMILIES.get(fusion.kind, plain)
         return Case(self, exact if fusion == PLAIN else rounded, family, "layer_cast")
 
     def __call__(self) -> tuple[Any, ...]:
-        (fmt, block, transpose, (kind, act, eps, apart), *rest), cols = self.recipe, self.shape[1]
-        gated_cols = cols if apart else 2 * cols
-        x = self._matrix(gated_cols if kind == "glu" else cols, seed=8)
-        act_input = self._matrix(gated_cols if kind == "dglu" else cols, seed=9)
+        (fmt, block, transpose, fusion, *rest), cols = self.recipe, self.shape[1]
+        kind, act, eps, apart, zero_centred = fusion
+        x, joined = self._matrix(2 * cols if kind == "glu" and not apart else cols, seed=8), []
+        if self.seams:
+            parts = [each.clone() for each in x.tensor_split((70, 128)[: self.seams])]
+            x, *joined = (each.t() if self.join_dim else each for each in parts)
+        branch = self._matrix(cols, seed=13).to(self.branch_dtype) if self.branch_dtype else None
+        act_input = self._matrix(2 * cols if kind == "dglu" else cols, seed=9)
         act_input = act_input if kind == "dglu" or (kind == "dbias" and act) else None
         up = self._matrix(cols, seed=12) if apart else None
         weight, bias = (noise(cols, seed=seed).to(self.weight_dtype) for seed in (10, 11))
@@ -64,8 +72,10 @@ class Inputs(NamedTuple):
         scale, amax = (x.new_full((), value, dtype=_F32) for value in (GIVEN_SCALE, 0))
         history = scale.new_full((2,), not self.measured) if self.delayed else None
         state = None if self.measured and not self.delayed else scale, amax
-        stored = fmt.dtype, fmt.max != ENCODINGS[fmt.dtype].max, block
-        return x, act_input, up, *norm, kind, act, eps, transpose, history, *stored, *state, *rest
+        stored = fmt.dtype, fmt.max != torch.finfo(fmt.dtype).max, block
+        rest = [*(state if self.recipe.is_scaled else (None, None)), *rest]
+        rest += [zero_centred, branch, joined, self.join_dim]
+        return x, act_input, up, *norm, kind, act, eps, transpose, history, *stored, *rest
 
     def _matrix(self, width: int, seed: int) -> Any:
         values = noise(self.shape[0] + self.sliced * 5, width + self.sliced * 3, seed=seed)
@@ -95,14 +105,19 @@ def like(cast: Cast, tiling: Tiling | None) -> Case:
         cast.recipe._replace(fmt=fmt, fusion=fusion),
         EVEN if is_exact else RAGGED,
     )
-    has_one_scale = fusion == PLAIN and not recipe.block
+    *_, branch, joined, join_dim = cast.operands
+    has_one_scale = fusion == PLAIN and not (recipe.block or joined)
     if fusion.is_norm or not (tiling or has_one_scale):  # cast_rows.cu is compiled for a width
         width = example((cast.results.q.shape or (1,))[-1])
         rows, cols = 16 if is_exact else 5, min(width, _WIDEST_ROW + width % 128)
+    if joined:  # only weights are, so three parts are the most
+        rows = max(rows, RAGGED[0])
     sliced = not is_exact and len(layout_of(x).as_matrix().row_dims) > 1
     norm = getattr(weight, "dtype", None), bias is not None
     measured = cast.operands.scale is None
     inputs = Inputs(x.dtype, recipe, measured, (rows, cols), sliced, *norm, cast.is_delayed)
+    further = getattr(branch, "dtype", None), len(joined), join_dim * bool(joined)
+    inputs = Inputs(*inputs[:8], *further)
     if tiling and has_one_scale:
         inputs = with_tile(inputs, tiling.config if is_exact else None, cast.target)
     return inputs.case()
@@ -110,7 +125,7 @@ def like(cast: Cast, tiling: Tiling | None) -> Case:
 
 def every(target: Target) -> Iterator[Case]:
     e4m3, e5m2 = (resolve_format(name, computes_in_fnuz(target.arch)) for name in PORTABLE_FORMATS)
-    groups = _by_tiles(e4m3, e5m2), _by_rows(e4m3), _of_layers(e4m3, e5m2)
+    groups = _by_tiles(e4m3, e5m2), _by_rows(e4m3), _of_layers(e4m3, e5m2), _of_decoder_layers(e4m3)
     return map(Inputs.case, itertools.chain(_with_one_scale((e4m3, e5m2), target), *groups))
 
 
@@ -156,7 +171,7 @@ def _of_layers(e4m3: Format, e5m2: Format) -> Iterator[Inputs]:
 
     Then padded transposes by row, and the gated casts of frozen weights, which need no transpose.
     """
-    glu, dglu = (Fusion(kind, "silu", apart=True) for kind in ("glu", "dglu"))
+    glu, dglu = Fusion("glu", "silu"), Fusion("dglu", "silu")
     for measured in (True, False):
         delayed = Inputs(_BF16, Recipe(e4m3, padded=True), measured, delayed=True)
         yield from (delayed, delayed._replace(recipe=Recipe(e4m3, transpose=False)))
@@ -166,4 +181,23 @@ def _of_layers(e4m3: Format, e5m2: Format) -> Iterator[Inputs]:
         yield delayed._replace(recipe=recipe, shape=(3, 4096), weight_dtype=_BF16)
     for fusion in (glu, dglu):
         yield Inputs(_BF16, Recipe(e4m3, BY_ROW, True, fusion, True), shape=(131, 256))
-        yield Inputs(_BF16, Recipe(e4m3, BY_ROW, False, fusion))
+        yield Inputs(_BF16, Recipe(e4m3, BY_ROW, False, fusion._replace(apart=fusion is glu)))
+
+
+def _of_decoder_layers(fmt: Format) -> Iterator[Inputs]:
+    """Joined weights in both directions, norms behind a residual, and results that are not FP8."""
+    for block, shape in (((), RAGGED), (BY_ROW, EVEN), ((128, 128), EVEN)):
+        for seams, dim, transpose in ((2, 0, False), (1, 0, True), (2, 1, False)):
+            yield Inputs(
+                _BF16, Recipe(fmt, block, transpose), shape=shape, seams=seams, join_dim=dim
+            )
+    gemma, wide = _RMS._replace(zero_centred=True), Format(_BF16, torch.finfo(_BF16).max)
+    for dtype, recipe, shape in (
+        (_BF16, Recipe(fmt, BY_ROW, True, _RMS, True), (131, 256)),
+        (_F32, Recipe(fmt, (1, 128), True, gemma, True), (37, 136)),
+        (_BF16, Recipe(fmt, BY_ROW, False, gemma), (3, 4096)),
+        (_F32, Recipe(wide, (), False, _RMS), RAGGED),
+    ):
+        yield Inputs(dtype, recipe, shape=shape, weight_dtype=dtype, branch_dtype=_BF16)
+    for kind, shape in (("glu", EVEN), ("dglu", EVEN), ("dglu", RAGGED)):
+        yield Inputs(_BF16, Recipe(wide, (), False, Fusion(kind, "gelu")), shape=shape)

@@ -88,7 +88,8 @@ def flat(cast: Cast, view: View) -> Launch:
 
 def by_tiles(kernel: str, cast: Cast, tiling: Tiling) -> Launch:
     """`kernel` is "measure" or "cast_transpose"."""
-    config, target, casts = tiling.config, cast.target, kernel == "cast_transpose"
+    config, target = tiling.config, cast.target
+    casts = kernel == "cast_transpose" and cast.recipe.is_scaled
     defines = {
         **_reading(cast, tiling.views[0], config.load_bytes),
         # The first pass rounds nothing, so one form of it serves every encoding.
@@ -126,6 +127,8 @@ def by_rows(task: str, cast: Cast, view: View) -> Launch:
         **{"LANES": config.lanes, "CHUNKS": config.chunks},
         **(_leaving_room(config.threads) if exact else {}),
     }
+    if branch := cast.operands.branch:
+        defines["BRANCH"] = INPUT_KERNEL_NAMES[branch.dtype]
     if target.is_amd and task == "kMeasure":  # or it would load all of a norm's weights at once
         defines["WAVES_PER_SIMD"] = 4
     # A block that holds a long row computes for a long time, with no load in flight.
@@ -133,7 +136,8 @@ def by_rows(task: str, cast: Cast, view: View) -> Launch:
     rows_ahead = target.multiprocessors if prefetches else 0
     rule = _scale_rule(cast) | {"follows": cast.peaks is not None}
     arguments = {"t": _tensors(cast), "view": view.argument(WIDEST_LOAD), "eps": fusion.eps}
-    arguments |= {"rule": rule, "rows_ahead": rows_ahead}
+    residual = {"branch": branch, "sum": cast.results.sum}
+    arguments |= {"residual": residual, "rule": rule, "rows_ahead": rows_ahead}
     blocks = ceil_div(view.rows, config.threads // config.lanes)
     return launch(target, "cast/cast_rows.cu", blocks, config.threads, defines, arguments)
 
@@ -150,11 +154,11 @@ def transpose(q: Any, qt: Any, target: Target) -> Launch:
     )
 
 
-def sum_columns(cast: Cast) -> Launch:
-    (rows, cols), out = cast.column_sums.shape, cast.results.dbias
-    arguments = {"partials": cast.column_sums, "out": out, "rows": rows, "cols": cols}
+def sum_columns(partials: Any, out: Any, target: Target) -> Launch:
+    rows, cols = partials.shape
+    arguments = {"partials": partials, "out": out, "rows": rows, "cols": cols}
     blocks, defines = ceil_div(cols, _SUM_COLUMNS), {"OUTPUT": INPUT_KERNEL_NAMES[out.dtype]}
-    return launch(cast.target, "cast/sum_columns.cu", blocks, _SUM_THREADS, defines, arguments)
+    return launch(target, "cast/sum_columns.cu", blocks, _SUM_THREADS, defines, arguments)
 
 
 def pitch_of(cast: Cast, tiling: Tiling) -> int:
@@ -177,8 +181,9 @@ def _reading(cast: Cast, view: View, load_bytes: int) -> Defines:
 
 
 def _scale_rule(cast: Cast) -> dict[str, Any]:
-    fmt, follows = cast.recipe.fmt, bool(cast.peaks or cast.statistics)
-    scales = {"max": fmt.max, "given_factor": given_scale_factor(fmt)}
+    # A sum is written by this call, so no kernel may load it before its PDL wait.
+    fmt, follows = cast.recipe.fmt, bool(cast.peaks or cast.statistics) and not cast.results.sum
+    scales = {"max": fmt.max, "given_factor": cast.recipe.is_scaled and given_scale_factor(fmt)}
     return scales | {"partial_count": cast.partials, "follows": follows, "delayed": cast.is_delayed}
 
 
@@ -204,8 +209,8 @@ def _tile_defines(tiling: Tiling) -> Defines:
 def _prologue(cast: Cast) -> str:
     (kind, act, *_), weight = cast.recipe.fusion, cast.operands.weight
     if weight is not None:
-        has_bias = int(cast.operands.bias is not None)
-        return f"Norm<{int(kind == 'layer')},{INPUT_KERNEL_NAMES[weight.dtype]},{has_bias}>"
+        flags = f"{int(cast.operands.bias is not None)}{',1' * cast.recipe.fusion.zero_centred}"
+        return f"Norm<{int(kind == 'layer')},{INPUT_KERNEL_NAMES[weight.dtype]},{flags}>"
     if kind == "plain" or (kind == "dbias" and act is None):
         return "Plain"
     template = {"dbias": "ActGradient", "glu": "Glu", "dglu": "GluGradient"}[kind]
@@ -213,8 +218,8 @@ def _prologue(cast: Cast) -> str:
 
 
 def _tensors(cast: Cast, is_flipped: bool = False) -> dict[str, Any]:
-    x, scale, amax, act_input, weight, bias, up, _ = cast.operands
-    q, q_scale, qt, qt_scale, _ = cast.results
+    x, scale, amax, act_input, weight, bias, up, *_ = cast.operands
+    q, q_scale, qt, qt_scale, *_ = cast.results
     if is_flipped:
         q, qt = qt, q
         q_scale, qt_scale = (qt_scale, q_scale) if cast.recipe.block else (q_scale, None)

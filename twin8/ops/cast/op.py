@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from twin8.common.formats import ENCODINGS, PORTABLE_FORMATS, Format, resolve_format
+import torch
+
+from twin8.common.formats import PORTABLE_FORMATS, Format, resolve_format
 from twin8.ops import checks
 from twin8.ops.cast import cases, reference
 from twin8.ops.cast.plan import plan
@@ -25,7 +27,7 @@ def _define(name: str, arguments: str, count: int, parse: Callable[..., Parsed])
 
     def results(*given: Any) -> Any:
         recipe, operands = parse(*given)
-        return recipe.empty_results(operands.x)[:count]
+        return recipe.empty_results(operands)[:count]
 
     def checked(*given: Any) -> Parsed:
         recipe, operands = parse(*given)
@@ -67,11 +69,12 @@ norm = _public(
 
 def _parse_layers(*given: Any) -> Parsed:
     x, act_input, up, weight, bias, kind, act, eps, transpose, history, *rest = given
-    dtype, portable, block, scale, amax, padded, tile = rest
-    fmt = Format(dtype, _PORTABLE_LIMITS[dtype] if portable else ENCODINGS[dtype].max)
-    fusion = Fusion(kind, act, 0.0 if eps is None else eps, up is not None)
-    recipe = Recipe(fmt, tuple(block), transpose, fusion, padded, tile and TileConfig(*tile))
-    return recipe, Operands(x, scale, amax, act_input, weight, bias, up, history)
+    dtype, portable, block, scale, amax, padded, tile, zero_centred, *further = rest
+    limit = _PORTABLE_LIMITS[dtype] if portable else torch.finfo(dtype).max
+    fusion = Fusion(kind, act, 0.0 if eps is None else eps, up is not None, zero_centred)
+    tile = tile and TileConfig(*tile)
+    recipe = Recipe(Format(dtype, limit), tuple(block), transpose, fusion, padded, tile)
+    return recipe, Operands(x, scale, amax, act_input, weight, bias, up, history, *further)
 
 
 # Every cast that a layer makes. It takes no float that it can do without: with `dynamic=True`,
@@ -80,7 +83,8 @@ layer_cast = _define(
     "layer_cast",
     "Tensor x, Tensor? act_input, Tensor? up, Tensor? weight, Tensor? bias, str kind, str? act, "
     "float? eps, bool transpose, Tensor? history, ScalarType dtype, bool portable, int[] block, "
-    f"{_STATE_SCHEMA}, bool padded=False, int[]? tile=None",
-    5,
+    f"{_STATE_SCHEMA}, bool padded, int[]? tile, bool zero_centred, "
+    "Tensor? branch, Tensor[] joined, int join_dim",
+    6,
     _parse_layers,
 )

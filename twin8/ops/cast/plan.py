@@ -1,18 +1,21 @@
 """Which kernels a cast runs."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
 
+from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.target import Target
 from twin8.common.tensor import BY_ROW, Block
 from twin8.ops import tuning
 from twin8.ops.cast import cases, launches
 from twin8.ops.cast.launches import Cast, Tiling
 from twin8.ops.cast.problem import PLAIN, Operands, Recipe, Results
+from twin8.ops.residual import add_into
 from twin8.ops.tiles import SQUARE, fixed_config, general_config
-from twin8.ops.views import View, aligned, layout_of, with_equal_row_dims
-from twin8.runtime.plan import Steps
+from twin8.ops.views import View, aligned, is_dense, layout_of, with_equal_row_dims
+from twin8.runtime.plan import Call, Steps
 
 _ROW_TASKS: dict[Block, str] = {BY_ROW: "kByRow", (1, SQUARE): "kBySegment"}
 _ACROSS_TILES: dict[Block, str] = {(): "ByTensor", BY_ROW: "ByRow"}
@@ -22,9 +25,10 @@ _PARTIAL_MAXIMA = 128  # of a tensor, so that blocks do not queue at one address
 
 
 def plan(target: Target, results: tuple[Any, ...], recipe: Recipe, operands: Operands) -> Steps:
-    cast = Cast(recipe, (yield from _readable(recipe, operands)), Results(*results), target)
+    out = Results(*results)
+    cast = Cast(recipe, (yield from _readable(recipe, operands, out)), out, target)
     view, tiling = _views(cast)[0], None
-    if recipe.fusion == PLAIN and not recipe.block:
+    if recipe.fusion == PLAIN and not (recipe.block or cast.operands.joined):
         tiling = yield from _plain_with_one_scale(cast)
     elif recipe.fusion.is_norm:
         tiling = yield from _norm(cast, view)
@@ -36,13 +40,17 @@ def plan(target: Target, results: tuple[Any, ...], recipe: Recipe, operands: Ope
     yield cases.like(cast, tiling)
 
 
-def _readable(recipe: Recipe, operands: Operands) -> Steps:
-    x, _, _, act_input, weight, bias, up, _ = operands
+def _readable(recipe: Recipe, operands: Operands, results: Results) -> Steps:
+    if operands.joined:
+        operands = yield from _joined(operands)
+    x, _, _, _, weight, bias, up, _, branch, *_ = operands
     if x.ndim > 1:
         int(x.shape[-1])  # the width stays the same from call to call, so kernels may depend on it
     if up is not None:  # kernels know one layout for gate and up
-        gate = {"x" if act_input is None else "act_input": (yield from aligned(act_input or x))}
-        operands = operands._replace(**gate, up=(yield from aligned(up)))
+        operands = operands._replace(x=(yield from aligned(x)), up=(yield from aligned(up)))
+    if branch is not None and not (is_dense(x) and is_dense(branch) and x.shape[-1] % 8 == 0):
+        yield Call(add_into, (results.sum, x, branch))
+        operands = operands._replace(x=(x := results.sum), branch=None)
     if recipe.padded and layout_of(x).as_matrix().is_column_major:
         operands = operands._replace(x=(yield from aligned(x)))
     if weight is not None:  # kernels read it and the bias in wide loads of one dtype
@@ -50,6 +58,21 @@ def _readable(recipe: Recipe, operands: Operands) -> Steps:
         bias = bias and (yield from aligned(bias, dtype))
         operands = operands._replace(weight=(yield from aligned(weight, dtype)), bias=bias)
     return operands
+
+
+def _joined(operands: Operands) -> Steps:
+    """Kernels read the parts where they lie, if those are alike and follow on by whole rows."""
+    x, dim = operands.x, operands.join_dim
+    parts: list[Any] = [each.t() if dim else each for each in (x, *operands.joined)]
+    if all(is_dense(each) and each.dtype == x.dtype and min(each.shape) > 1 for each in parts):
+        return operands
+    whole = x.new_empty(operands.shape, dtype=torch.float32)
+    yield Call(_cat_into, (whole, dim, x, *operands.joined))
+    return operands._replace(x=whole, joined=())
+
+
+def _cat_into(whole: torch.Tensor, dim: int, *parts: torch.Tensor) -> None:
+    torch.cat([each.float() for each in parts], dim, out=whole)
 
 
 def _goes_by_rows(recipe: Recipe, view: View) -> bool:
@@ -70,7 +93,10 @@ def _with_peaks(cast: Cast, count: int, zeroed: bool = True) -> Steps:
 
 
 def peak_count(cast: Cast, tiling: Tiling) -> int:
-    if not cast.is_measured or tiling.scaling in _WITHIN_A_TILE.values():
+    if (
+        not (cast.recipe.is_scaled and cast.is_measured)
+        or tiling.scaling in _WITHIN_A_TILE.values()
+    ):
         return 0
     scales = cast.results.q_scale, cast.results.qt_scale
     return sum(each.numel() for each in scales if each) if cast.recipe.block else _PARTIAL_MAXIMA
@@ -85,7 +111,7 @@ def tiled(cast: Cast, tiling: Tiling) -> Steps:
         cast = cast._replace(column_sums=cast.operands.x.new_empty(shape, dtype=torch.float32))
     yield launches.by_tiles("cast_transpose", cast, tiling)
     if cast.results.dbias:
-        yield launches.sum_columns(cast)
+        yield launches.sum_columns(cast.column_sums, cast.results.dbias, cast.target)
 
 
 def _plain_with_one_scale(cast: Cast) -> Steps:
@@ -124,6 +150,7 @@ def _norm(cast: Cast, view: View) -> Steps:
     cast = yield from _with_peaks(cast, peak_count(cast, tiling))
     cast = cast._replace(statistics=q.new_empty((2 * view.rows,), dtype=torch.float32))
     yield launches.by_rows("kMeasure", cast, view)
+    cast = cast._replace(operands=cast.operands._replace(x=cast.results.sum or cast.operands.x))
     yield from tiled(cast, tiling)
     return tiling
 
@@ -134,6 +161,8 @@ def tiling_of(cast: Cast) -> Tiling:
     is_flipped = fusion == PLAIN and views[0].is_column_major
     views = (views[0].transposed(),) if is_flipped else views
     scaling = (_ACROSS_TILES | _WITHIN_A_TILE).get(block, "ByBlock")
+    if not cast.recipe.is_scaled:
+        scaling = f"Unscaled<{INPUT_KERNEL_NAMES[cast.recipe.fmt.dtype]}>"
     if fusion.kind == "dglu" and block in _WITHIN_A_TILE and views[0].cols % SQUARE:
         scaling = "ByBlock"  # a block would straddle the two halves
     config = fixed_config(cast.operands.x.itemsize, fusion.operands, scaling, cast.target)
@@ -149,6 +178,10 @@ def _views(cast: Cast) -> tuple[View, ...]:
     """The prologue's inputs. Of a matrix [gate | up], the view is of one half."""
     (x, _, _, act_input, *_), fusion = cast.operands, cast.recipe.fusion
     layouts = [layout_of(each) for each in (x, act_input) if each is not None]
+    if joined := cast.operands.joined:
+        starts = accumulate(each.shape[cast.operands.join_dim] for each in (x, *joined))
+        seams = ({"row": row, "data": data} for row, data in zip(starts, joined, strict=False))
+        layouts[0] = layouts[0]._replace(shape=cast.operands.shape, seams=tuple(seams))
     if fusion.kind in ("glu", "dglu") and not fusion.apart:
         layouts[-1] = layouts[-1].half()
     return with_equal_row_dims([layout.as_matrix() for layout in layouts])

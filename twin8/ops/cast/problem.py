@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from twin8.common.formats import Format
+from twin8.common.formats import ENCODINGS, Format
 from twin8.common.tensor import Block, ceil_div, matrix_shape, scale_shape
 
 Tensor = torch.Tensor
@@ -21,6 +21,7 @@ class Fusion(NamedTuple):
     act: str | None = None
     eps: float = 0.0
     apart: bool = False  # gate and up are two tensors, and not the halves of one
+    zero_centred: bool = False  # a norm multiplies by 1 + weight
 
     @property
     def is_norm(self) -> bool:
@@ -50,6 +51,7 @@ class Results(NamedTuple):
     qt: Any = None
     qt_scale: Any = None
     dbias: Any = None
+    sum: Any = None  # x + branch
 
 
 class Recipe(NamedTuple):
@@ -62,6 +64,11 @@ class Recipe(NamedTuple):
     padded: bool = False  # with zeros at the end of qt's rows, so that any token count suits a GEMM
     tile: Any = None  # forces a TileConfig on a plain cast with one scale; () is the general one
 
+    @property
+    def is_scaled(self) -> bool:
+        """Otherwise its format is a wider dtype, and q is the fused value itself."""
+        return self.fmt.dtype in ENCODINGS
+
     def result_shapes(self, shape: Sequence[int]) -> Results:
         shape = self.fusion.output_shape(shape)
         rows, cols = matrix_shape(shape)
@@ -69,11 +76,14 @@ class Recipe(NamedTuple):
         of_qt = flipped, scale_shape(flipped, self.block) if self.block else None
         dbias = shape[-1:] if self.fusion.kind == "dbias" else None
         qt, qt_scale = of_qt if self.transpose else (None, None)
-        return Results(shape, scale_shape(shape, self.block), qt, qt_scale, dbias)
+        q_scale = scale_shape(shape, self.block) if self.is_scaled else None
+        return Results(shape, q_scale, qt, qt_scale, dbias)
 
-    def empty_results(self, x: Tensor) -> tuple[Any, ...]:
-        dtypes = *(self.fmt.dtype, torch.float32) * 2, x.dtype
-        pairs = zip(self.result_shapes(x.shape), dtypes, strict=True)
+    def empty_results(self, operands: "Operands") -> tuple[Any, ...]:
+        x, shapes = operands.x, self.result_shapes(operands.shape)
+        shapes = shapes._replace(sum=None if operands.branch is None else x.shape)
+        dtypes = *(self.fmt.dtype, torch.float32) * 2, x.dtype, x.dtype
+        pairs = zip(shapes, dtypes, strict=True)
         return tuple(None if s is None else x.new_empty(s, dtype=dtype) for s, dtype in pairs)
 
 
@@ -84,5 +94,15 @@ class Operands(NamedTuple):
     act_input: Tensor | None = None
     weight: Tensor | None = None
     bias: Tensor | None = None
-    up: Tensor | None = None  # laid out as the gate, which is then x or act_input
+    up: Tensor | None = None  # laid out as the gate, which is then x
     history: Tensor | None = None  # of a delayed scale, which counts once this has an entry
+    branch: Tensor | None = None  # a norm is of x + branch, rounded to x's dtype
+    joined: Sequence[Tensor] = ()  # the input is torch.cat([x, *joined], join_dim), a matrix
+    join_dim: int = 0
+
+    @property
+    def shape(self) -> Shape:
+        shape = list(self.x.shape)
+        for each in self.joined:
+            shape[self.join_dim] += each.shape[self.join_dim]
+        return tuple(shape)

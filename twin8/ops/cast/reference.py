@@ -13,9 +13,16 @@ Tensor = torch.Tensor
 
 @torch.no_grad()
 def cast(recipe: Recipe, operands: Operands) -> tuple[Tensor | None, ...]:
-    """q, its scale, qt, its scale and dbias, or None for those that the recipe does not have."""
+    """The `Results`, with None for those that the recipe does not have."""
     fmt, block, transpose, fusion, padded, _ = recipe
-    real = fused_value(fusion, operands)
+    x, total = operands.x, None
+    if operands.joined:
+        x = torch.cat([x, *operands.joined], operands.join_dim)
+    if operands.branch is not None:
+        x = total = (x.float() + operands.branch).to(x.dtype).contiguous()
+    real = fused_value(fusion, operands._replace(x=x))
+    if not recipe.is_scaled:
+        return real.to(fmt.dtype, copy=True).contiguous(), None, None, None, None, total
     matrix = real.reshape(matrix_shape(real.shape))
     q, q_scale = quantize(real, fmt, operands.scale, operands.amax, block, operands.history)
     qt = qt_scale = dbias = None
@@ -25,11 +32,11 @@ def cast(recipe: Recipe, operands: Operands) -> tuple[Tensor | None, ...]:
         codes = q.view(torch.uint8).view(matrix.shape)
         qt = codes.T.clone(memory_format=torch.contiguous_format).view(fmt.dtype)
     if qt is not None and padded:
-        padding = recipe.result_shapes(operands.x.shape).qt[1] - qt.shape[1]
+        padding = recipe.result_shapes(x.shape).qt[1] - qt.shape[1]
         qt = F.pad(qt.view(torch.uint8), (0, padding)).view(fmt.dtype)
     if fusion.kind == "dbias":
         dbias = matrix.sum(0, dtype=torch.float64).float().to(operands.x.dtype)
-    return q, q_scale, qt, qt_scale, dbias
+    return q, q_scale, qt, qt_scale, dbias, total
 
 
 def fused_value(fusion: Fusion, operands: Operands) -> Tensor:
@@ -37,21 +44,18 @@ def fused_value(fusion: Fusion, operands: Operands) -> Tensor:
     x, act = operands.x.float(), fusion.act
     if operands.weight is not None:
         x = x - x.mean(-1, keepdim=True) if fusion.kind == "layer" else x
-        x = x * (x.square().mean(-1, keepdim=True) + fusion.eps).rsqrt() * operands.weight.float()
+        gain = 1 + operands.weight.float() if fusion.zero_centred else operands.weight.float()
+        x = x * (x.square().mean(-1, keepdim=True) + fusion.eps).rsqrt() * gain
         return x if operands.bias is None else x + operands.bias.float()
     if fusion.kind == "glu":
-        gate, up = _gate_and_up(x, operands.up)
+        gate, up = x.tensor_split(2, -1) if operands.up is None else (x, operands.up.float())
         return activation(act, gate) * up
     if operands.act_input is None:
         return x
     if fusion.kind == "dbias":
         return x * derivative(act, operands.act_input.float())
-    gate, up = _gate_and_up(operands.act_input.float(), operands.up)
+    gate, up = operands.act_input.float().tensor_split(2, -1)
     return torch.cat([derivative(act, gate) * x * up, x * activation(act, gate)], -1)
-
-
-def _gate_and_up(first: Tensor, up: Tensor | None) -> tuple[Tensor, ...]:
-    return first.tensor_split(2, -1) if up is None else (first, up.float())
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ _SETTINGS = (  # with the bias's dtype, and the splits
     (Options((1, 128), (128, 128), "gelu", _F16, False), _F32, 1),
     (Options((), BY_ROW, "relu", _F32, False), _F16, 3),
     (Options(BY_ROW, (), "silu", _BF16, True), _BF16, 1),
-    (Options((1, 128), (128, 128), None, _F32, False), None, 1),
+    (Options((1, 128), (1, 128), None, _F32, False), None, 1),
     (Options((), (), None, _F16, True), None, 2),
     (Options(BY_ROW, BY_ROW, None, _F32, True), _BF16, 1),
 )

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from twin8.common.tensor import BY_ROW, ceil_div
+from twin8.common.tensor import ceil_div
 from twin8.ops.families import MOST_SPLITS, Variant
 from twin8.ops.gemm.launches import Defines, GemmFamily, cut
-from twin8.ops.gemm.problem import K_TILE, Gemm, has_blocks
+from twin8.ops.gemm.problem import K_TILE, Gemm, Options
 from twin8.runtime.plan import Launch, TensorMap, launch
 
 PANEL_COLS = 2048  # about the side of the square that the tiles in flight then cover
@@ -59,7 +59,8 @@ class _Tiled(GemmFamily):
 
 def _formats(gemm: Gemm) -> Defines:
     e4m3, (x, _, w, *_) = (torch.float8_e4m3fn, torch.float8_e4m3fnuz), gemm.tensors
-    return {"X_MANTISSA": 2 + (x.dtype in e4m3), "W_MANTISSA": 2 + (w.dtype in e4m3)}
+    mantissas = {"X_MANTISSA": 2 + (x.dtype in e4m3), "W_MANTISSA": 2 + (w.dtype in e4m3)}
+    return {**mantissas, "W_BY_ROW": gemm.options.w_block[:1] == (1,)}
 
 
 class Portable(_Tiled):
@@ -98,11 +99,11 @@ class Hopper(_Tiled):
 
     def _fragments(self, gemm: Gemm, variant: Variant) -> int:
         """The WGMMAs across a tile. A precise GEMM needs registers for one more."""
-        if gemm.options.mode == "fast" or variant.cols <= K_TILE:
-            return 1
-        if variant.cols % K_TILE == 0:
-            return variant.cols // K_TILE
-        return variant.cols // 64 if has_blocks(gemm.options.w_block) else 1  # each within a block
+        return 2 if gemm.options.mode != "fast" and variant.cols > 192 else 1
+
+    def _scale_bytes(self, options: Options, rows: int, cols: int) -> int:
+        """At least the size of `StepScales`."""
+        return (options.mode == "block") * 4 * (rows + (cols if options.w_block == (1, 128) else 4))
 
     def mainloop(self, gemm: Gemm, variant: Variant, defines: Defines, p: Any) -> Launch:
         (_, rows, cols, pingpong, (down, across), *_), (_, options, target, m, n, k) = variant, gemm
@@ -111,14 +112,15 @@ class Hopper(_Tiled):
         staged = p["out"].itemsize == 2 and n % 8 == cols % 64 == 0 and p["partials"] is None
         terms = (groups if pingpong else 1) * 4 * ((1 + has_bias) * cols + rows) + 512
         rest = staged * 2 * rows * cols + ceil_div(terms, 1024) * 1024  # see `Shared`
-        stages = (self._SHARED_BYTES - rest) // ((rows + cols) * K_TILE)
-        shared_bytes = rest + stages * (rows + cols) * K_TILE
+        stage = (rows + cols) * K_TILE + 2 * self._scale_bytes(options, rows, cols)
+        stages = (self._SHARED_BYTES - rest) // stage
+        shared_bytes = ceil_div(rest + stages * stage, 1024) * 1024
         defines |= {
             **_formats(gemm),
             **{"GROUPS": groups, "PINGPONG": pingpong, "PRECISE": options.mode != "fast"},
             **{"CLUSTER_ROWS": down, "CLUSTER_COLS": across, "BLOCKS_PER_SM": 1},
             **{"STAGES": stages, "STAGED_OUTPUT": staged, "SHARED_BYTES": shared_bytes},
-            **{"W_BY_ROW": options.w_block == BY_ROW, "HAS_BIAS": has_bias},
+            "HAS_BIAS": has_bias,
             "WGMMA_N": cols // self._fragments(gemm, variant),
         }
         arguments = {

@@ -41,12 +41,13 @@ TWIN8_DEVICE float peak_of(Results& results) {
   return peak;
 }
 
-TWIN8_KERNEL(kThreads) cast_rows(Tensors t, View view, ScaleRule rule, float eps, int rows_ahead) {
+TWIN8_KERNEL(kThreads)
+cast_rows(Tensors t, Residual residual, View view, ScaleRule rule, float eps, int rows_ahead) {
   // A first pass runs backwards, so that it finds the previous kernel's last rows in L2, and leaves
   // the first rows there for the next pass.
   const u32 last_block = ceil_div(view.rows, Row::kEachBlock) - 1;
   await_input(rule);
-  Row row(t, view, TASK == kMeasure ? last_block - block_index() : block_index());
+  Row row(t, residual, view, TASK == kMeasure ? last_block - block_index() : block_index());
   row.prefetch(TASK == kMeasure ? -rows_ahead : rows_ahead);
   await_scale(rule);
   const RunningAmax running_amax(t.amax);

@@ -1,5 +1,5 @@
 // Reading a strided tensor in chunks of neighbouring columns.
-// Parameters: INPUT, LOAD_BYTES, ROW_DIMS.
+// Parameters: INPUT, LOAD_BYTES, ROW_DIMS; SEAMS, if the rows continue in that many other tensors.
 #pragma once
 
 #include "../dtypes.cuh"
@@ -42,18 +42,29 @@ struct View {
   i64 rows;
   i64 aligned;             // columns are adjacent, and every row starts at a multiple of LOAD_BYTES
   Dim dims[1 + ROW_DIMS];  // the columns, then what the rows are made of, innermost first
+#if defined(SEAMS)
+  struct Seam {
+    i64 row;              // the first that lies in this tensor
+    const Element* data;  // with the same strides
+  };
+  Seam seams[SEAMS];
+#endif
 
   TWIN8_DEVICE i64 cols() const { return dims[0].size; }
 
-  TWIN8_DEVICE i64 row_offset(u64 row) const {
-    if constexpr (ROW_DIMS == 0) return 0;
+  TWIN8_DEVICE const Element* row_start(const Element* x, u64 row) const {
+    if constexpr (ROW_DIMS == 0) return x;
+#if defined(SEAMS)
+    TWIN8_UNROLL
+    for (const Seam& seam : seams) x = i64(row) >= seam.row ? seam.data - seam.row * dims[1].stride : x;
+#endif
     i64 offset = 0;
     TWIN8_UNROLL
     for (int d = 1; d < ROW_DIMS; ++d) {
       offset += row % dims[d].size * dims[d].stride;
       row /= dims[d].size;
     }
-    return offset + row * dims[ROW_DIMS].stride;
+    return x + (offset + row * dims[ROW_DIMS].stride);
   }
 
   TWIN8_DEVICE u64 chunk_count() const { return rows * ceil_div(cols(), kChunkElements); }
@@ -79,7 +90,7 @@ struct View {
                                  const i64 (&col)[N]) const {
     TWIN8_UNROLL
     for (int i = 0; i < N; ++i) {
-      chunks[i] = load_words<kChunkWords>(x + row_offset(row[i]) + col[i]);
+      chunks[i] = load_words<kChunkWords>(row_start(x, row[i]) + col[i]);
     }
   }
 
@@ -105,7 +116,7 @@ struct View {
                            OffsetInRow offset) const {
     TWIN8_UNROLL
     for (int chunk = 0; chunk < N; ++chunk) {
-      const Element* first = x + row_offset(row[chunk]);
+      const Element* first = row_start(x, row[chunk]);
       chunks[chunk] = {};
       TWIN8_UNROLL
       for (int i = 0; i < kChunkElements; ++i) {

@@ -86,7 +86,7 @@ struct GluGradient : Plain {
   static constexpr int kViews = 2, kOperands = 3, kParts = 2;
 
   TWIN8_DEVICE static Operand operand(int i, const Tensors& t, const View* views) {
-    return i == 0 ? Operand{t.x, views[0]} : gate_or_up(t.act_input, t.up, views[1], i - 1);
+    return i == 0 ? Operand{t.x, views[0]} : gate_or_up(t.act_input, nullptr, views[1], i - 1);
   }
   TWIN8_DEVICE static float value(const float (&in)[3], int part) {
     const float grad = in[0], gate = in[1], up = in[2];
@@ -120,8 +120,8 @@ TWIN8_DEVICE Values load_values(const void* vector, i64 first, i64 size) {
   return values;
 }
 
-// LayerNorm if it centres, else RMSNorm.
-template <bool kCentresRows, class WeightDtype, bool kHasBias>
+// LayerNorm if it centres, else RMSNorm. A zero-centred weight, as in Gemma, is the gain less one.
+template <bool kCentresRows, class WeightDtype, bool kHasBias, bool kZeroCentred = false>
 struct Norm : Plain {
   static constexpr bool kIsNorm = true, kCentres = kCentresRows;
 
@@ -133,7 +133,8 @@ struct Norm : Plain {
 
     TWIN8_DEVICE float normalized(float x, const RowStatistics& row, int c) const {
       const float unit = (kCentres ? x - row.mean : x) * row.inverse_deviation;
-      return kHasBias ? multiply_add(unit, weight_.at[c], bias_.at[c]) : unit * weight_.at[c];
+      const float gain = kZeroCentred ? 1.0f + weight_.at[c] : weight_.at[c];
+      return kHasBias ? multiply_add(unit, gain, bias_.at[c]) : unit * gain;
     }
 
    private:

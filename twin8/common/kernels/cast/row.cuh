@@ -1,10 +1,12 @@
 // One row of a matrix, shared by LANES threads: part of a wave, or the whole block.
 //
 // Parameters: LANES; CHUNKS, the loads that a thread keeps in flight; RESIDENT if those cover the
-// row, which is then read only once; EXACT if the row is aligned and made of whole chunks.
+// row, which is then read only once; EXACT if the row is aligned and made of whole chunks;
+// BRANCH, the dtype of a residual branch that is added to the row first.
 #pragma once
 
 #include "../block.cuh"
+#include "../vector.cuh"
 #include "prologue.cuh"
 
 namespace twin8 {
@@ -16,13 +18,19 @@ using Column = int;
 using Column = i64;
 #endif
 
+// A residual connection in front of a norm: sum = x + branch. All three are dense, and EXACT holds.
+struct Residual {
+  const void* branch;
+  Element* sum;
+};
+
 class Row {
  public:
   static constexpr int kEachBlock = kThreads / LANES;
 
   // Rows past the last repeat it, so that every thread reaches every barrier.
-  TWIN8_DEVICE Row(const Tensors& t, const View& view, u32 block)
-      : t_(t), view_(view), number_(i64(block) * kEachBlock + thread_index() / LANES) {
+  TWIN8_DEVICE Row(const Tensors& t, const Residual& residual, const View& view, u32 block)
+      : t_(t), residual_(residual), view_(view), number_(i64(block) * kEachBlock + thread_index() / LANES) {
     if constexpr (RESIDENT) load_span(0);
   }
 
@@ -61,7 +69,7 @@ class Row {
     TWIN8_UNROLL
     for (int i = 0; i < Prologue::kOperands; ++i) {
       const Element* data = Prologue::operand(i, t_, &view_).data;
-      prefetch_bytes(data + view_.row_offset(row), cols() * sizeof(Element));
+      prefetch_bytes(view_.row_start(data, row), cols() * sizeof(Element));
     }
   }
 
@@ -98,6 +106,26 @@ class Row {
         view_.load_chunks(chunks_.of[i], data, row, col, whole);
       }
     }
+#if defined(BRANCH)
+    add_branch<BRANCH>(col);
+#endif
+  }
+
+  // The norm is of the rounded sum, which is what later passes read.
+  template <class Dtype>
+  TWIN8_DEVICE void add_branch(const i64 (&col)[CHUNKS]) {
+    using Branch = Vector<Dtype, kChunkElements>;
+    const i64 start = number() * view_.cols();
+    const auto* of_row = static_cast<const typename Dtype::Bits*>(residual_.branch) + start;
+    Branch branch[CHUNKS];
+    TWIN8_UNROLL
+    for (int n = 0; n < CHUNKS; ++n) branch[n] = Branch::at(of_row + col[n]);
+    TWIN8_UNROLL
+    for (int n = 0; n < CHUNKS; ++n) {
+      const Values x = values_of(chunks_.of[0][n]);
+      chunks_.of[0][n] = packed<INPUT, kChunkElements>([&](int c) { return x.at[c] + branch[n][c]; });
+      store(residual_.sum + start + col[n], chunks_.of[0][n]);
+    }
   }
 
   template <class Use>
@@ -110,6 +138,7 @@ class Row {
   }
 
   const Tensors& t_;
+  const Residual& residual_;
   const View& view_;
   i64 number_;
   OperandChunks<CHUNKS> chunks_;

@@ -21,6 +21,7 @@ TWIN8_DEVICE void cast_tile(const Tensors& t, const TileJob& job, u32 index) {
     PatchRows rows(reader, part, t);
     const PatchWriter writer(t, tile);
     Scaling{{t, job, tile}}.cast(rows, writer);
+    if constexpr (!Scaling::kWritesFp8) continue;
     peak = part == 0 ? rows.peak() : raise_peak(peak, rows.peak());
 
     if constexpr (COLUMN_SUMS) shared<ColumnTotals>().contribute<Sum>(rows.column_sums());

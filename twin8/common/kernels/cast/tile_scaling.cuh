@@ -40,7 +40,7 @@ TWIN8_DEVICE void with_column_peaks(const Patch& patch, const Tile& tile, Use us
 }
 
 struct TileScaling {
-  static constexpr bool kFitsTile = true;
+  static constexpr bool kFitsTile = true, kWritesFp8 = true;
 
   const Tensors& t;
   const TileJob& job;
@@ -75,6 +75,23 @@ struct LineScaling : TileScaling {
       const Scaler scaler = Scaler::of_reciprocal(reciprocal, job.rule.max);
       return encode<kPatchRows>([&](int r) { return scaler(patch.rows[r].at[c]); });
     });
+  }
+};
+
+// No scale and no FP8: q gets the prologue's values in a wider dtype.
+template <class Dtype>
+struct Unscaled : TileScaling {
+  static constexpr bool kWritesFp8 = false;
+
+  TWIN8_DEVICE void cast(PatchRows& rows, const PatchWriter&) const {
+    auto* left = reinterpret_cast<typename Dtype::Bits*>(t.q) + tile.patch_left();
+    const int cols = EXACT ? kPatchCols : tile.cols - patch_across() * kPatchCols;
+    TWIN8_UNROLL
+    for (int r = 0; r < kPatchRows; ++r) {
+      const Values values = rows.take(r);
+      const auto words = packed<Dtype, kPatchCols>([&](int c) { return values.at[c]; });
+      if (tile.holds_row(r)) store_first(left + tile.patch_row(r) * tile.width, words, cols);
+    }
   }
 };
 

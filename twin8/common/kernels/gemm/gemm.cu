@@ -2,7 +2,8 @@
 //
 // The next K step's operands are loaded into registers while the current step is multiplied from
 // shared memory.
-// Parameters: TILE_ROWS and TILE_COLS; X_MANTISSA and W_MANTISSA, 3 for e4m3 and 2 for e5m2.
+// Parameters: TILE_ROWS and TILE_COLS; X_MANTISSA and W_MANTISSA, 3 for e4m3 and 2 for e5m2;
+// W_BY_ROW, if each row of w has its own scales.
 #include "../../platform/matrix.cuh"
 #include "../block.cuh"
 #include "gemm.cuh"
@@ -73,19 +74,31 @@ class OperandTile {
   Piece fetched_[kTurns];
 };
 
+// The block scales of a thread's kRows rows and kCols columns, fetched one K step ahead.
+template <int kRows, int kCols>
+struct StepScales {
+  float x[kRows], w[kCols];
+
+  template <class RowOf, class ColOf>
+  TWIN8_DEVICE void fetch(const Gemm& p, int step, RowOf row_of, ColOf col_of) {
+    TWIN8_UNROLL
+    for (int r = 0; r < kRows; ++r) x[r] = X_BLOCKS ? load<float>(p.scale_of_row(row_of(r), step)) : 1;
+    TWIN8_UNROLL
+    for (int c = 0; c < kCols; ++c) w[c] = W_BLOCKS ? load<float>(p.scale_of_col(col_of(c), step)) : 1;
+  }
+};
+
 // One wave's part of the output tile.
 class Accumulator {
  public:
   using X = OperandTile<TILE_ROWS, struct OfX>;
   using W = OperandTile<TILE_COLS, struct OfW>;
 
-  TWIN8_DEVICE Accumulator(const Gemm& p, const Work& work)
-      : p_(p),
-        work_(work),
-        scales_(p, work, [&](int r) { return work.row + row(r); }, [&](int) { return work.col; }) {}
+  TWIN8_DEVICE Accumulator(const Gemm& p, const Work& work) : p_(p), work_(work) { fetch_scales(0); }
 
-  TWIN8_DEVICE void add_step(int step) {
-    scales_.advance(work_, step);
+  TWIN8_DEVICE void multiply(int step) {
+    scales_ = next_scales_;
+    fetch_scales(smaller(step + 1, work_.steps - 1));
     matrix::Operand w[kAcross][kSlices], x[kSlices];
     TWIN8_UNROLL
     for (int across = 0; across < kAcross; ++across) W::read(w[across], left() + across * kSide);
@@ -100,7 +113,7 @@ class Accumulator {
   TWIN8_DEVICE void write() const {
     TWIN8_UNROLL
     for (int run = 0; run < kAcross * kLines; ++run) {
-      const int col = work_.col + left() + run / kLines * kSide + matrix::own_run(run % kLines);
+      const int col = work_.col + run_start(run);
       ColumnTerms columns[kRun];
       TWIN8_UNROLL
       for (int c = 0; c < kRun; ++c) columns[c] = column_terms(p_, col + c);
@@ -120,6 +133,16 @@ class Accumulator {
     return top() + r / kLines * kSide + matrix::own_line(r % kLines);
   }
 
+  TWIN8_DEVICE static int run_start(int run) {
+    return left() + run / kLines * kSide + matrix::own_run(run % kLines);
+  }
+
+  TWIN8_DEVICE void fetch_scales(int step) {
+    next_scales_.fetch(
+        p_, work_.first_step + step, [&](int r) { return work_.row + row(r); },
+        [&](int c) { return work_.col + (W_BY_ROW ? run_start(c / kRun) + c % kRun : 0); });
+  }
+
   TWIN8_DEVICE void add_fragment(int down, int across, const matrix::Operand (&x)[kSlices],
                                  const matrix::Operand (&w)[kSlices]) {
     matrix::Accumulator of_step = {};
@@ -128,14 +151,15 @@ class Accumulator {
     TWIN8_UNROLL
     for (int i = 0; i < kLines * kLines * kRun; ++i) {
       const int line = i / kRun / kLines, run = i / kRun % kLines, c = i % kRun;
-      float& sum = fragments_[down][across].at[line][run][c];
-      scales_.add(sum, of_step.at[line][run][c], down * kLines + line, 0);
+      const int own_col = W_BY_ROW ? (across * kLines + run) * kRun + c : 0;
+      add_step(fragments_[down][across].at[line][run][c], of_step.at[line][run][c],
+               scales_.x[down * kLines + line], scales_.w[own_col]);
     }
   }
 
   const Gemm& p_;
   const Work& work_;
-  StepScales<kDown * kLines, 1> scales_;
+  StepScales<kDown * kLines, W_BY_ROW ? kAcross * kLines * kRun : 1> scales_, next_scales_;
   matrix::Accumulator fragments_[kDown][kAcross] = {};
 };
 
@@ -157,7 +181,7 @@ TWIN8_KERNEL(kThreads) gemm(Gemm p) {
     w.share();
     block_barrier();
     if (step + 1 < work.steps) fetch(step + 1);
-    acc.add_step(step);
+    acc.multiply(step);
     block_barrier();
   }
   acc.write();

@@ -19,7 +19,9 @@ struct ScaleGrid {
   i64 row_stride, step_stride;
   i64 row_shift;  // 2^row_shift rows share a scale
 
-  TWIN8_DEVICE i64 offset(int row) const { return (row >> row_shift) * row_stride; }
+  TWIN8_DEVICE i64 offset(int row, int step) const {
+    return (row >> row_shift) * row_stride + step * step_stride;
+  }
 };
 
 enum BiasDtype : int { kNoBias, kBiasF32, kBiasF16, kBiasBF16 };
@@ -58,57 +60,19 @@ struct Gemm {
   }
 
   // Past the edges of the result, these two repeat the last row and column.
-  TWIN8_DEVICE const float* scales_of_row(int row) const {
-    return x_scale + x_grid.offset(smaller(row, rows - 1));
+  TWIN8_DEVICE const float* scale_of_row(int row, int step = 0) const {
+    return x_scale + x_grid.offset(smaller(row, rows - 1), step);
   }
-  TWIN8_DEVICE const float* scales_of_col(int col) const {
-    return w_scale + w_grid.offset(smaller(col, cols - 1));
+  TWIN8_DEVICE const float* scale_of_col(int col, int step = 0) const {
+    return w_scale + w_grid.offset(smaller(col, cols - 1), step);
   }
 };
 
-// The block scales of one K step, for kRows of a thread's rows and kBlocks of w's blocks. Each step
-// is accumulated separately and then added in fp32, since FP8 tensor cores drop the low bits of a
-// long sum.
-template <int kRows, int kBlocks>
-class StepScales {
- public:
-  template <class RowOf, class ColOf>
-  TWIN8_DEVICE StepScales(const Gemm& p, const Work& work, RowOf row_of, ColOf col_of) : p_(p) {
-    TWIN8_UNROLL
-    for (int r = 0; r < kRows; ++r) x_at_[r] = p.scales_of_row(row_of(r));
-    TWIN8_UNROLL
-    for (int b = 0; b < kBlocks; ++b) w_at_[b] = p.scales_of_col(col_of(b));
-    fetch(work.first_step);
-  }
-
-  // Call it at the start of each step. It also prefetches the next step's scales.
-  TWIN8_DEVICE void advance(const Work& work, int step) {
-    TWIN8_UNROLL
-    for (int i = 0; i < kRows * kBlocks; ++i) factors_[i] = x_[i % kRows] * w_[i / kRows];
-    fetch(work.first_step + smaller(step + 1, work.steps - 1));
-  }
-
-  TWIN8_DEVICE void add(float& sum, float of_step, int row, int block) const {
-    sum = X_BLOCKS || W_BLOCKS ? multiply_add(of_step, factors_[block * kRows + row], sum)
-                               : sum + of_step;
-  }
-
- private:
-  TWIN8_DEVICE void fetch(int step) {
-    TWIN8_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      x_[r] = X_BLOCKS ? load<float>(x_at_[r] + step * p_.x_grid.step_stride) : 1.0f;
-    }
-    TWIN8_UNROLL
-    for (int b = 0; b < kBlocks; ++b) {
-      w_[b] = W_BLOCKS ? load<float>(w_at_[b] + step * p_.w_grid.step_stride) : 1.0f;
-    }
-  }
-
-  const Gemm& p_;
-  const float *x_at_[kRows], *w_at_[kBlocks];
-  float x_[kRows], w_[kBlocks], factors_[kRows * kBlocks];
-};
+// Adds one K step's result to an accumulator. Steps are summed apart and added in fp32, since FP8
+// tensor cores drop the low bits of a long sum. The scales are 1 unless they are of blocks.
+TWIN8_DEVICE void add_step(float& sum, float of_step, float x_scale, float w_scale) {
+  sum = X_BLOCKS || W_BLOCKS ? multiply_add(of_step, x_scale * w_scale, sum) : sum + of_step;
+}
 
 // The epilogue's inputs for one column. The one for a row comes from row_scale().
 struct ColumnTerms {
@@ -117,7 +81,7 @@ struct ColumnTerms {
 
 TWIN8_DEVICE ColumnTerms column_terms(const Gemm& p, int col) {
   const i64 at = smaller(col, p.cols - 1) * p.bias_stride;
-  ColumnTerms terms = {W_BLOCKS ? 1.0f : load<float>(p.scales_of_col(col)), 0.0f};
+  ColumnTerms terms = {W_BLOCKS ? 1.0f : load<float>(p.scale_of_col(col)), 0.0f};
   if (p.bias_dtype == kBiasF32) {
     terms.bias = load<float>(static_cast<const float*>(p.bias) + at);
   } else if (p.bias_dtype != kNoBias) {
@@ -128,7 +92,7 @@ TWIN8_DEVICE ColumnTerms column_terms(const Gemm& p, int col) {
 }
 
 TWIN8_DEVICE float row_scale(const Gemm& p, int row) {
-  return X_BLOCKS ? 1.0f : load<float>(p.scales_of_row(row));
+  return X_BLOCKS ? 1.0f : load<float>(p.scale_of_row(row));
 }
 
 // The two scales are multiplied first: the accumulator times one of them may overflow even though

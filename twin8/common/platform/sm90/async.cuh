@@ -89,6 +89,11 @@ class Barrier {
                  : "memory");
   }
 
+  // Arrives once this thread's copy_async() calls so far have landed. It does not block.
+  TWIN8_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Waits for an even or an odd phase to end. A new barrier counts as having ended an odd one.
   TWIN8_DEVICE void wait(u32 parity) {
     while (!try_wait(parity)) {
@@ -146,6 +151,13 @@ TWIN8_DEVICE void tma_load_bulk(T& to, const T& from, Barrier& landed) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(shared_address(&to)), "l"(&from), "n"(sizeof(T)), "r"(landed.address()) : "memory");
 }
+
+// Starts to copy one number to shared memory. Unlike TMA, it takes any stride and alignment.
+TWIN8_DEVICE void copy_async(float& to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&to)), "l"(from) : "memory");
+}
+
+TWIN8_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Waits until this thread's TMA stores have finished reading shared memory.
 TWIN8_DEVICE void tma_store_wait() {

@@ -9,7 +9,33 @@ namespace sm90 {
 constexpr int kWarpgroupRows = TILE_ROWS * kTeams / GROUPS;
 constexpr int kFragmentsDown = kWarpgroupRows / kWgmmaRows, kFragmentsAcross = TILE_COLS / WGMMA_N;
 constexpr int kFragments = kFragmentsDown * kFragmentsAcross;
-static_assert(PRECISE ? !W_BLOCKS || kTileK % WGMMA_N == 0 : !X_BLOCKS && !W_BLOCKS);
+static_assert(PRECISE || !kHasBlocks);
+
+// A lane's block scales for one fragment and K step. It reads them while the WGMMAs run, unless each
+// column has its own: registers cannot hold those beside two accumulators.
+class FragmentScales {
+ public:
+  TWIN8_DEVICE FragmentScales(const StepScales& step, int first_row, int first_col)
+      : w_(step.w + first_col / kScaleCols) {
+    TWIN8_UNROLL
+    for (int line = 0; line < 2; ++line) lines_[line] = X_BLOCKS ? step.x[first_row + 8 * line] : 1;
+    TWIN8_UNROLL
+    for (int b = 0; b < kBlocks; ++b) blocks_[b] = W_BLOCKS ? w_[b] : 1;
+  }
+
+  TWIN8_DEVICE float of_line(int line) const { return lines_[line]; }
+  TWIN8_DEVICE float of_column(int run, int c) const {
+    if constexpr (kScaleCols > 1) return blocks_[8 * run / kScaleCols];
+    const Words<4> two_runs = load<Words<4>>(w_ + run / 2 * 16 + lane() % 4 * 4);
+    return from_bits(two_runs.word[run % 2 * 2 + c]);
+  }
+
+ private:
+  static constexpr int kBlocks = kScaleCols > 1 ? WGMMA_N / kScaleCols : 1;
+
+  const float* w_;
+  float lines_[2], blocks_[kBlocks];
+};
 
 // One warpgroup's accumulator for one tile.
 class Accumulator {
@@ -40,28 +66,26 @@ class Accumulator {
 
   // While this warpgroup adds a step's result to its accumulator, the other uses the tensor cores.
   TWIN8_DEVICE void multiply_precisely(Cursor& cursor) {
-    StepScales<2 * kFragmentsDown, kFragmentsAcross> scales(
-        p_, work_, [&](int r) { return work_.row + row(r); },
-        [&](int across) { return work_.col + across * WGMMA_N; });
     TWIN8_UNROLL
     for (Fragment& fragment : fragments_) fragment = {};
     Fragment of_step;
     for (int step = 0; step < work_.steps; ++step, cursor.step()) {
-      scales.advance(work_, step);
+      const StepScales& scales = memory().scales_at(cursor);
       memory().stage_full[cursor.stage].wait(cursor.phase);
       TWIN8_UNROLL
       for (int s = 0; s < kFragments; ++s) {
         wgmma_fence();
         start(of_step, s, cursor.stage, false);
         wgmma_commit();
+        const FragmentScales own(scales, row(s / kFragmentsAcross * 2), s % kFragmentsAcross * WGMMA_N);
         wgmma_wait<0>();
         of_step.fence_registers();
         if (s == kFragments - 1) release(cursor.stage);
         TWIN8_UNROLL
         for (int i = 0; i < 4 * Fragment::kRuns; ++i) {
           const int run = i / 4, line = i / 2 % 2, c = i % 2;
-          scales.add(fragments_[s].at[run][line][c], of_step.at[run][line][c],
-                     s / kFragmentsAcross * 2 + line, s % kFragmentsAcross);
+          add_step(fragments_[s].at[run][line][c], of_step.at[run][line][c], own.of_line(line),
+                   own.of_column(run, c));
         }
       }
     }
@@ -199,6 +223,7 @@ gemm_hopper(const __grid_constant__ sm90::TensorMap x, const __grid_constant__ s
 #if STAGED_OUTPUT
     if (wave == 2) send_results(p, out);
 #endif
+    if (wave == 3 && kHasBlocks) fetch_scales(p);
   } else {
     if constexpr (kNeedsRegisters) setmaxnreg_inc<232>();
     multiply(p, wave - kWarpgroupWaves);

@@ -1,4 +1,4 @@
-// The Hopper GEMM's pipeline: its shared memory, its tile loop and its three producer waves.
+// The Hopper GEMM's pipeline: its shared memory, its tile loop and its four producer waves.
 //
 // Parameters: TILE_ROWS and TILE_COLS; GROUPS, the number of consumer warpgroups; PINGPONG, if
 // those alternate between whole tiles instead of sharing each; STAGES; CLUSTER_ROWS by
@@ -22,6 +22,20 @@ struct alignas(1024) Stage {
   u8 w[TILE_COLS][kBoxBytes];
 };
 
+constexpr bool kHasBlocks = X_BLOCKS || W_BLOCKS;
+// The columns that share a block scale in every tile. A tile of 192 may start in mid-block.
+constexpr int kScaleCols = W_BLOCKS && W_BY_ROW ? 1 : WGMMA_N & -WGMMA_N;
+
+// The block scales of one K step.
+struct alignas(16) StepScales {
+  float x[X_BLOCKS ? TILE_ROWS : 1], w[TILE_COLS / kScaleCols];
+
+  // The column of w[i]. If each has a scale, the four that a lane needs of 16 lie together.
+  TWIN8_DEVICE static int column_at(int i) {
+    return kScaleCols > 1 ? i * kScaleCols : i / 16 * 16 + i / 2 % 2 * 8 + i / 4 % 4 * 2 + i % 2;
+  }
+};
+
 constexpr int kBoxCols = kBoxBytes / 2;  // of results
 
 // The epilogue's scales and biases. It is bound by shared memory bandwidth, so it does not reload a
@@ -40,14 +54,20 @@ struct Shared {
 #if STAGED_OUTPUT
   u8 results[TILE_COLS / kBoxCols][TILE_ROWS][kBoxBytes];
 #endif
+  // Two rounds of the ring, so that a warpgroup can release a stage before it has used the scales.
+  StepScales scales[kHasBlocks ? 2 * STAGES : 1];
   TileTerms terms[kTeams];
   Barrier stage_full[STAGES], stage_free[STAGES];
   Barrier terms_full[kTeams], terms_free[kTeams], turn[kTeams];
   Barrier results_full, results_free[kTeams];  // free for that team
 
+  TWIN8_DEVICE StepScales& scales_at(const Cursor& cursor) {
+    return scales[kHasBlocks ? 2 * cursor.stage + cursor.phase : 0];
+  }
+
   TWIN8_DEVICE void set_up_barriers() {
     for (int stage = 0; stage < STAGES; ++stage) {
-      stage_full[stage].set_up(1);
+      stage_full[stage].set_up(1 + kHasBlocks * kWave);
       stage_free[stage].set_up(kTeamWaves * kCluster);
     }
     for (int team = 0; team < kTeams; ++team) {
@@ -119,6 +139,29 @@ TWIN8_DEVICE void fetch_operands(const Gemm& p, const TensorMap& x, const Tensor
   for (int stage = 0; kCluster > 1 && stage < STAGES; ++stage, cursor.step()) {
     memory().stage_free[cursor.stage].wait(cursor.phase ^ 1);
   }
+}
+
+// Run by one wave, which adds each K step's block scales to its stage.
+TWIN8_DEVICE void fetch_scales(const Gemm& p) {
+  constexpr int kOfW = TILE_COLS / kScaleCols;
+  Cursor cursor;
+  for_each_tile(p, [&](const Work& work, u32) {
+    for (int step = work.first_step; step < work.first_step + work.steps; ++step, cursor.step()) {
+      StepScales& scales = memory().scales_at(cursor);
+      memory().stage_free[cursor.stage].wait(cursor.phase ^ 1);
+      TWIN8_UNROLL
+      for (int first = 0; X_BLOCKS && first < TILE_ROWS; first += kWave) {
+        copy_async(scales.x[first + lane()], p.scale_of_row(work.row + first + lane(), step));
+      }
+      TWIN8_UNROLL
+      for (int first = 0; W_BLOCKS && first < kOfW; first += kWave) {
+        const int i = first + lane(), col = work.col + StepScales::column_at(i);
+        if (i < kOfW) copy_async(scales.w[i], p.scale_of_col(col, step));
+      }
+      memory().stage_full[cursor.stage].arrive_after_copies();
+    }
+  });
+  await_copies();
 }
 
 // Run by one wave, which loads the epilogue's scales and biases during the tile's mainloop.

@@ -1,0 +1,52 @@
+"""One call of a fused decoder layer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from twin8.common.formats import INPUT_KERNEL_NAMES
+from twin8.nn.fusion import blocks
+from twin8.nn.fusion.patterns import Argument, DecoderLayer
+from twin8.nn.operands import result_dtype
+
+Tensor = torch.Tensor
+
+
+def run_layer(layer: DecoderLayer, objects: Mapping[int, Any], arguments: list[Any]) -> Any:
+    """It gives None, and has done nothing, if the arguments are not as the stages need them."""
+    x, angles = arguments[layer.x], [_given(each, arguments) for each in layer.angles]
+    if not (_is_plain(x) and x.ndim == 3 and _suit(angles, x, layer.before.head_dim)):
+        return None
+    dtype = result_dtype(x, objects[layer.before.qkv.layers[0]].weight)
+    last_norms = (norm for norm in (layer.after.after_out, layer.after.after_mlp) if norm)
+    branches = dtype, *(norm.weight(objects).dtype for norm in last_norms)
+    if x.dtype != torch.float32 and any(each != x.dtype for each in branches):
+        return None  # the residual stream might change its dtype
+    x, *heads = blocks.apply(layer.before, objects, dtype, x, *angles)
+    attended = layer.attention.run([*arguments, *heads], objects)
+    return blocks.apply(layer.after, objects, dtype, x, attended)[0]
+
+
+def _given(argument: Argument, arguments: list[Any]) -> Any:
+    value = arguments[argument.place]
+    if argument.item is None:
+        return value
+    return value[argument.item] if type(value) in (tuple, list) and len(value) == 2 else None
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) in (Tensor, torch.nn.Parameter) and x.dtype in INPUT_KERNEL_NAMES
+
+
+def _suit(angles: list[Any], x: Tensor, head_dim: int) -> bool:
+    """The backward pass gives the angles no gradient."""
+    cos, sin = angles
+    if not (_is_plain(cos) and _is_plain(sin)) or cos.requires_grad or sin.requires_grad:
+        return False
+    batch, length, _ = x.shape
+    fits = cos.shape == sin.shape and cos.shape in (
+        (1, length, head_dim),
+        (batch, length, head_dim),
+    )
+    return fits and cos.dtype == sin.dtype and cos.device == sin.device == x.device

@@ -1,0 +1,170 @@
+"""The stages of a fused module, each with its operands, its forward pass and its backward pass.
+
+A stage is plain data, which names modules by their slots in the trace. A `backward` does nothing,
+and gives None, once no operand up to its own needs a gradient.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from twin8.nn.casts import DBIAS, PLAIN, Prologue, Quantized
+from twin8.nn.functions import as_result
+from twin8.nn.fusion.context import Backward, Forward, Gathered
+from twin8.nn.operands import check_vector, check_weight
+from twin8.ops import checks
+from twin8.ops.adapter import adapter_gradients, add_adapter
+from twin8.ops.norm import norm_gradients
+
+Tensor = torch.Tensor
+
+
+class Norm(NamedTuple):
+    """An RMSNorm."""
+
+    module: int
+    name: str  # of its weight
+    eps: float
+    zero_centred: bool
+
+    def weight(self, modules: Any) -> Any:
+        return getattr(modules[self.module], self.name)
+
+    def gather(self, into: Gathered) -> None:
+        into.tensors.append(self.weight(into.modules))
+
+    def prologue(self, f: Forward, x: Tensor, branch: Tensor | None = None) -> Prologue:
+        """The caller saves the norm's input and weight, and restores them for `backward`."""
+        (weight,) = f.take(1)
+        check_vector("a norm's weight", weight, x.shape[-1], x)
+        return Prologue("rms", None, None, None, weight, None, self.eps, self.zero_centred, branch)
+
+    def backward(self, b: Backward, grad: Any, saved: list[Any], through: Any = None) -> Any:
+        """`through` is the gradient that reaches its input by a residual connection."""
+        if not b.wants_earlier():
+            return None
+        at = b.take(1)
+        settings = "rms", self.eps, self.zero_centred, b.wants(at)
+        grad_x, grad_weight, _ = norm_gradients(grad, *saved, through, *settings)
+        b.give(at, grad_weight)
+        return grad_x
+
+
+class Adapter(NamedTuple):
+    """LoRA on one of a projection's layers."""
+
+    part: int
+    down: int
+    up: int
+    scale: float  # with dropout's
+    dropout: float
+
+
+class Projection(NamedTuple):
+    """One GEMM for the linear layers that read one input. Its output joins theirs."""
+
+    layers: tuple[int, ...]
+    adapters: tuple[Adapter, ...] = ()
+
+    def gather(self, into: Gathered) -> None:
+        """Its operands are the weights, one bias, and each adapter's down, up and dropout mask."""
+        layers, x = [into.modules[slot] for slot in self.layers], into.x
+        weights = [layer.weight for layer in layers]
+        calls = [layers[i]._call(x, weight, into.dtype) for i, weight in enumerate(weights)]
+        into.calls.append(calls)
+        into.widths.append(tuple([weight.shape[0] for weight in weights]))
+        bias = _joined_bias([layer.bias for layer in layers], weights)
+        into.tensors += [*weights, as_result(bias, calls[0].casts)]
+        for adapter in self.adapters:
+            down, kept = into.modules[adapter.down].weight, None
+            if adapter.dropout:
+                kept = x.new_empty((*x.shape[:-1], down.shape[1]), dtype=torch.bool)
+                kept.bernoulli_(1 - adapter.dropout)
+            into.tensors += [down, into.modules[adapter.up].weight, kept]
+
+    def forward(self, f: Forward, x: Tensor, prologue: Prologue = PLAIN) -> tuple[Tensor, Any]:
+        """Of the prologue's value. It also gives the prologue's sum."""
+        of_x, of_weights = f.wants_earlier(), f.wants_next(len(self.layers))
+        weights, (bias,), total = f.take(len(self.layers)), f.take(1), None
+        if self.adapters and prologue.kind != "plain":  # they read it before it is rounded to FP8
+            (x, total), prologue = f.casts.unscaled(x, prologue), PLAIN
+        cast = f.casts.input(x, f.take_state(), of_weights, prologue)
+        for weight in weights:
+            check_weight(cast.q.data, weight)
+        widths = [weight.shape[0] for weight in weights]
+        check_vector("the bias", bias, sum(widths), x)
+        w, w_t = f.casts.weight(weights, of_x and f.keeps_weights)
+        y = f.casts.fprop(cast.q, w, bias)
+
+        of_adapters = [x] if self.adapters else []
+        for adapter in self.adapters:
+            operands = f.take(3)
+            _check_adapter(x, widths[adapter.part], *operands[:2])
+            own = y.narrow(-1, sum(widths[: adapter.part]), widths[adapter.part])
+            of_adapters += [add_adapter(own, x, *operands, adapter.scale), *operands]
+        if w_t.data is not None or not of_x:
+            weights = [w_t.data] + [None] * (len(weights) - 1)
+        f.save(*cast.flipped, w_t.scale if of_x else None, *weights, *of_adapters)
+        return y, cast.sum if total is None else total
+
+    def backward(self, b: Backward, grad: Any, prologue: Prologue = PLAIN) -> Any:
+        """The prologue's value is the output's gradient. It gives the input's."""
+        if not b.wants_earlier():
+            return None
+        parts, count = len(self.layers), len(self.adapters)
+        of_adapters = b.restore(1 + 4 * count if count else 0)
+        x_codes, x_scale, w_scale, *weights = b.restore(3 + parts)
+        first, (widths, state) = b.take(parts + 1 + 3 * count), b.take_projection()
+        of_x, of_weights, of_bias = b.wants_earlier(), b.wants(first, parts), b.wants(first + parts)
+        if count and prologue.kind != "plain":
+            grad, prologue = b.casts.unscaled(grad, prologue)[0], PLAIN
+
+        grad_x = None
+        if of_x or of_weights or of_bias:
+            cast = b.casts.grad(grad, state, of_weights, DBIAS if of_bias else prologue)
+            b.give(first + parts, cast.column_sums)
+            grad_x = b.casts.dgrad(cast.q, weights, w_scale) if of_x else None
+            if of_weights:
+                b.give_wgrad(first, widths, cast.flipped, Quantized(x_codes, x_scale))
+        for i, adapter in enumerate(self.adapters):
+            inner, *operands = of_adapters[1 + 4 * i : 5 + 4 * i]
+            own = grad.narrow(-1, sum(widths[: adapter.part]), widths[adapter.part])
+            grads = adapter_gradients(own, grad_x, inner, of_adapters[0], *operands, adapter.scale)
+            b.give(first + parts + 1 + 3 * i, *grads)
+        return grad_x
+
+
+def _joined_bias(biases: list[Any], weights: list[Tensor]) -> Tensor | None:
+    present = [bias for bias in biases if bias is not None]
+    if len(biases) == 1 or not present:
+        return present[0] if present else None
+    pairs = zip(biases, weights, strict=True)
+    return torch.cat([present[0].new_zeros(len(w)) if bias is None else bias for bias, w in pairs])
+
+
+def _check_adapter(x: Tensor, width: int, down: Tensor, up: Tensor) -> None:
+    check_weight(x, down)
+    checks.check_beside("an adapter's second weight", up, (width, down.shape[0]), x)
+
+
+class Mlp(NamedTuple):
+    """`down(act(gate) * up)`. Gate and up have no bias."""
+
+    gate_and_up: Projection
+    act: str | None
+    down: Projection
+
+    def gather(self, into: Gathered) -> None:
+        self.gate_and_up.gather(into)
+        self.down.gather(into)
+        if len(set(widths := into.widths[-2])) > 1:
+            raise ValueError(f"gate and up must have the same width, got {list(widths)}")
+
+    def forward(self, f: Forward, x: Tensor, prologue: Prologue = PLAIN) -> tuple[Tensor, Any]:
+        both, total = self.gate_and_up.forward(f, x, prologue)
+        f.save(both)
+        return self.down.forward(f, both, Prologue("glu", self.act))[0], total
+
+    def backward(self, b: Backward, grad: Any) -> Any:
+        grad = self.down.backward(b, grad)
+        return self.gate_and_up.backward(b, grad, Prologue("dglu", self.act, *b.restore(1)))
