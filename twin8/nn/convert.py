@@ -41,7 +41,8 @@ def convert(
         skip: more to leave: globs of module names, or `f(name, module) -> bool`.
         min_features: leaves a layer unless both of its sides are this large.
         autotune: example arguments of the model. Only layers that they show to be faster in FP8
-            are replaced. Under torch.distributed, every rank must make the call.
+            are replaced, and a decoder layer that can be fused is judged as one. Under
+            torch.distributed, every rank must make the call.
         fuse: fuses Llama-style decoder layers and MLPs, and a causal language model's loss.
         fp8_all_gather: has FSDP2 gather the weights in FP8. It needs the "tensorwise" recipe and
             makes new parameters, so it must come before `fully_shard` and the optimizer.
@@ -67,7 +68,8 @@ def convert(
     times: dict[str, Times] = {}
     if autotune is not None:
         replace = functools.partial(replacement.replace, recipe=settings)
-        losers, times = autotuning.compare(model, autotune, units, recipe, replace)
+        judged = replacement.with_decoder_layers(model, units) if fuse else units
+        losers, times = autotuning.compare(model, autotune, judged, recipe, replace)
         fates |= losers
         units = [unit for unit in units if losers.keys().isdisjoint(unit.layers)]
     replacement.replace(units, settings, fp8_all_gather)

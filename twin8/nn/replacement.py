@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from twin8.common.torch_compat import has_global_hooks
 from twin8.distributed import fsdp
 from twin8.nn import extensions, fusing
 from twin8.nn.fusion.blocks import LoneMlp
@@ -17,12 +18,13 @@ Module = torch.nn.Module
 
 
 class Unit(NamedTuple):
-    """What is replaced or left as one: a layer, or a gated MLP that can be fused."""
+    """What is replaced or left as one: a linear layer, or an MLP or decoder layer that fuses."""
 
     name: str
     module: Module
     layers: Mapping[str, Module]
     act: str | None = None  # of an MLP, whose layers are gate, up and down
+    parts: Sequence["Unit"] = ()  # of a decoder layer: the units that hold its layers
 
 
 def units_of(model: Module, names: Sequence[str], fuse: bool) -> tuple[list[Unit], dict[str, str]]:
@@ -47,9 +49,30 @@ def units_of(model: Module, names: Sequence[str], fuse: bool) -> tuple[list[Unit
     return [*units, *(Unit(name, layer, {name: layer}) for layer, name in alone.items())], notes
 
 
+def with_decoder_layers(model: Module, units: Sequence[Unit]) -> list[Unit]:
+    """Joins the units of each decoder layer that would run fused once they were all replaced."""
+    whole, left = [], {unit.name: unit for unit in units}
+    for name, module in model.named_modules():
+        if not fusing.has_attention(module) or has_foreign_forward(module) or has_global_hooks():
+            continue
+        formula, objects = fusing.examine(module, fusing.FusedLayer)
+        layers = formula.layers(objects)
+        own = set(layers).intersection(module.modules())
+        parts = [unit for unit in left.values() if own.issuperset(unit.layers.values())]
+        names = {layer: each for part in parts for each, layer in part.layers.items()}
+        if not formula.obstacle and len(names) == len(layers):
+            parts = [left.pop(part.name) for part in parts]
+            whole.append(Unit(name, module, {names[each]: each for each in layers}, None, parts))
+    return [*whole, *left.values()]
+
+
 @torch.inference_mode(False)  # or the new tensors could not be trained with
 def replace(units: Iterable[Unit], recipe: Recipe, fp8_all_gather: bool = False) -> None:
     for unit in units:
+        if unit.parts:
+            replace(unit.parts, recipe, fp8_all_gather)
+            fuse_layers(unit.module)
+            continue
         for layer in unit.layers.values():
             _replace_layer(layer, recipe, fp8_all_gather)
         if unit.act:

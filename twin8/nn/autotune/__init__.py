@@ -36,11 +36,14 @@ def compare(
     the sum of their times.
     """
     run = DryRun(model, example)
-    uses, own = uses_of(run, units), {}
-    with run.sandbox():
-        for unit in units:
-            if trials := [Trial.of(unit, use, recipe, model.training) for use in uses[unit.name]]:
-                own[unit.name] = Costs.total(map(store.costs_of, trials))
+    # A hook on one rank alone keeps a decoder layer in parts there, so all must judge it in parts.
+    named = {name for names in from_every_rank([unit.name for unit in units]) for name in names}
+    units = [
+        each
+        for unit in units
+        for each in (unit.parts if any(part.name in named for part in unit.parts) else [unit])
+    ]
+    own = _costs_here(run, units, recipe)
     costs = _slowest(from_every_rank(own))
     wins = {name: _wins(each) for name, each in costs.items()}
     for members in sets:
@@ -66,6 +69,15 @@ def compare(
         elif not pays:
             losers |= dict.fromkeys(unit.layers, "faster alone, but the whole model is not")
     return losers, times
+
+
+def _costs_here(run: DryRun, units: Sequence[Unit], recipe: str) -> dict[str, Costs]:
+    uses, costs, training = uses_of(run, units), {}, run.model.training
+    with run.sandbox():
+        for unit in units:
+            if trials := [Trial.of(unit, use, recipe, training) for use in uses[unit.name]]:
+                costs[unit.name] = Costs.total(map(store.costs_of, trials))
+    return costs
 
 
 def _wins(costs: Costs) -> bool:

@@ -78,7 +78,11 @@ def _copy(argument: object) -> object:
     """A forward pass may write to a tensor, or extend a KV cache."""
     if isinstance(argument, Tensor):
         return argument.clone()
-    return copy.deepcopy(argument) if hasattr(argument, "get_seq_length") else argument
+    return copy.deepcopy(argument) if is_cache(argument) else argument
+
+
+def is_cache(argument: object) -> bool:
+    return hasattr(argument, "get_seq_length")
 
 
 def _nothing_was_saved(_: object) -> Tensor:

@@ -16,14 +16,16 @@ from twin8.common.files import write_atomically
 from twin8.nn.autotune.trial import Costs, Trial
 from twin8.ops import tuning
 
-_VERSION = 1
+_VERSION = 1  # of an entry's format
+# Part of an entry's name. Raise it when the code that a trial times gets faster or slower.
+_GENERATION = 2
 
 _unsaved: dict[Path, Costs] = {}
 
 
 def costs_of(trial: Trial) -> Costs:
     anywhere = trial._replace(use=trial.use._replace(device=torch.device(trial.use.device.type)))
-    identity = repr((anywhere, _machine(trial.use.device)))
+    identity = repr((_GENERATION, anywhere, _machine(trial.use.device)))
     path = cache.directory() / f"autotune-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
     costs = _unsaved.get(path) or read(path)
     if costs is None:

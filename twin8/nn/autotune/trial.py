@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import torch
 
 from twin8.common.clock import wall_times
+from twin8.common.torch_compat import tree_map_only
+from twin8.nn.autotune.calls import Arguments, copy_of
 from twin8.nn.autotune.uses import Use
 from twin8.nn.casts import Casts, Quantized, State
 from twin8.nn.frozen.making import SCHEMES, freeze_layer
-from twin8.nn.gated import PROJECTIONS, GatedMLP
-from twin8.nn.linear import Linear
-from twin8.nn.replacement import Unit
+from twin8.nn.gated import PROJECTIONS
+from twin8.nn.layer import Recipe
+from twin8.nn.replacement import Unit, fuse_layers, replace, units_of
 from twin8.nn.scaling import update_scales
 from twin8.nn.selection import shape_of
 from twin8.runtime.cache import run
@@ -55,7 +57,7 @@ class LayerShape(NamedTuple):
 class Trial(NamedTuple):
     """Layers with equal trials share their times."""
 
-    layers: tuple[LayerShape, ...]  # one, or gate, up and down
+    layers: tuple[LayerShape, ...]  # one, an MLP's three, or a decoder layer's seven
     act: str | None
     use: Use
     recipe: str
@@ -71,7 +73,9 @@ class Trial(NamedTuple):
             each.inputs * each.outputs + self.use.tokens * each.outputs for each in self.layers
         )
         fitting = _BYTES_IN_A_ROW // max(sum(sizes) * self.use.dtype.itemsize, 1)
-        row = [_StandIn(self) for _ in range(min(max(fitting, 1), _MOST_IN_A_ROW) if on_gpu else 1)]
+        # A decoder layer is a row in itself, and its attention may take far more than these sizes.
+        most = _MOST_IN_A_ROW if on_gpu and len(self.layers) <= len(PROJECTIONS) else 1
+        row = [_StandIn(self) for _ in range(min(max(fitting, 1), most))]
 
         forwards = list(row[0].modules)
         runs: dict[str, Callable[[], object]]
@@ -91,36 +95,70 @@ class Trial(NamedTuple):
         # Without its cache, since each step of a real model casts its weights anew.
         autocast = torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False)
         with torch.set_grad_enabled(self.training), autocast:
-            return [each.modules[kind](each.before(each.x)) for each in row]
+            return [each.forward(kind) for each in row]
 
     def _step(self, row: list["_StandIn"], kind: str) -> None:
         outputs = self._forward(row, kind)
-        if leaves := [leaf for each in row for leaf in each.leaves]:
+        if outputs[0].requires_grad:
+            grads = [each.grad_of(y) for each, y in zip(row, outputs, strict=True)]
+            # Reentrant checkpointing does not allow `autograd.grad`.
             with torch.autocast(self.use.device.type, enabled=False):
-                torch.autograd.grad(outputs, leaves, [each.grad for each in row])
+                torch.autograd.backward(outputs, grads)
+            for each in row:
+                for leaf in each.leaves.values():
+                    leaf.grad = None
 
 
 class _StandIn:
-    """Random tensors, and the layer in each of its forms over the same parameters."""
+    """The unit in each of its forms. They share one copy of its tensors and arguments."""
 
     def __init__(self, trial: Trial) -> None:
-        use, first, last = trial.use, trial.layers[0], trial.layers[-1]
-        self.x = torch.randn(use.tokens, first.inputs, device=use.device, dtype=use.dtype)
-        self.x.requires_grad_(use.input_gradient)
-        self.grad = self.x.new_empty(use.tokens, last.outputs, dtype=use.autocast).normal_()
-        self.before = _preceding_op(use, first.inputs)
+        use, first = trial.use, trial.layers[0]
+        self.leaves: dict[int, Tensor] = {}  # by the identity of the original
+        self._device, self._before = use.device, _preceding_op(use, first.inputs)
+        self._grad: Tensor | None = None
+        if use.call:
+            original, x = use.call.unit.module, use.call.x
+            layers, arguments = [*use.call.unit.layers.values()], use.call.arguments
+        else:
+            original = _plain_layer(first, use.device)
+            x = torch.randn(use.tokens, first.inputs, device=use.device, dtype=use.dtype)
+            layers, arguments = [original], ((x,), {})
+        self._arguments: Arguments = tree_map_only(Tensor, self._copied, arguments)
+        self._x = self._copied(x).requires_grad_(use.input_gradient)
 
-        recipe = "rowwise" if trial.recipe in SCHEMES else trial.recipe
-        fp8 = [_fp8_layer(shape, use.device, recipe) for shape in trial.layers]
-        forms: dict[str, list[Any]] = {"own": list(map(_own_layer, fp8)), "fp8": fp8}
+        names = [name for name, each in original.named_modules() if each in layers]
+        own, fp8 = copy_of(original, self._copied), copy_of(original, self._copied)
+        recipe = Recipe("rowwise" if trial.recipe in SCHEMES else trial.recipe)
+        replace(units_of(fp8, names, fuse=True)[0], recipe)
+        fuse_layers(fp8)
+        self.modules = {"own": own, "fp8": fp8}
         if trial.recipe in SCHEMES:
-            for layer in fp8:
-                freeze_layer(layer, trial.recipe)
+            freeze_layer(fp8, trial.recipe)
         elif not trial.training:
-            forms["cast_once"] = [_CastOnce(layer, use.autocast or use.dtype) for layer in fp8]
-        self.modules = {kind: _joined(layers, trial.act) for kind, layers in forms.items()}
-        tensors = (self.x, *self.modules["fp8"].parameters())
-        self.leaves = [tensor for tensor in tensors if tensor.requires_grad]
+            once = self.modules["cast_once"] = copy_of(original, self._copied)
+            for name in names:
+                forward = _cast_once(fp8.get_submodule(name), use.autocast or use.dtype)
+                vars(once.get_submodule(name))["forward"] = forward
+
+    def forward(self, kind: str) -> Any:
+        (args, kwargs), old, new = self._arguments, self._x, self._before(self._x)
+        by_name = {name: new if each is old else each for name, each in kwargs.items()}
+        return self.modules[kind](*[new if each is old else each for each in args], **by_name)
+
+    def grad_of(self, output: Tensor) -> Tensor:
+        if self._grad is None:
+            self._grad = torch.randn_like(output)
+        return self._grad
+
+    def _copied(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self.leaves:
+            copy = tensor.detach().to(self._device, copy=True).requires_grad_(tensor.requires_grad)
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            self.leaves[id(tensor)] = (
+                torch.nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy
+            )
+        return self.leaves[id(tensor)]
 
 
 def _preceding_op(use: Use, width: int) -> Callable[[Tensor], Tensor]:
@@ -131,27 +169,16 @@ def _preceding_op(use: Use, width: int) -> Callable[[Tensor], Tensor]:
     return getattr(torch.nn.functional, use.follows) if use.follows else lambda x: x
 
 
-def _fp8_layer(shape: LayerShape, device: torch.device, recipe: str) -> Linear:
-    layer = Linear(shape.inputs, shape.outputs, shape.has_bias, device, shape.dtype, recipe=recipe)
+def _plain_layer(shape: LayerShape, device: torch.device) -> Module:
+    layer = torch.nn.Linear(shape.inputs, shape.outputs, shape.has_bias, device, shape.dtype)
     return layer.requires_grad_(shape.learns)
 
 
-def _own_layer(fp8: Linear) -> Module:
-    layer = torch.nn.Linear(1, 1, device="meta")
-    layer.weight, layer.bias = fp8.weight, fp8.bias
-    return layer
-
-
-class _CastOnce(Module):
-    def __init__(self, fp8: Linear, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._call = fp8._call(fp8.weight, fp8.weight, dtype)
-        self._weight, _ = self._call.casts.weight([fp8.weight])
-        self._bias = None if fp8.bias is None else fp8.bias.detach().to(dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        casts, _, state, _ = self._call
-        return run(_fprop, (casts,), x, *self._weight, self._bias, *state)
+def _cast_once(fp8: Any, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    casts, _, state, _ = fp8._call(fp8.weight, fp8.weight, dtype)
+    weight, _ = casts.weight([fp8.weight])
+    bias = None if fp8.bias is None else fp8.bias.detach().to(dtype)
+    return lambda x: run(_fprop, (casts,), x, *weight, bias, *state)
 
 
 def _fprop(
@@ -159,13 +186,3 @@ def _fprop(
 ) -> Tensor:
     q = casts.input(x, State(*state), False).q
     return casts.fprop(q, Quantized(codes, scale), bias)
-
-
-def _joined(layers: list[Module], act: str | None) -> Module:
-    """An MLP fuses exactly when its layers are twin8's."""
-    if act is None:
-        return layers[0]
-    mlp = GatedMLP(1, 1, act=act, device="meta")
-    for name, layer in zip(PROJECTIONS, layers, strict=True):
-        setattr(mlp, name, layer)
-    return mlp

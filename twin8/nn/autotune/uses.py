@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from twin8.nn.autotune.dry_run import DryRun
+from twin8.nn.autotune.calls import Call, SteadyCache
+from twin8.nn.autotune.dry_run import DryRun, is_cache
 from twin8.nn.operands import autocast_dtype
 from twin8.nn.replacement import Unit
+from twin8.nn.selection import shape_of
 
 Tensor = torch.Tensor
 
@@ -26,20 +28,27 @@ class Use(NamedTuple):
     autocast: torch.dtype | None
     follows: str | None  # one of _PRECEDING_OPS
     input_gradient: bool
+    call: Call | None  # of a unit that is more than a linear layer
 
 
 def uses_of(run: DryRun, units: Sequence[Unit]) -> dict[str, list[Use]]:
     """By unit, one for each call."""
     uses: dict[str, list[Use]] = {unit.name: [] for unit in units}
+    distinct: dict[Use, Use] = {}  # so that the arguments of only one of equal calls stay alive
     origins = _Origins()
 
-    def record(name: str, _: object, args: Sequence[Tensor], kwargs: dict[str, Tensor]) -> None:
-        x, training = [*args, *kwargs.values()][0], run.model.training
-        autocast = autocast_dtype(x)
+    def record(unit: Unit, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if unit.parts:
+            args, kwargs = tuple(map(_steady, args)), {k: _steady(v) for k, v in kwargs.items()}
+        result = forward(*args, **kwargs)
+        x, training = _input_of(unit, [*args, *kwargs.values()]), run.model.training
         # Reentrant checkpointing runs its first pass without gradients.
         gradient = training and (x.requires_grad or not torch.is_grad_enabled())
         tokens = x.numel() // max(x.shape[-1], 1)
-        uses[name].append(Use(tokens, x.device, x.dtype, autocast, origins.of(x), gradient))
+        call = Call.of(unit, (args, kwargs), x) if len(unit.layers) > 1 else None
+        use = Use(tokens, x.device, x.dtype, autocast_dtype(x), origins.of(x), gradient, call)
+        uses[unit.name].append(distinct.setdefault(use, use))
+        return result
 
     with run.sandbox(), contextlib.ExitStack() as hooks:
         for module in run.model.modules():
@@ -47,12 +56,25 @@ def uses_of(run: DryRun, units: Sequence[Unit]) -> dict[str, list[Use]]:
                 hooks.enter_context(
                     module.register_forward_hook(functools.partial(origins.note, op))
                 )
-        for unit in units:
-            hook = functools.partial(record, unit.name)
-            hooks.enter_context(unit.module.register_forward_pre_hook(hook, with_kwargs=True))
+        for unit in units:  # the sandbox undoes this
+            recording = functools.partial(record, unit, forward := unit.module.forward)
+            vars(unit.module)["forward"] = functools.update_wrapper(recording, forward)
         with origins:
             run.forward()
     return uses
+
+
+def _steady(argument: object) -> object:
+    return SteadyCache(argument) if is_cache(argument) else argument
+
+
+def _input_of(unit: Unit, arguments: list[Any]) -> Tensor:
+    """A decoder layer's need not come first."""
+    _, width = shape_of(next(iter(unit.layers.values())))
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    return next(
+        (x for x in tensors if x.is_floating_point() and x.shape[-1:] == (width,)), tensors[0]
+    )
 
 
 @functools.cache
