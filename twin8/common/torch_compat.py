@@ -151,6 +151,12 @@ def scaled_mm(*arguments: Any, **options: Any) -> Tensor:
     return torch._scaled_mm(*arguments, **options)
 
 
+def is_cudnn_chosen(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> bool:
+    """By `scaled_dot_product_attention`. Without a mask, it is taken to be causal."""
+    choice = torch._fused_sdp_choice(q, k, v, mask, dropout, mask is None, enable_gqa=True)
+    return choice == torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value
+
+
 def flash_attention_backward(*arguments: Any, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     return torch.ops.aten._scaled_dot_product_flash_attention_backward(*arguments, scale=scale)  # type: ignore[no-any-return]
 

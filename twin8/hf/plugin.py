@@ -4,7 +4,7 @@ import importlib
 
 import torch
 
-from twin8.hf import attention, layers, loss, save_guard
+from twin8.hf import attention, layers, loss, save_guard, sdpa
 from twin8.hf.imports import alias_module, when_imported
 from twin8.nn import extensions
 
@@ -13,6 +13,7 @@ def install() -> None:
     extensions.transposed_linears["transformers.pytorch_utils", "Conv1D"] = _fp8_conv1d
     extensions.frozen_layer_hooks.append(save_guard.install)
     extensions.reads_second_output.append(layers.records_attention_weights)
+    extensions.call_wrappers.append(sdpa.with_few_lengths)
     extensions.unwrappers.append(layers.unwrapped)
     extensions.fused_model_hooks.append(loss.mark_models)
     when_imported("transformers.modeling_utils", attention.register)

@@ -15,6 +15,9 @@ frozen_layer_hooks: list[Callable[[], None]] = []
 # Each tells whether a forward hook changes nothing, and reads only the second item of the output.
 reads_second_output: list[Callable[[object], bool]] = []
 
+# Each may wrap a function that a fused layer has looked up and is about to call, such as attention.
+call_wrappers: list[Callable[[Any], Any]] = []
+
 # For a trace. Each takes a function, its positional arguments, and whether the first is the
 # traced module. For a wrapper that it knows, it gives the function and arguments to trace instead.
 unwrappers: list[Callable[[object, Sequence[Any], bool], tuple[Any, Any] | None]] = []

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
+from twin8.nn import extensions
 from twin8.nn.fusion.graph import Node, mapped
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "pow")
@@ -66,6 +67,12 @@ class Method(NamedTuple):
         return getattr(owner, self.name)(*args, **kwargs)
 
 
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for wrapped in extensions.call_wrappers:
+        function = wrapped(function)
+    return function(*args, **kwargs)
+
+
 def _pair(value: Any) -> tuple[Any, Any]:
     first, second = value
     return first, second
@@ -91,7 +98,7 @@ class Recorder:
             uses[name] = functools.partial(self.record, name, getattr(operator, name))
         for name in _ARITHMETIC:
             uses[f"r{name}"] = functools.partial(lambda use, b, a: use(a, b), uses[name])
-        uses |= {"call": functools.partial(self.record, "call", Method("__call__"))}
+        uses |= {"call": functools.partial(self.record, "call", _call)}
         uses |= {"imul": self._multiply_in_place, "eq": self._compare}
         return StandIn(self.node(op, function, *args, **kwargs), **uses)
 

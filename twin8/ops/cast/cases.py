@@ -199,5 +199,7 @@ def _of_decoder_layers(fmt: Format) -> Iterator[Inputs]:
         (_F32, Recipe(wide, (), False, _RMS), RAGGED),
     ):
         yield Inputs(dtype, recipe, shape=shape, weight_dtype=dtype, branch_dtype=_BF16)
+    for shape in ((131, 256), RAGGED):
+        yield Inputs(_BF16, Recipe(fmt, (1, 128), True, Fusion("dglu", "silu"), True), shape=shape)
     for kind, shape in (("glu", EVEN), ("dglu", EVEN), ("dglu", RAGGED)):
         yield Inputs(_BF16, Recipe(wide, (), False, Fusion(kind, "gelu")), shape=shape)

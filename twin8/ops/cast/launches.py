@@ -97,6 +97,7 @@ def by_tiles(kernel: str, cast: Cast, tiling: Tiling) -> Launch:
         **_tile_defines(tiling),
         "PROLOGUE": _prologue(cast),
         "SCALING": tiling.scaling,
+        **({"SCALES_BY_COLUMN": 1} if cast.recipe.has_scales_by_column else {}),
         "COLUMN_SUMS": cast.column_sums is not None,
         **(_leaving_room(config.threads(target)) if _limits_registers(cast, tiling) else {}),
     }

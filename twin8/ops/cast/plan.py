@@ -166,7 +166,7 @@ def tiling_of(cast: Cast) -> Tiling:
     if fusion.kind == "dglu" and block in _WITHIN_A_TILE and views[0].cols % SQUARE:
         scaling = "ByBlock"  # a block would straddle the two halves
     config = fixed_config(cast.operands.x.itemsize, fusion.operands, scaling, cast.target)
-    if scaling == "ByTileLine" and transpose:
+    if scaling == "ByTileLine" and transpose and not cast.recipe.has_scales_by_column:
         config = config._replace(panel=64)  # qt's scales fill a sector in eight rows of tiles
     tiling = Tiling(views, config, False, scaling, is_flipped)
     may_be_exact = forced is not None or bool(tuning.table_for(cast.target).entries)

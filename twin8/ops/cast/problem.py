@@ -69,6 +69,11 @@ class Recipe(NamedTuple):
         """Otherwise its format is a wider dtype, and q is the fused value itself."""
         return self.fmt.dtype in ENCODINGS
 
+    @property
+    def has_scales_by_column(self) -> bool:
+        """A layer's block scales are column-major, so that a GEMM's K step reads them together."""
+        return self.padded and self.block == (1, 128)
+
     def result_shapes(self, shape: Sequence[int]) -> Results:
         shape = self.fusion.output_shape(shape)
         rows, cols = matrix_shape(shape)
@@ -83,8 +88,13 @@ class Recipe(NamedTuple):
         x, shapes = operands.x, self.result_shapes(operands.shape)
         shapes = shapes._replace(sum=None if operands.branch is None else x.shape)
         dtypes = *(self.fmt.dtype, torch.float32) * 2, x.dtype, x.dtype
-        pairs = zip(shapes, dtypes, strict=True)
-        return tuple(None if s is None else x.new_empty(s, dtype=dtype) for s, dtype in pairs)
+        results = []
+        for i, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True)):
+            if shape is not None and i in (1, 3) and self.has_scales_by_column:
+                results.append(x.new_empty_strided(shape, (1, shape[0]), dtype=dtype))
+            else:
+                results.append(None if shape is None else x.new_empty(shape, dtype=dtype))
+        return tuple(results)
 
 
 class Operands(NamedTuple):

@@ -34,6 +34,9 @@ def cast(recipe: Recipe, operands: Operands) -> tuple[Tensor | None, ...]:
     if qt is not None and padded:
         padding = recipe.result_shapes(x.shape).qt[1] - qt.shape[1]
         qt = F.pad(qt.view(torch.uint8), (0, padding)).view(fmt.dtype)
+    if recipe.has_scales_by_column:
+        _, *places = recipe.empty_results(operands)
+        q_scale, qt_scale = places[0].copy_(q_scale), places[2].copy_(qt_scale)
     if fusion.kind == "dbias":
         dbias = matrix.sum(0, dtype=torch.float64).float().to(operands.x.dtype)
     return q, q_scale, qt, qt_scale, dbias, total

@@ -10,7 +10,7 @@ import torch
 from twin8.common.tensor import ceil_div
 from twin8.ops.families import MOST_SPLITS, Variant
 from twin8.ops.gemm.launches import Defines, GemmFamily, cut
-from twin8.ops.gemm.problem import K_TILE, Gemm, Options
+from twin8.ops.gemm.problem import K_TILE, Gemm, Options, has_blocks
 from twin8.runtime.plan import Launch, TensorMap, launch
 
 PANEL_COLS = 2048  # about the side of the square that the tiles in flight then cover
@@ -89,6 +89,9 @@ class Hopper(_Tiled):
     def fault(self, gemm: Gemm, variant: Variant) -> str | None:
         if variant.pingpong and variant.cols > 128 and gemm.options.mode != "fast":
             return "its sums fill the registers, so it needs fast_accum=True and no block scales"
+        for scale, block in zip(gemm.tensors[1::2], gemm.options[:2], strict=True):
+            if has_blocks(block) and scale.stride(0) >= 2**24:  # see `ScaleCopies`
+                return "the rows of its block scales must lie less than 2**24 elements apart"
         return None
 
     def _step(self, gemm: Gemm, variant: Variant, ideal: float) -> float:

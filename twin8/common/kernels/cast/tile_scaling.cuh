@@ -8,6 +8,13 @@
 
 namespace twin8 {
 
+// With SCALES_BY_COLUMN, block scales are column-major, so that a GEMM's K step reads them together.
+#if defined(SCALES_BY_COLUMN)
+constexpr bool kScalesByColumn = true;
+#else
+constexpr bool kScalesByColumn = false;
+#endif
+
 // Among the threads whose patches share rows, thread r handles the scale of the r-th row. A wave
 // then divides and stores once for all those rows, instead of once for each.
 TWIN8_DEVICE int own_row() { return patch_across() % kPatchRows; }
@@ -45,6 +52,11 @@ struct TileScaling {
   const Tensors& t;
   const TileJob& job;
   const Tile& tile;
+
+  // Of a block in a matrix of `height` by `width` blocks.
+  TWIN8_DEVICE static i64 scale_index(i64 down, i64 across, i64 height, i64 width) {
+    return kScalesByColumn ? across * height + down : down * width + across;
+  }
 
   TWIN8_DEVICE float scale_for(float peak) const { return measured_scale(peak, job.rule); }
   TWIN8_DEVICE Scaler scaler(float scale) const { return {scale, job.rule.max}; }
@@ -132,15 +144,16 @@ struct ByTileLine : LineScaling {
     const float row_scale = scale_for(own_row_peak(patch));
     begin_q(patch, writer, row_scale);
     if (t.q && writes_own_row(tile)) {
-      const i64 row = tile.patch_row(own_row());
-      store(t.q_scale + row * ceil_div(tile.width, kTileCols) + across, row_scale);
+      const i64 row = tile.patch_row(own_row()), steps = ceil_div(tile.width, kTileCols);
+      store(t.q_scale + scale_index(row, across, tile.height, steps), row_scale);
     }
     if (!t.qt) return;
 
     with_column_peaks(patch, tile, [&](i64 col, float peak) {
       const float scale = scale_for(peak);
       offer_column(scale);
-      store_and_keep(t.qt_scale + col * ceil_div(tile.height, kTileRows) + down, scale);
+      float* at = t.qt_scale + scale_index(col, down, tile.width, ceil_div(tile.height, kTileRows));
+      kScalesByColumn ? store(at, scale) : store_and_keep(at, scale);
     });
     block_barrier();
     begin_qt(patch, writer);
@@ -184,16 +197,16 @@ struct ByBlock : TileScaling {
     bool starts_here;
   };
 
-  TWIN8_DEVICE Cell cell(u64 row, u64 col, u64 width) const {
+  TWIN8_DEVICE Cell cell(u64 row, u64 col, u64 height, u64 width) const {
     const u64 down = row / job.block_rows, across = col / job.block_cols;
-    return {i64(down * ceil_div(width, job.block_cols) + across),
+    return {scale_index(down, across, ceil_div(height, job.block_rows), ceil_div(width, job.block_cols)),
             down * job.block_rows == row && across * job.block_cols == col};
   }
   TWIN8_DEVICE Cell in_q(int r, int c) const {
-    return cell(tile.patch_row(r), tile.patch_col(c), tile.width);
+    return cell(tile.patch_row(r), tile.patch_col(c), tile.height, tile.width);
   }
   TWIN8_DEVICE Cell in_qt(int r, int c) const {
-    return cell(tile.patch_col(c), tile.patch_row(r), tile.height);
+    return cell(tile.patch_col(c), tile.patch_row(r), tile.width, tile.height);
   }
 
   TWIN8_DEVICE void measure(PatchRows& rows) const {

@@ -9,10 +9,11 @@ namespace sm90 {
 constexpr int kWarpgroupRows = TILE_ROWS * kTeams / GROUPS;
 constexpr int kFragmentsDown = kWarpgroupRows / kWgmmaRows, kFragmentsAcross = TILE_COLS / WGMMA_N;
 constexpr int kFragments = kFragmentsDown * kFragmentsAcross;
+constexpr int kUnrolledSteps = kHasBlocks && kScaleCols > 1 ? 4 : 1;  // it slows the other loops
 static_assert(PRECISE || !kHasBlocks);
 
-// A lane's block scales for one fragment and K step. It reads them while the WGMMAs run, unless each
-// column has its own: registers cannot hold those beside two accumulators.
+// A lane's block scales for one fragment and K step. It reads them ahead of the WGMMAs, unless
+// each column has its own: registers cannot hold those beside two accumulators.
 class FragmentScales {
  public:
   TWIN8_DEVICE FragmentScales(const StepScales& step, int first_row, int first_col)
@@ -50,7 +51,7 @@ class Accumulator {
       memory().stage_full[cursor.stage].wait(cursor.phase);
       wgmma_fence();
       TWIN8_UNROLL
-      for (int s = 0; s < kFragments; ++s) start(fragments_[s], s, cursor.stage, step > 0);
+      for (int s = 0; s < kFragments; ++s) start(fragments_[s], s, operands_in(cursor.stage), step > 0);
       wgmma_commit();
       wgmma_wait<1>();
       if (step > 0) release(cursor.previous());
@@ -69,18 +70,26 @@ class Accumulator {
     TWIN8_UNROLL
     for (Fragment& fragment : fragments_) fragment = {};
     Fragment of_step;
-    for (int step = 0; step < work_.steps; ++step, cursor.step()) {
+    memory().stage_full[cursor.stage].wait(cursor.phase);
+    Operands operands = operands_in(cursor.stage);
+#pragma unroll kUnrolledSteps
+    for (int step = 0; step < work_.steps; ++step) {
       const StepScales& scales = memory().scales_at(cursor);
-      memory().stage_full[cursor.stage].wait(cursor.phase);
+      const u32 stage = cursor.stage;
       TWIN8_UNROLL
       for (int s = 0; s < kFragments; ++s) {
-        wgmma_fence();
-        start(of_step, s, cursor.stage, false);
-        wgmma_commit();
         const FragmentScales own(scales, row(s / kFragmentsAcross * 2), s % kFragmentsAcross * WGMMA_N);
+        wgmma_fence();
+        start(of_step, s, operands, false);
+        wgmma_commit();
+        if (s == kFragments - 1) {  // prepares the next step while the tensor cores are busy
+          cursor.step();
+          if (step + 1 < work_.steps) memory().stage_full[cursor.stage].wait(cursor.phase);
+          operands = operands_in(cursor.stage);
+        }
         wgmma_wait<0>();
         of_step.fence_registers();
-        if (s == kFragments - 1) release(cursor.stage);
+        if (s == kFragments - 1) release(stage);
         TWIN8_UNROLL
         for (int i = 0; i < 4 * Fragment::kRuns; ++i) {
           const int run = i / 4, line = i / 2 % 2, c = i % 2;
@@ -153,10 +162,19 @@ class Accumulator {
     return fragments_[r / 2 * kFragmentsAcross + run / Fragment::kRuns].at[run % Fragment::kRuns][r % 2];
   }
 
-  TWIN8_DEVICE void start(Fragment& acc, int fragment, u32 stage, bool accumulate) const {
-    const Stage& operands = memory().stages[stage];
-    acc.start_wgmma(smem_descriptor(operands.x[top_ + fragment / kFragmentsAcross * kWgmmaRows]),
-                    smem_descriptor(operands.w[fragment % kFragmentsAcross * WGMMA_N]), accumulate);
+  // WGMMA's descriptors of this warpgroup's first fragment.
+  struct Operands {
+    u64 x, w;
+  };
+
+  TWIN8_DEVICE Operands operands_in(u32 stage) const {
+    return {smem_descriptor(memory().stages[stage].x[top_]), smem_descriptor(memory().stages[stage].w)};
+  }
+
+  TWIN8_DEVICE static void start(Fragment& acc, int fragment, const Operands& first, bool accumulate) {
+    constexpr int kRow = kBoxBytes / 16;  // descriptors count 16 bytes
+    acc.start_wgmma(first.x + fragment / kFragmentsAcross * kWgmmaRows * kRow,
+                    first.w + fragment % kFragmentsAcross * WGMMA_N * kRow, accumulate);
   }
 
   // Every block of the cluster multicasts into this block's stages, so all must be told.

@@ -28,7 +28,9 @@ constexpr int kScaleCols = W_BLOCKS && W_BY_ROW ? 1 : WGMMA_N & -WGMMA_N;
 
 // The block scales of one K step.
 struct alignas(16) StepScales {
-  float x[X_BLOCKS ? TILE_ROWS : 1], w[TILE_COLS / kScaleCols];
+  static constexpr int kOfX = X_BLOCKS ? TILE_ROWS : 4, kOfW = TILE_COLS / kScaleCols;
+
+  float x[kOfX], w[kOfW];
 
   // The column of w[i]. If each has a scale, the four that a lane needs of 16 lie together.
   TWIN8_DEVICE static int column_at(int i) {
@@ -141,23 +143,50 @@ TWIN8_DEVICE void fetch_operands(const Gemm& p, const TensorMap& x, const Tensor
   }
 }
 
-// Run by one wave, which adds each K step's block scales to its stage.
+// A lane's share of the N scales that one operand has in each K step of a tile. Their wave competes
+// with the consumers for issue slots, so all addresses but a step's first are computed once a tile.
+template <int N>
+class ScaleCopies {
+ public:
+  // `scale_of(i)` gives the address of the i-th in the first step.
+  template <class ScaleOf>
+  TWIN8_DEVICE ScaleCopies(ScaleOf scale_of, i64 step_stride) : first_(scale_of(0)), stride_(step_stride) {
+    TWIN8_UNROLL
+    for (int turn = 0; turn < kTurns; ++turn) offsets_[turn] = scale_of(turn * kWave + lane()) - first_;
+  }
+
+  TWIN8_DEVICE void start_step(float (&scales)[N]) {
+    TWIN8_UNROLL
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int i = turn * kWave + lane();
+      if (N % kWave == 0 || i < N) copy_async(scales[i], first_ + offsets_[turn]);
+    }
+    first_ += stride_;
+  }
+
+ private:
+  static constexpr int kTurns = (N + kWave - 1) / kWave;
+
+  const float* first_;
+  i64 stride_;
+  u32 offsets_[kTurns];
+};
+
+// Run by one wave, which adds each K step's block scales to its stage. Their place is free a round
+// before the stage is, so the copies start ahead of the wait.
 TWIN8_DEVICE void fetch_scales(const Gemm& p) {
-  constexpr int kOfW = TILE_COLS / kScaleCols;
+  static_assert(STAGES >= 2);
   Cursor cursor;
   for_each_tile(p, [&](const Work& work, u32) {
-    for (int step = work.first_step; step < work.first_step + work.steps; ++step, cursor.step()) {
-      StepScales& scales = memory().scales_at(cursor);
+    ScaleCopies<StepScales::kOfX> of_x(
+        [&](int i) { return p.scale_of_row(work.row + i, work.first_step); }, p.x_grid.step_stride);
+    ScaleCopies<StepScales::kOfW> of_w(
+        [&](int i) { return p.scale_of_col(work.col + StepScales::column_at(i), work.first_step); },
+        p.w_grid.step_stride);
+    for (int step = 0; step < work.steps; ++step, cursor.step()) {
+      if constexpr (X_BLOCKS) of_x.start_step(memory().scales_at(cursor).x);
+      if constexpr (W_BLOCKS) of_w.start_step(memory().scales_at(cursor).w);
       memory().stage_free[cursor.stage].wait(cursor.phase ^ 1);
-      TWIN8_UNROLL
-      for (int first = 0; X_BLOCKS && first < TILE_ROWS; first += kWave) {
-        copy_async(scales.x[first + lane()], p.scale_of_row(work.row + first + lane(), step));
-      }
-      TWIN8_UNROLL
-      for (int first = 0; W_BLOCKS && first < kOfW; first += kWave) {
-        const int i = first + lane(), col = work.col + StepScales::column_at(i);
-        if (i < kOfW) copy_async(scales.w[i], p.scale_of_col(col, step));
-      }
       memory().stage_full[cursor.stage].arrive_after_copies();
     }
   });
