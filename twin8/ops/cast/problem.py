@@ -88,7 +88,7 @@ class Recipe(NamedTuple):
         x, shapes = operands.x, self.result_shapes(operands.shape)
         shapes = shapes._replace(sum=None if operands.branch is None else x.shape)
         dtypes = *(self.fmt.dtype, torch.float32) * 2, x.dtype, x.dtype
-        results = []
+        results: list[Tensor | None] = []
         for i, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True)):
             if shape is not None and i in (1, 3) and self.has_scales_by_column:
                 results.append(x.new_empty_strided(shape, (1, shape[0]), dtype=dtype))
