@@ -176,10 +176,11 @@ def _cast(
 ) -> Cast:
     """`stored` is the result's dtype, whether its format is a portable one, and its block."""
     kind, act, act_input, up, weight, bias, eps, zero_centred, branch = prologue
+    x, second, third = [*parts] + [None] * (3 - len(parts))
     q, q_scale, qt, qt_scale, column_sums, total = layer_cast(
-        *(parts[0], act_input, up, weight, bias, kind, act, eps, transposed, state.history),
+        *(x, act_input, up, weight, bias, kind, act, eps, transposed, state.history),
         *(*stored, state.scale, state.amax, padded, None),
-        *(zero_centred, branch, list(parts[1:]), join_dim),
+        *(zero_centred, branch, second, third, join_dim),
     )
     return Cast(
         Quantized(q, q_scale),

@@ -74,7 +74,7 @@ class Inputs(NamedTuple):
         state = None if self.measured and not self.delayed else scale, amax
         stored = fmt.dtype, fmt.max != torch.finfo(fmt.dtype).max, block
         rest = [*(state if self.recipe.is_scaled else (None, None)), *rest]
-        rest += [zero_centred, branch, joined, self.join_dim]
+        rest += [zero_centred, branch, *[*joined, None, None][:2], self.join_dim]
         return x, act_input, up, *norm, kind, act, eps, transpose, history, *stored, *rest
 
     def _matrix(self, width: int, seed: int) -> Any:

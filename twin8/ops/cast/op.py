@@ -69,22 +69,25 @@ norm = _public(
 
 def _parse_layers(*given: Any) -> Parsed:
     x, act_input, up, weight, bias, kind, act, eps, transpose, history, *rest = given
-    dtype, portable, block, scale, amax, padded, tile, zero_centred, *further = rest
+    dtype, portable, block, scale, amax, padded, tile, zero_centred, branch, *parts, dim = rest
     limit = _PORTABLE_LIMITS[dtype] if portable else torch.finfo(dtype).max
     fusion = Fusion(kind, act, 0.0 if eps is None else eps, up is not None, zero_centred)
     tile = tile and TileConfig(*tile)
     recipe = Recipe(Format(dtype, limit), tuple(block), transpose, fusion, padded, tile)
-    return recipe, Operands(x, scale, amax, act_input, weight, bias, up, history, *further)
+    further = history, branch, [each for each in parts if each is not None], dim
+    return recipe, Operands(x, scale, amax, act_input, weight, bias, up, *further)
 
 
 # Every cast that a layer makes. It takes no float that it can do without: with `dynamic=True`,
 # torch.compile makes each a symbol, and fails when two autograd functions share one.
+# Programs saved from torch.export name it, so a new argument needs a default, which a list of
+# tensors cannot have. Hence `second` and `third`, which are joined to x.
 layer_cast = _define(
     "layer_cast",
     "Tensor x, Tensor? act_input, Tensor? up, Tensor? weight, Tensor? bias, str kind, str? act, "
     "float? eps, bool transpose, Tensor? history, ScalarType dtype, bool portable, int[] block, "
-    f"{_STATE_SCHEMA}, bool padded, int[]? tile, bool zero_centred, "
-    "Tensor? branch, Tensor[] joined, int join_dim",
+    f"{_STATE_SCHEMA}, bool padded=False, int[]? tile=None, bool zero_centred=False, "
+    "Tensor? branch=None, Tensor? second=None, Tensor? third=None, int join_dim=0",
     6,
     _parse_layers,
 )
