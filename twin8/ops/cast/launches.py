@@ -135,7 +135,7 @@ def by_rows(task: str, cast: Cast, view: View) -> Launch:
     # A block that holds a long row computes for a long time, with no load in flight.
     prefetches = fusion != PLAIN and resident and config.lanes > target.wave
     rows_ahead = target.multiprocessors if prefetches else 0
-    rule = _scale_rule(cast) | {"follows": cast.peaks is not None}
+    rule = _scale_rule(cast) | {"follows": cast.peaks is not None and not cast.results.sum}
     arguments = {"t": _tensors(cast), "view": view.argument(WIDEST_LOAD), "eps": fusion.eps}
     residual = {"branch": branch, "sum": cast.results.sum}
     arguments |= {"residual": residual, "rule": rule, "rows_ahead": rows_ahead}
