@@ -85,6 +85,7 @@ def _inputs(dtypes: tuple[torch.dtype, ...], cols: int, norm: str, zero_centred:
     return *tensors, norm, 1e-2, zero_centred, True
 
 
+@functools.cache  # a partial equals only itself, and an equal case is not checked again
 def _case(*settings: Any) -> Case:
     return Case(functools.partial(_inputs, *settings), rounded)
 

@@ -165,9 +165,12 @@ def _inputs(backward: bool, *settings: Any) -> tuple[Any, ...]:
     return joined, heads, *rotation
 
 
-def _cases_of(*settings: Any) -> Iterator[Case]:
-    for op in ("rope", "rope_gradients"):
-        yield Case(functools.partial(_inputs, op != "rope", *settings), rounded, "rope", op)
+@functools.cache  # a partial equals only itself, and an equal case is not checked again
+def _cases_of(*settings: Any) -> tuple[Case, ...]:
+    return tuple(
+        Case(functools.partial(_inputs, op != "rope", *settings), rounded, "rope", op)
+        for op in ("rope", "rope_gradients")
+    )
 
 
 def _cases(target: Target) -> Iterator[Case]:
