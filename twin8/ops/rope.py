@@ -40,6 +40,12 @@ class Rotation(NamedTuple):
     eps: Any
     zero_centred: bool
 
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        """In which kernels read both weights, and give their gradients."""
+        are_alike = self.q_weight is not None and self.q_weight.dtype == self.k_weight.dtype
+        return self.q_weight.dtype if are_alike else torch.float32
+
 
 def _shared(target: Target, parts: list[Any], rotation: Rotation) -> Steps:
     """Gives the constants and `Rope` of head.cuh, and the blocks that cover each head once."""
@@ -47,9 +53,7 @@ def _shared(target: Target, parts: list[Any], rotation: Rotation) -> Steps:
     heads, vector = [int(each.shape[1]) for each in parts], math.gcd(head_dim // 2, _WIDEST_VECTOR)
     lanes = min(1 << (head_dim // 2 // vector - 1).bit_length(), target.wave)
     cos, sin, q_weight, k_weight, eps, zero_centred = rotation
-    weight_dtype = torch.float32
-    if q_weight and q_weight.dtype == k_weight.dtype:
-        weight_dtype = q_weight.dtype
+    weight_dtype = rotation.weight_dtype
     dtypes = {"INPUT": parts[0].dtype, "ANGLE": cos.dtype, "WEIGHT": weight_dtype}
     defines = {
         **{name: INPUT_KERNEL_NAMES[dtype] for name, dtype in dtypes.items()},
@@ -107,10 +111,10 @@ def _reference(joined: Tensor, heads: Any, *rest: Any) -> tuple[Tensor, ...]:
 
 
 def _empty_gradients(*arguments: Any) -> tuple[Any, Any]:
-    (q, k, v, _, of_weights), weight = arguments[:5], Rotation(*arguments[5:]).q_weight
+    (q, k, v, _, of_weights), dtype = arguments[:5], Rotation(*arguments[5:]).weight_dtype
     batch, heads, length, size = q.shape
     of_joined = q.new_empty((batch, length, (heads + k.shape[1] + v.shape[1]) * size))
-    return of_joined, weight.new_empty((2 * size,)) if of_weights else None
+    return of_joined, q.new_empty((2 * size,), dtype=dtype) if of_weights else None
 
 
 def _readable(grad: Any) -> Steps:
