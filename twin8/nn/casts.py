@@ -103,7 +103,7 @@ class Casts(NamedTuple):
 
         If it is not `transposed`, the second has only a scale, for `dgrad`.
         """
-        if isinstance(parts[0], GatheredWeight):
+        if _are_gathered(parts):
             w = _joined_codes(parts)
         else:
             stored = _fp8("e4m3", parts[0]), True, self.weight_block()
@@ -120,7 +120,7 @@ class Casts(NamedTuple):
         first, block = saved[0], self.weight_block()
         if first.dtype in ENCODINGS:
             return self._gemm(grad, Quantized(first, scale), block)
-        if isinstance(first, GatheredWeight):  # a GEMM cannot change its one scale along K
+        if _are_gathered(saved):  # a GEMM cannot change its one scale along K
             columns = grad.data.split([len(each) for each in saved], -1)
             terms = [
                 self._gemm(Quantized(data, grad.scale), _joined_codes([part.t()]), block)
@@ -188,6 +188,10 @@ def _cast(
         column_sums if kind == "dbias" else None,
         None if branch is None else total,
     )
+
+
+def _are_gathered(parts: Sequence[Tensor]) -> bool:
+    return False not in [isinstance(each, GatheredWeight) for each in parts]
 
 
 def _joined_codes(parts: Sequence[Any]) -> Quantized:
