@@ -50,7 +50,9 @@ class Rotation(NamedTuple):
 def _shared(target: Target, parts: list[Any], rotation: Rotation) -> Steps:
     """Gives the constants and `Rope` of head.cuh, and the blocks that cover each head once."""
     (batch, _, length, _), head_dim = parts[0].shape, int(parts[0].shape[3])
-    heads, vector = [int(each.shape[1]) for each in parts], math.gcd(head_dim // 2, _WIDEST_VECTOR)
+    # On AMD, a norm's backward pass would need too many registers for _BLOCKS_PER_SM.
+    widest = _WIDEST_VECTOR // (2 if target.is_amd and rotation.q_weight else 1)
+    heads, vector = [int(each.shape[1]) for each in parts], math.gcd(head_dim // 2, widest)
     lanes = min(1 << (head_dim // 2 // vector - 1).bit_length(), target.wave)
     cos, sin, q_weight, k_weight, eps, zero_centred = rotation
     weight_dtype = rotation.weight_dtype
