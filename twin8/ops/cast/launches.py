@@ -117,7 +117,8 @@ def by_tiles(kernel: str, cast: Cast, tiling: Tiling) -> Launch:
 def by_rows(task: str, cast: Cast, view: View) -> Launch:
     """`task` is a Task of cast_rows.cu."""
     fusion, target, chunk = cast.recipe.fusion, cast.target, WIDEST_LOAD // cast.operands.x.itemsize
-    cols, least_lanes = int(view.cols), 128 // chunk if task == "kBySegment" else 1
+    # Also for kMeasure, so that a norm sums in one order with and without the transpose.
+    cols, least_lanes = int(view.cols), 128 // chunk if cast.recipe.block == (1, 128) else 1
     config = row_config(ceil_div(cols, chunk), fusion.operands, fusion.is_norm, least_lanes, target)
     resident = config.lanes * config.chunks * chunk >= cols
     exact = view.is_aligned(WIDEST_LOAD) and cols % chunk == 0
