@@ -117,7 +117,8 @@ def test_gfx942_code_is_what_was_planned(tmp_path):
         assert set(re.findall(r"v_cvt_pk_([a-z]{2}8)_f32", text)) == conversion, label(spec)
         if defines.get("EXACT"):
             assert not re.search(r"global_(load|store)_u?(short|byte)", text), label(spec)
-        if defines.get("EXACT") and spec.name in ("cast_transpose", "transpose"):
+        writes_fp8 = not defines.get("SCALING", "").startswith("Unscaled")
+        if defines.get("EXACT") and writes_fp8 and spec.name in ("cast_transpose", "transpose"):
             width = WIDTHS[defines["STORE_BYTES"]]
             assert re.search(rf"global_store_{width} .* nt", text), label(spec)
 

@@ -5,6 +5,7 @@ Each prints the name of every scenario that it passes, and stops at the first th
 
 import contextlib
 import copy
+import itertools
 from unittest import mock
 
 import pytest
@@ -24,6 +25,9 @@ from tests.nn.support import RECIPES, assert_identical, assert_near, plain_model
 from twin8.nn.autotune.trial import Costs, Trial
 
 scenario = Scenarios()
+
+# By `fuse`. Gathered, gate and up keep their own scales, which a fused MLP otherwise shares.
+GATHERED_AGAINST_PLAIN = {False: 1e-3, True: 0.15}
 
 
 def converted(device, recipe, seed=0, **options):
@@ -63,12 +67,12 @@ def weights(model):
     ]
 
 
-def assert_matches_one_rank(model, device, recipe):
-    start, alone = weights(plain_model().to(device)), converted(device, recipe)
+def assert_matches_one_rank(model, device, recipe, most=1e-3, **options):
+    start, alone = weights(plain_model().to(device)), converted(device, recipe, **options)
     train(model, device, range(3))
     train(alone, device, range(3), ranks=(0, 1))
     moves = ([a - b for a, b in zip(weights(m), start, strict=True)] for m in (model, alone))
-    assert_near(*moves, 1e-3)
+    assert_near(*moves, most)
     assert_near(*([state.history for state in states_of(m)] for m in (model, alone)), 1e-5)
 
 
@@ -100,8 +104,9 @@ def a_layer_that_one_rank_or_none_ran(device, folder):
 def fsdp_matches_one_rank(device, folder):
     for recipe in RECIPES:
         assert_matches_one_rank(sharded(converted(device, recipe), device), device, recipe)
-    model = converted(device, "tensorwise", fp8_all_gather=True)
-    assert_matches_one_rank(sharded(model, device), device, "tensorwise")
+    for fuse, most in GATHERED_AGAINST_PLAIN.items():
+        model = converted(device, "tensorwise", fp8_all_gather=True, fuse=fuse)
+        assert_matches_one_rank(sharded(model, device), device, "tensorwise", most, fuse=fuse)
 
 
 @contextlib.contextmanager
@@ -134,7 +139,7 @@ def fsdp_keeps_no_whole_weight_for_the_backward_pass(device, folder):
 def gathering_fp8_sends_half_and_changes_no_bit(device, folder):
     results, sent = [], []
     for fp8_all_gather in (False, True):
-        model = converted(device, "tensorwise", fp8_all_gather=fp8_all_gather)
+        model = converted(device, "tensorwise", fp8_all_gather=fp8_all_gather, fuse=False)
         model[0].weight.data[-1, -1] = 9  # on the last rank's shard
         sharded(model, device, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
         optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
@@ -148,14 +153,14 @@ def gathering_fp8_sends_half_and_changes_no_bit(device, folder):
 @scenario
 def gathering_fp8_from_the_meta_device_with_recomputation(device, folder):
     source = sharded(converted(device, "tensorwise"), device)
-    for assign in (False, True):
+    for assign, (fuse, most) in itertools.product((False, True), GATHERED_AGAINST_PLAIN.items()):
         with torch.device("meta"):
-            model = sharded(converted("meta", "tensorwise", fp8_all_gather=True), device)
+            model = sharded(converted("meta", "tensorwise", fp8_all_gather=True, fuse=fuse), device)
         model = model if assign else model.to_empty(device=device)
         model.load_state_dict(copy.deepcopy(source.state_dict()), assign=assign)
         model[2].forward = lambda x, own=model[2].forward: checkpoint(own, x, use_reentrant=False)
         with bytes_gathered() as sizes:
-            assert_matches_one_rank(model, device, "tensorwise")
+            assert_matches_one_rank(model, device, "tensorwise", most, fuse=fuse)
         assert max(sizes) < 1.1 * sum(p.numel() for p in model[2].parameters())
 
 

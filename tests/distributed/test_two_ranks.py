@@ -6,7 +6,7 @@ import torch
 import twin8
 from tests.distributed.launch import assert_passed, launch
 from tests.distributed.scenarios import scenario as scenarios
-from tests.nn.support import assert_identical, plain_model, step, with_kernels
+from tests.nn.support import assert_identical, assert_near, plain_model, step, with_kernels
 from twin8.distributed.fsdp import GatheredWeight
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -54,3 +54,21 @@ def test_a_gathered_weight_gives_what_its_source_would(backend):
     if backend.name != "gfx942":
         compiled = torch.compile(gathered, fullgraph=True, backend="aot_eager")
         assert_identical(step(gathered, x, call=compiled), expected)
+
+
+@with_kernels
+@pytest.mark.parametrize("names", ["gate_proj up_proj down_proj", "gate_proj", "up_proj"])
+def test_a_fused_mlp_takes_gathered_weights(backend, names):
+    """If all are gathered, each keeps its own scale, as a lone layer's does."""
+    torch.manual_seed(0)
+    plain = twin8.nn.GatedMLP(40, 24, recipe="tensorwise", device=backend.device)
+    plain.up_proj.weight.data *= 5
+    gathered, x = copy.deepcopy(plain), backend.randn(9, 40, dtype=torch.float32)
+    for layer in map(gathered.get_submodule, names.split()):
+        q = twin8.quantize(layer.weight)
+        layer.weight = torch.nn.Parameter(GatheredWeight(q.data, q.scale, torch.float32))
+    with plain.up_proj.register_forward_hook(lambda *_: None):
+        got, unfused = step(gathered, x, x), step(plain, x, x)
+    assert_near(got, unfused, 0.15)
+    if "down_proj" in names:
+        assert_near(got[:1], unfused[:1], 1e-2)

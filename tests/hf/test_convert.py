@@ -48,7 +48,7 @@ def test_llama_trains_generates_and_saves(backend, recipe, llama, tmp_path):
     expected = loss_and_gradients(copy.deepcopy(model), backend.device)
     report = twin8.convert(model, recipe)
     assert (len(report.converted), report.skipped) == (14, {"lm_head": "the output head"})
-    assert report.fused == ["model.layers.0.mlp", "model.layers.1.mlp"]
+    assert report.fused == [f"model.layers.{i}{part}" for i in range(2) for part in ("", ".mlp")]
     model.gradient_checkpointing_enable()
     assert_near(loss_and_gradients(model, backend.device), expected, 0.2)
     prompt = TOKENS[:1].to(backend.device)

@@ -1,6 +1,7 @@
 """The layers' recipes written out in float64, with ml_dtypes for the rounding, and small models."""
 
 import re
+from itertools import product
 from pydoc_data.topics import topics
 
 import ml_dtypes
@@ -13,7 +14,7 @@ from torch import nn
 import twin8
 from tests.support import unavailable
 
-RECIPES = ["rowwise", "tensorwise", "delayed"]
+RECIPES = ["rowwise", "tensorwise", "delayed", "blockwise"]
 FORMATS = {"e4m3": (ml_dtypes.float8_e4m3fn, 448), "e5m2": (ml_dtypes.float8_e5m2, 57344)}
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
@@ -22,10 +23,23 @@ with_kernels = pytest.mark.parametrize("backend", ["reference", "gfx942", GPU], 
 unemulated = pytest.mark.parametrize("backend", ["reference", GPU], indirect=True)
 
 
-def rounded(matrix, recipe, is_gradient=False):
-    dtype, largest = FORMATS["e5m2" if is_gradient and recipe != "rowwise" else "e4m3"]
+def peaks(magnitudes, recipe, is_weight):
+    """For each element, the largest of those that share its scale. K runs along the rows."""
+    if recipe != "blockwise":
+        return magnitudes.max(axis=1 if recipe == "rowwise" else None, keepdims=True, initial=0)
+    found, height = np.empty_like(magnitudes), 128 if is_weight else 1
+    for top, left in product(range(0, len(found), height), range(0, found.shape[1], 128)):
+        block = np.s_[top : top + height, left : left + 128]
+        found[block] = magnitudes[block].max()
+    return found
+
+
+def rounded(matrix, recipe, role="input"):
+    """`role` is "input", "weight" or "gradient"."""
+    is_wide = role == "gradient" and recipe in ("tensorwise", "delayed")
+    dtype, largest = FORMATS["e5m2" if is_wide else "e4m3"]
     values = matrix.detach().float().cpu().numpy()
-    peak = np.abs(values).max(axis=1 if recipe == "rowwise" else None, keepdims=True, initial=0)
+    peak = peaks(np.abs(values), recipe, role == "weight")
     scale = np.maximum(peak, np.float32(2**-100)) / np.float32(largest)
     codes = (values * (np.float32(1) / scale)).clip(-largest, largest).astype(dtype)
     return torch.from_numpy(codes.astype(np.float64) * scale)
@@ -35,13 +49,13 @@ class RoundedGemm(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight, recipe):
         ctx.saved = x, weight, recipe
-        return rounded(x, recipe) @ rounded(weight, recipe).T
+        return rounded(x, recipe) @ rounded(weight, recipe, "weight").T
 
     @staticmethod
     def backward(ctx, grad):
         x, weight, recipe = ctx.saved
-        of_x = rounded(grad, recipe, True) @ rounded(weight.T, recipe).T
-        return of_x, rounded(grad.T, recipe, True) @ rounded(x.T, recipe).T, None
+        of_x = rounded(grad, recipe, "gradient") @ rounded(weight.T, recipe, "weight").T
+        return of_x, rounded(grad.T, recipe, "gradient") @ rounded(x.T, recipe).T, None
 
 
 def in_float64(layer, x, grad):
@@ -51,8 +65,8 @@ def in_float64(layer, x, grad):
     rows = t["x"].reshape(-1, x.shape[-1])
     if isinstance(layer, twin8.nn.GatedMLP):
         recipe = layer.up_proj.recipe
-        both = RoundedPair.apply(rows, t["gate_proj.weight"], t["up_proj.weight"], recipe)
-        gate, up = both.chunk(2, 1)
+        joined = torch.cat([t["gate_proj.weight"], t["up_proj.weight"]])  # they share their scales
+        gate, up = RoundedGemm.apply(rows, joined, recipe).chunk(2, 1)
         act = {"gelu": lambda x: F.gelu(x, approximate="tanh"), "silu": F.silu, "relu": F.relu}
         y = RoundedGemm.apply(act[layer._twin8_act](gate) * up, t["down_proj.weight"], recipe)
     else:
@@ -62,21 +76,6 @@ def in_float64(layer, x, grad):
         y = RoundedGemm.apply(rows, t["weight"], layer.recipe) + t.get("bias", 0)
     y = y.view(grad.shape)
     return [y.detach(), *torch.autograd.grad(y, list(t.values()), grad.double().cpu())]
-
-
-class RoundedPair(torch.autograd.Function):
-    """[gate | up]: each weight has its own scales, and their gradients are rounded as one."""
-
-    @staticmethod
-    def forward(ctx, x, gate, up, recipe):
-        ctx.saved = x, (gate, up), recipe
-        return rounded(x, recipe) @ torch.cat([rounded(w, recipe) for w in (gate, up)]).T
-
-    @staticmethod
-    def backward(ctx, grad):
-        x, weights, recipe = ctx.saved
-        of_x = rounded(grad, recipe, True) @ torch.cat([rounded(w.T, recipe).T for w in weights])
-        return of_x, *(rounded(grad.T, recipe, True) @ rounded(x.T, recipe).T).chunk(2), None
 
 
 def step(model, x, grad=None, call=None):

@@ -9,15 +9,15 @@ from torch import nn
 import twin8
 from tests.nn.support import Mlp, assert_identical, assert_near, each_recipe, plain_model, step
 from tests.support import SAMPLES
-from twin8.nn import GatedMLP, Linear, functions
+from twin8.nn import GatedMLP, Linear
 
 NAMES = ["0", "2.gate_proj", "2.up_proj", "2.down_proj", "3"]
 
 
 @pytest.fixture
 def fused_calls(monkeypatch):
-    calls, fused = [], functions.gated_mlp
-    monkeypatch.setattr(functions, "gated_mlp", lambda *a: calls.append(a) or fused(*a))
+    calls, fused = [], GatedMLP._fused
+    monkeypatch.setattr(GatedMLP, "_fused", lambda *a: calls.append(a) or fused(*a))
     return calls
 
 
@@ -162,6 +162,10 @@ def gated(_, gate, up):
     return F.silu(gate) * up
 
 
+def doubled_in_training(mlp, gate, up):
+    return gated(mlp, gate, 2 * up if mlp.training else up)
+
+
 def keeping(mlp, gate, up):
     mlp.last_gate = gate
     return gated(mlp, gate, up)
@@ -173,14 +177,15 @@ def keeping(mlp, gate, up):
         (Mlp(act=nn.GELU("tanh")), True),
         (Mlp(act=nn.ReLU()), True),
         (Variant(lambda _, gate, up: up * F.silu(gate)), True),
+        (Variant(lambda _, gate, up: F.silu(up) * gate), True),
+        (Variant(doubled_in_training).eval(), True),
+        (Variant(doubled_in_training), False),
         (Mlp(act=nn.GELU()), False),
         (Mlp(act=nn.Tanh()), False),
         (Mlp(bias=True), False),
-        (Variant(lambda _, gate, up: F.silu(up) * gate), False),
         (Variant(lambda _, gate, up: F.silu(gate) + up), False),
         (Variant(lambda _, gate, up: F.silu(3 * gate) * up), False),
         (Variant(lambda _, gate, up: F.silu(gate) * up * torch.tensor(2.0)), False),
-        (Variant(lambda m, gate, up: F.silu(gate) * (2 * up if m.training else up)).eval(), False),
         (Variant(lambda _, gate, up: F.silu(gate) * up if len(gate) > 1 else up), False),
         (Variant(lambda _, gate, up: torch.no_grad()(F.silu)(gate) * up), False),
         (Variant(torch.autocast("cpu", enabled=False)(gated)), False),
@@ -204,6 +209,16 @@ def test_a_fused_mlp_follows_a_later_change_to_its_attributes(fused_calls):
     mlp.factor = 4
     assert_near([mlp(x) - mlp.down_proj.bias], [4 * before], 1e-5)
     assert len(fused_calls) == 1
+
+
+def test_a_fused_mlp_follows_its_mode(fused_calls):
+    mlp, x = Variant(doubled_in_training).eval(), torch.randn(8, 32)
+    twin8.convert(mlp)
+    for training in (False, True, False):
+        plain = Variant(doubled_in_training).train(training)
+        plain.load_state_dict(mlp.state_dict())
+        assert_near(step(mlp.train(training), x, x), step(plain, x, x), 0.2)
+    assert len(fused_calls) == 2
 
 
 def test_a_fused_mlps_class_builds_a_plain_one():

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -73,6 +73,17 @@ def test_16_bit_layers_of_whole_tiles(backend, kind, recipe, dtype):
     )
 
 
+@with_kernels
+@pytest.mark.parametrize(("kind", "n"), [("layer", 200), ("gated", 200), ("gated", 256)])
+def test_blockwise_over_several_ragged_blocks(backend, monkeypatch, kind, n):
+    """With a width of 200, blocks straddle gate and up. A wrong block would be 3% away."""
+    layer = random_layer(kind, 264, n, "blockwise", backend.device)
+    x = backend.randn(3, 47, 264, dtype=torch.float32)
+    for few_tokens in (0, FEW_TOKENS):
+        monkeypatch.setattr("twin8.nn.layer.FEW_TOKENS", few_tokens)
+        assert_follows_recipe(layer, x, 0.015 if backend.name == "gpu" else 3e-3)
+
+
 @settings(max_examples=40)
 @given(
     st.sampled_from(["linear", "gated"]),
@@ -82,6 +93,7 @@ def test_16_bit_layers_of_whole_tiles(backend, kind, recipe, dtype):
     st.integers(1, 40),
 )
 def test_any_token_count_and_width(kind, recipe, leading, k, n):
+    assume(kind == "linear" or k > 1)  # single products of codes make ties, which fp32 may break
     layer = random_layer(kind, k, n, recipe, "cpu")
     assert_follows_recipe(layer, torch.randn(*leading, k), 1e-3)
 
@@ -137,6 +149,7 @@ def test_each_gradient_is_the_same_when_it_alone_is_wanted(backend, kind, recipe
 
 
 def saved_by(call, parameters):
+    """Without the scales, which are small."""
     saved = {}
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: saved.setdefault(id(t), t), lambda t: t
@@ -144,7 +157,7 @@ def saved_by(call, parameters):
         call()
     own = {id(each) for each in parameters}
     return sorted(
-        (t.itemsize, t.numel()) for t in saved.values() if id(t) not in own and t.numel() > 64
+        (t.itemsize, t.numel()) for t in saved.values() if id(t) not in own and t.numel() > 1024
     )
 
 
@@ -155,7 +168,7 @@ def test_activations_are_saved_in_fp8(recipe):
     layer, mlp = Linear(32, 48, recipe=recipe), GatedMLP(32, 48, recipe=recipe)
     padded = FEW_TOKENS + 128  # the K of wgrad
     assert saved_by(lambda: layer(x), layer.parameters()) == [(1, padded * 32)]
-    of_mlp = [(1, padded * 32), (1, padded * 48), *[(4, tokens * 48)] * 2]
+    of_mlp = [(1, padded * 32), (1, padded * 48), (4, tokens * 2 * 48)]
     assert saved_by(lambda: mlp(x), mlp.parameters()) == of_mlp
     assert saved_by(lambda: layer.requires_grad_(False)(x), layer.parameters()) == []
 
@@ -178,7 +191,7 @@ def test_only_a_weight_that_learns_from_few_tokens_is_kept():
 
 
 @unemulated
-@pytest.mark.parametrize("recipe", RECIPES[:2])
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
 def test_layers_that_read_one_tensor_save_one_copy(backend, recipe):
     layers = nn.ModuleList(Linear(32, 16, recipe=recipe) for _ in range(3)).to(backend.device)
     x = backend.randn(50, 32, dtype=torch.float32)

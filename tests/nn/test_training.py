@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import twin8
 from tests.nn.support import (
+    Mlp,
     assert_identical,
     assert_near,
     distance,
@@ -112,7 +113,7 @@ def test_delayed_scales_from_an_unfused_step_cover_a_fused_one(backend):
     mlp.up_proj.weight.data /= 200
     with mlp.up_proj.register_forward_hook(lambda *_: None):
         (unfused,), _ = train(mlp, [x])
-    assert_near(step(mlp, x), unfused, 0.1)
+    assert_near(step(mlp, x), unfused, 0.2)  # with gate's scale, up's gradient is 0.96 away
 
 
 def test_half_of_a_scaling_state_is_an_error():
@@ -223,6 +224,24 @@ def test_compiles_as_one_graph(backend, recipe):
 
 
 @pytest.mark.heavy
+@unemulated
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("is_converted", [False, True], ids=["GatedMLP", "converted"])
+def test_a_fused_mlp_compiles_as_one_graph_of_its_fused_ops(backend, is_converted, dynamic):
+    """Called in turn, its layers would round the gate's product to 16 bits, and differ."""
+    torch._dynamo.reset()
+    mlp = (Mlp if is_converted else GatedMLP)(32, 48).to(backend.device, torch.bfloat16)
+    if is_converted:
+        twin8.convert(mlp)
+    compiled = torch.compile(mlp, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for tokens in (12, 7):
+        x = backend.randn(2, tokens, 32)
+        assert_identical(step(mlp, x, call=compiled), step(mlp, x))
+    with torch.no_grad():
+        assert_identical(compiled(x), mlp(x))
+
+
+@pytest.mark.heavy
 def test_a_norm_that_runs_twice_compiles_with_dynamic_shapes():
     torch._dynamo.reset()
     model, x = torch.nn.Sequential(*[twin8.nn.NormLinear(16, 16)] * 2), torch.randn(5, 16)
@@ -245,8 +264,7 @@ def test_compiles_with_recomputation_and_autocast(backend, recipe):
     compiled = torch.compile(call, fullgraph=True, backend=compiler)
     got = train(traced, inputs, call=functools.partial(compiled, traced))
     expected = train(eager, inputs, call=functools.partial(call, eager))
-    ulp = 2**-7 if compiler == "inductor" else 0  # it adds the input's two gradients in fp32
-    torch.testing.assert_close(got, expected, rtol=ulp, atol=0)
+    assert_identical(got, expected)
 
 
 @pytest.mark.gpu
