@@ -7,11 +7,14 @@ import re
 
 import pytest
 
+from tests.ops.cast.support import layer_arguments, on_meta
 from tests.support import ROOT, require_toolchain
 from twin8.backends import cuda
 from twin8.backends.source import kernel_source
 from twin8.cli.compile import every_kernel
 from twin8.common.target import Target
+from twin8.ops.cast.op import layer_cast
+from twin8.runtime.plan import Launch, plan_of
 
 H100 = Target("sm_90", 132)
 NAMES = sorted(path.stem for path in (ROOT / "twin8/common/kernels").rglob("*.cu"))
@@ -26,7 +29,17 @@ pytestmark = pytest.mark.xdist_group("pdl")
 @pytest.fixture(scope="module")
 def specs():
     """One of each form whose control flow differs."""
-    forms = ("ROUTINE", "TASK", "SCALING", "RESIDENT", "PINGPONG", "PARTIAL")
+    forms = (
+        "ROUTINE",
+        "TASK",
+        "SCALING",
+        "RESIDENT",
+        "PINGPONG",
+        "PARTIAL",
+        "BRANCH",
+        "NORM",
+        "W_BLOCKS",
+    )
     return {(s.name, *map(dict(s.defines).get, forms)): s for s in every_kernel(H100)}.values()
 
 
@@ -62,13 +75,33 @@ def before_the_wait(pattern, ptx):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_kernel_waits_before_it_touches_global_memory(specs, ptx_of, name):
-    """A cast that follows a kernel of its own call may load its input first, but may not write."""
-    sources = [kernel_source(spec, H100) for spec in specs if spec.name == name]
-    assert sources
-    for source in sources:
+    """A cast that follows a kernel of its own call may load its input first, but may not write.
+
+    One that adds a residual branch writes as it loads, so no plan lets it start early.
+    """
+    own = [spec for spec in specs if spec.name == name]
+    assert own
+    for spec in own:
+        source = kernel_source(spec, H100)
         assert not before_the_wait(ACCESS, ptx_of(source.replace("rule.follows", "false")))
-        if "ScaleRule& rule" in source:
+        if "ScaleRule& rule" in source and "BRANCH" not in dict(spec.defines):
             assert not before_the_wait(WRITE, ptx_of(source.replace("rule.follows", "true")))
+
+
+def loading_early(x, **given):
+    """The names of a norm's kernels that load their input before they wait."""
+    arguments = layer_arguments(x, kind="rms", weight=on_meta(x.shape[-1]), **given)
+    steps = plan_of(*layer_cast.split(arguments), H100).steps
+    launches = [(s.spec.name, s.arguments) for s in steps if isinstance(s, Launch)]
+    return [name for name, a in launches if a.get("job", a).get("rule", {}).get("follows")]
+
+
+@pytest.mark.parametrize("cols", [4096, 197], ids=["added by the kernel", "added by torch"])
+@pytest.mark.parametrize("block", [(), (1, 0), (1, 128)], ids=str)
+def test_a_sum_is_neither_written_nor_loaded_before_the_wait(block, cols):
+    x, options = on_meta(1000, cols), {"block": block, "transpose": True, "padded": True}
+    assert "cast_transpose" in loading_early(x, **options)
+    assert not loading_early(x, branch=on_meta(1000, cols), **options)
 
 
 @pytest.mark.parametrize("name", ["clear", "gemm_hopper"])

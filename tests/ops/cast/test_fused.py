@@ -7,10 +7,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import twin8
-from tests.support import INF, NAN, assert_same
+from tests.nn.support import unemulated
+from tests.ops.cast.support import layer_arguments
+from tests.ops.support import assert_passes_opcheck, assert_rounded_once
+from tests.runtime.support import with_kernels
+from tests.support import INF, INPUT_DTYPES, NAN, assert_same, codes
+from twin8.common.tensor import block_of
+from twin8.ops.cast import reference
+from twin8.ops.cast.op import layer_cast
 
 pytestmark = pytest.mark.thinned
 
+BF16, F16, F32 = INPUT_DTYPES
 ACTS = {
     # F.gelu's 1 + tanh cancels in the far tail, even in float64.
     "gelu": lambda x: x * torch.sigmoid(2 * (2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)),
@@ -81,6 +89,18 @@ def steps_from_float64(q, value, limit):
     return torch.minimum(*((place - end).abs() for end in ends)).masked_fill(got.isnan(), 99)
 
 
+def assert_is_cast_of(q, real, fmt="e4m3", scale=None):
+    assert q.data.is_contiguous()
+    stored, given = twin8.get_format(fmt, q.device), scale and torch.tensor(scale)
+    _, expected = reference.quantize(real.float(), stored, given, None, block_of(q.scaling))
+    torch.testing.assert_close(
+        q.scale.cpu(), expected, rtol=2e-5, atol=1e-6 * expected.max().item()
+    )
+    steps = steps_from_float64(q, real, stored.max)
+    assert steps.max() <= 1
+    assert steps.sum() <= 0.001 * steps.numel()
+
+
 def check(op, tensors, fmt="e4m3", scaling="tensor", scale=None, transpose=True):
     x, amax = tensors[0], torch.zeros((), device=tensors[0].device)
     options = {"fmt": fmt, "scaling": scaling, "scale": scale, "amax": amax}
@@ -89,14 +109,7 @@ def check(op, tensors, fmt="e4m3", scaling="tensor", scale=None, transpose=True)
     assert amax.item() == pytest.approx(value.abs().max().item(), rel=1e-5)
     for q, real in zip(results, (value, matrix.T), strict=False):
         assert (q.shape, q.dtype, q.scaling) == (real.shape, stored.dtype, scaling)
-        assert q.data.is_contiguous()
-        expected = twin8.quantize(
-            real.float().to(x.device), fmt, scaling=scaling, scale=scale
-        ).scale
-        torch.testing.assert_close(q.scale, expected, rtol=2e-5, atol=1e-6 * expected.max().item())
-        steps = steps_from_float64(q, real, stored.max)
-        assert steps.max() <= 1
-        assert steps.sum() <= 0.001 * steps.numel()
+        assert_is_cast_of(q, real, fmt, scale)
     if op[0] == "dbias":
         rounding = torch.finfo(x.dtype).eps / 2 * matrix.sum(0).abs() + 2e-7 * matrix.abs().sum(0)
         assert results[2].dtype == x.dtype
@@ -229,3 +242,199 @@ def test_empty(backend, shape):
     assert twin8.cast_transpose_dglu(x, wide)[0].shape == wide.shape
     assert twin8.glu_quantize(wide, scaling="row").shape == shape
     assert twin8.norm_quantize(x, backend.randn(shape[1])).scale > 0
+
+
+def as_a_layer(x, scaling="tensor", **given):
+    """q, qt or None, and the sum."""
+    dtype = twin8.get_format("e4m3", x.device).dtype
+    arguments = layer_arguments(x, dtype, block=block_of(scaling), **given)
+    q, q_scale, qt, qt_scale, _, total = layer_cast(*arguments)
+    flipped = qt is not None and (qt, q_scale if qt_scale is None else qt_scale)
+    return (
+        twin8.Fp8Tensor(q, q_scale, scaling),
+        flipped and twin8.Fp8Tensor(*flipped, scaling),
+        total,
+    )
+
+
+def rms_in_float64(x, weight, zero_centred=False):
+    return F.rms_norm(x.double().cpu(), x.shape[-1:], weight.double().cpu() + zero_centred, 1e-6)
+
+
+def check_residual(x, branch, weight, scaling="row", scale=None, **given):
+    """The norm is of the rounded sum."""
+    given |= {"kind": "rms", "weight": weight, "branch": branch}
+    q, qt, total = as_a_layer(x, scaling, scale=scale and x.new_tensor(scale, dtype=F32), **given)
+    assert_same(total, (x.float() + branch.float()).to(x.dtype))
+    value = rms_in_float64(total, weight, given.get("zero_centred", False))
+    assert_is_cast_of(q, value, scale=scale)
+    if qt:
+        padding = -len(value.flatten(0, -2)) % 128 * given.get("padded", False)
+        assert_is_cast_of(qt, F.pad(value.flatten(0, -2).T, (0, padding)), scale=scale)
+
+
+def residual_inputs(backend, *shape, dtypes=(BF16, BF16)):
+    x, branch = (backend.randn(*shape, dtype=each, seed=i) for i, each in enumerate(dtypes))
+    return x, branch, backend.randn(shape[-1], dtype=dtypes[0], seed=2)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "scale", "transpose"),
+    [
+        ("row", None, False),
+        ("row", None, True),
+        ("tensor", None, True),
+        ("tensor", 0.02, True),
+        ((1, 128), None, True),
+    ],
+    ids=str,
+)
+def test_a_norm_behind_a_residual(backend, scaling, scale, transpose):
+    tensors = residual_inputs(backend, 3, 45, 264)
+    check_residual(*tensors, scaling, scale, transpose=transpose, padded=transpose)
+
+
+@pytest.mark.parametrize(
+    ("cols", "dtypes"),
+    [(197, (BF16, BF16)), (4104, (F32, BF16)), (264, (F16, F32)), (40008, (BF16, BF16))],
+    ids=str,
+)
+def test_a_zero_centred_norm_of_any_width_and_dtype(backend, cols, dtypes):
+    check_residual(*residual_inputs(backend, 5, cols, dtypes=dtypes), zero_centred=True)
+
+
+@settings(max_examples=10)
+@given(st.integers(1, 70), st.sampled_from(["x", "branch"]), st.integers(0, 3))
+def test_a_residual_of_any_rows_and_layout(backend, rows, which, view):
+    tensors = list(residual_inputs(backend, rows, 264))
+    t = tensors[which == "branch"]
+    views = t, t.T.contiguous().T, F.pad(t, (1, 2))[:, 1:-2], t[:1].expand_as(t)
+    tensors[which == "branch"] = views[view]
+    check_residual(*tensors)
+
+
+@pytest.mark.parametrize("special", [NAN, INF])
+def test_a_non_finite_branch_reaches_its_own_row(backend, special):
+    x, branch, weight = residual_inputs(backend, 9, 264)
+    branch[5, 263] = special
+    q, _, total = as_a_layer(x, "row", kind="rms", weight=weight, branch=branch)
+    assert (~total.isfinite()).nonzero().tolist() == [[5, 263]]
+    assert q.dequantize().isnan().any(1).nonzero().tolist() == [[5]]
+
+
+@with_kernels
+def test_a_residual_needs_one_plan_and_no_kernel_of_its_own(backend, plans, launches):
+    for rows in (33, 48, 41):
+        x, branch, weight = residual_inputs(backend, rows, 264)
+        as_a_layer(x, "row", kind="rms", weight=weight, branch=branch)
+    assert [len(plan.steps) for plan in plans] == [1]
+    assert launches == ["cast_rows"] * 3
+
+
+def unscaled(kind, x, wide, other, dtype):
+    """The result and its value in float64."""
+    weight, x64, wide64 = other.flatten(0, -2).sum(0), x.double().cpu(), wide.double().cpu()
+    if kind == "rms":
+        given = {"weight": weight, "branch": other, "zero_centred": True}
+        value = rms_in_float64(x + other, weight, True)
+    elif kind == "glu":
+        x, given, value = wide, {"act": "silu"}, gated("silu", wide64)
+    else:
+        given = {"act": "silu", "act_input": wide}
+        (value,) = torch.autograd.grad(gated("silu", wide64.requires_grad_()), wide64, x64)
+    return layer_cast(*layer_arguments(x, dtype, kind=kind, **given))[0], value
+
+
+@pytest.mark.parametrize("kind", ["rms", "glu", "dglu"])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((2, 67, 256), BF16), ((43, 133), BF16), ((43, 133), F32)], ids=str
+)
+def test_a_result_that_is_not_fp8(backend, kind, shape, dtype):
+    got, value = unscaled(kind, *inputs(backend, *shape), dtype)
+    assert got.dtype == dtype
+    assert_rounded_once(got, value)
+
+
+@pytest.mark.parametrize("kind", ["rms", "glu", "dglu"])
+def test_a_nan_stays_in_a_result_that_is_not_fp8(backend, kind):
+    x, wide, other = inputs(backend, 43, 133)
+    x[5, 132] = wide[5, 132] = NAN
+    got, value = unscaled(kind, x, wide, other, BF16)
+    assert got[5, 132].isnan()
+    assert torch.equal(got.isnan().cpu(), value.isnan())
+
+
+def check_joined(parts, scaling="row", dim=0, transpose=False):
+    """Bit for bit what their concatenation gives."""
+    got = as_a_layer(parts[0], scaling, joined=parts[1:], join_dim=dim, transpose=transpose)
+    whole = torch.cat([each.float().cpu() for each in parts], dim)
+    fmt = twin8.get_format("e4m3", parts[0].device)
+    for q, real in zip(got[: 1 + transpose], (whole, whole.T), strict=False):
+        expected, scale = reference.quantize(real, fmt, None, None, block_of(scaling))
+        assert torch.equal(codes(q), codes(expected))
+        assert_same(q.scale, scale)
+
+
+def weights(backend, heights, cols):
+    return [backend.randn(rows, cols, seed=i) * (1 + i) for i, rows in enumerate(heights)]
+
+
+@pytest.mark.parametrize("scaling", ["tensor", "row", (128, 128)], ids=str)
+@pytest.mark.parametrize(("heights", "cols"), [((200, 24, 48), 256), ((67, 70), 133)], ids=str)
+def test_joined_weights(backend, scaling, heights, cols):
+    """With their transpose, and transposed, as dgrad casts them again."""
+    parts = weights(backend, heights, cols)
+    check_joined(parts, scaling, transpose=True)
+    check_joined([each.T for each in parts], scaling, dim=1)
+
+
+@settings(max_examples=10)
+@given(st.tuples(*[st.integers(1, 90)] * 3))
+def test_joined_weights_of_any_heights(backend, heights):
+    check_joined(weights(backend, heights, 40))
+
+
+def test_joined_weights_that_are_not_alike(backend):
+    first, second, third = weights(backend, (5, 9, 7), 40)
+    for odd in (second.float() / 3, second.T.contiguous().T, F.pad(second, (1, 2))[:, 1:-2]):
+        check_joined([first, odd, third])
+    check_joined([first, first, first])
+
+
+def test_a_nan_in_a_joined_weight_reaches_its_own_row(backend):
+    first, *others = weights(backend, (5, 9, 7), 40)
+    others[1][0, 39] = NAN
+    q, *_ = as_a_layer(first, "row", joined=others)
+    assert q.dequantize().isnan().any(1).nonzero().tolist() == [[14]]
+
+
+def test_a_layers_casts_of_nothing(backend):
+    x, branch, weight = residual_inputs(backend, 0, 16)
+    q, qt, total = as_a_layer(x, "row", kind="rms", weight=weight, branch=branch, transpose=True)
+    assert (q.shape, qt.shape, total.shape) == ((0, 16), (16, 0), (0, 16))
+    assert unscaled("dglu", *inputs(backend, 0, 16), BF16)[0].shape == (0, 32)
+    check_joined(weights(backend, (0, 5), 40))
+    check_joined(weights(backend, (5, 0), 40))
+
+
+@pytest.mark.heavy
+@unemulated
+@pytest.mark.parametrize("form", ["joined", "residual", "unscaled"])
+def test_opcheck_of_a_layers_casts(backend, form):
+    x, branch, weight = residual_inputs(backend, 5, 40)
+    given = {"kind": "rms", "weight": weight, "branch": branch}
+    if form == "joined":
+        given = {"joined": [branch, branch[:3]], "transpose": True, "amax": backend.tensor(0)}
+    dtype = F32 if form == "unscaled" else twin8.get_format("e4m3", x.device).dtype
+    assert_passes_opcheck(layer_cast, layer_arguments(x, dtype, **given))
+
+
+@unemulated
+def test_a_program_exported_by_an_earlier_release_finds_its_arguments(backend):
+    """Its graph gives only those up to amax."""
+    x = backend.randn(5, 40)
+    expected = twin8.quantize(x, scaling="row")
+    plain = None, None, None, None, "plain", None, None, False, None
+    q, scale, *_ = torch.ops.twin8.layer_cast(x, *plain, expected.dtype, True, [1, 0], None, None)
+    assert torch.equal(codes(q), codes(expected))
+    assert_same(scale, expected.scale)

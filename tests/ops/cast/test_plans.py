@@ -1,5 +1,6 @@
 """Plans need no device, so every target's choices are checked everywhere."""
 
+from itertools import product
 from typing import NamedTuple
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.ops.cast.support import layer_arguments, on_meta
+from tests.ops.support import UNPROVEN, assert_first_check_covers
 from tests.support import E4M3
 from twin8.common.target import Target
 from twin8.ops import tuning
@@ -126,11 +129,51 @@ PASSES = [
 def test_passes_and_their_first_check(target, shape, fusion, block, transpose, measured, kernels):
     x = torch.empty(shape, dtype=torch.bfloat16, device="meta")
     weight = torch.empty(shape[1], device="meta") if fusion == RMS else None
-    own = x, None, None, weight, None, *fusion, 1e-6 * (fusion == RMS), transpose, None
-    arguments = *own, E4M3, True, block, None if measured else SCALE, None, False, None
-    arguments += False, None, [], 0
+    given = {"kind": fusion[0], "act": fusion[1], "weight": weight, "transpose": transpose}
+    arguments = layer_arguments(x, block=block, scale=None if measured else SCALE, **given)
     plan = plan_of(*op.layer_cast.split(arguments), target)
     specs = [step.spec for step in plan.steps]
     assert [spec.name for spec in specs] == kernels.split()
     assert len(plan.cases) == target.is_unproven
     assert all(kernels_of(*case, target) == specs for case in plan.cases)
+
+
+each_unproven = pytest.mark.parametrize("target", UNPROVEN, ids=lambda target: target.arch)
+each_width = pytest.mark.parametrize("cols", [4096, 1368, 197])
+
+
+@each_unproven
+@each_width
+@pytest.mark.parametrize("block", [(), ROW, (128, 128)], ids=str)
+def test_the_first_check_of_joined_weights(target, cols, block):
+    for heights, transpose in product([(1024, 256, 256), (75, 75)], [False, True]):
+        x, *joined = parts = [on_meta(rows, cols) for rows in heights]
+        if not transpose:  # as dgrad casts them again
+            x_t, *others = (each.T for each in parts)
+            flipped = layer_arguments(x_t, block=block, joined=others, join_dim=1)
+            assert_first_check_covers(op.layer_cast, flipped, target)
+        arguments = layer_arguments(x, block=block, joined=joined, transpose=transpose)
+        assert_first_check_covers(op.layer_cast, arguments, target)
+
+
+@each_unproven
+@each_width
+@pytest.mark.parametrize("block", [(), ROW, (1, 128)], ids=str)
+def test_the_first_check_of_a_norm_behind_a_residual(target, cols, block):
+    x, branch = on_meta(2, 500, cols, dtype=torch.float32), on_meta(2, 500, cols)
+    norm = {"kind": "rms", "weight": on_meta(cols), "branch": branch, "zero_centred": True}
+    for transpose in (False, True):
+        arguments = layer_arguments(x, block=block, transpose=transpose, padded=transpose, **norm)
+        assert_first_check_covers(op.layer_cast, arguments, target)
+
+
+@each_unproven
+@each_width
+def test_the_first_check_of_a_result_that_is_not_fp8(target, cols):
+    x, wide = on_meta(2, 500, cols), on_meta(2, 500, 2 * cols)
+    for arguments in (
+        layer_arguments(x, x.dtype, kind="rms", weight=on_meta(cols), branch=x.float()),
+        layer_arguments(wide, x.dtype, kind="glu", act="silu"),
+        layer_arguments(x, x.dtype, kind="dglu", act="silu", act_input=wide),
+    ):
+        assert_first_check_covers(op.layer_cast, arguments, target)

@@ -4,7 +4,9 @@ import torch
 
 import twin8
 from twin8.backends.devices import device_for
+from twin8.common.tensor import block_of
 from twin8.ops import families
+from twin8.ops.gemm.op import fp8_linear
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 SCALINGS = [
@@ -16,6 +18,23 @@ SCALINGS = [
     ((128, 128), "row"),
     ("row", (128, 128)),
 ]
+OF_WGRAD = (1, 128), (1, 128)  # only the blockwise recipe may ask for these
+
+
+def any_linear(x, w, bias=None, out_dtype=F32, fast_accum=False, kernel=None, over_tokens=False):
+    """The op beneath `twin8.linear`."""
+    tensors, blocks = (
+        (x.data, x.scale, w.data, w.scale, bias),
+        map(block_of, (x.scaling, w.scaling)),
+    )
+    return fp8_linear(*tensors, *blocks, None, out_dtype, fast_accum, kernel, over_tokens)
+
+
+def with_strided_scales(q):
+    """Column-major and misaligned, with a NaN between any two."""
+    rows, cols = q.scale.shape
+    scale = q.scale.new_full((cols, rows, 2), torch.nan)[..., 1].T
+    return twin8.Fp8Tensor(q.data, scale.copy_(q.scale), q.scaling)
 
 
 def own_families(backend):

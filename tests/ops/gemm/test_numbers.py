@@ -12,12 +12,15 @@ from tests.ops.gemm.support import (
     BF16,
     F16,
     F32,
+    OF_WGRAD,
     SCALINGS,
+    any_linear,
     kernels,
     ones,
     operands,
     own_families,
     tiles_of,
+    with_strided_scales,
 )
 from tests.support import (
     INF,
@@ -158,6 +161,35 @@ def test_block_scales_may_be_strided(backend):
     x, w = operands(backend, 20, 260, 300, SCALINGS[4])
     flipped = (twin8.Fp8Tensor(q.data, q.scale.T.contiguous().T, q.scaling) for q in (x, w))
     assert torch.equal(twin8.linear(*flipped), twin8.linear(x, w))
+
+
+@pytest.mark.parametrize("split", ["split1", "split3"])
+def test_blocks_of_one_row_in_both_operands_on_every_portable_tile(backend, split):
+    if "portable" not in own_families(backend):
+        pytest.skip("no tiles here")
+    x, w = operands(backend, 131, 259, 528, OF_WGRAD)
+    for tile in tiles_of("portable"):
+        y = any_linear(x, w, kernel=f"portable-{tile.rows}x{tile.cols}-{split}-panel2")
+        assert_gemm(y, exact_gemm(x, w))
+
+
+@settings(max_examples=8)
+@given(st.tuples(st.integers(1, 150), st.integers(1, 150), st.integers(1, 400)), st.booleans())
+def test_blocks_of_one_row_in_any_shape(backend, shape, over_tokens):
+    x, w = operands(backend, *shape, OF_WGRAD)
+    for kernel in kernels(backend):
+        options = {"kernel": kernel, "over_tokens": over_tokens}
+        y = any_linear(x, w, **options)
+        torch.testing.assert_close(y.double(), exact_gemm(x, w), rtol=1e-3, atol=1e-2)
+        assert torch.equal(any_linear(*map(with_strided_scales, (x, w)), **options), y)
+
+
+def test_a_nan_in_a_block_of_one_row_reaches_its_own_column_alone(backend):
+    (x, _), real = operands(backend, 20, 1, 300, OF_WGRAD), backend.randn(35, 300)
+    real[34, 299] = NAN
+    for kernel in kernels(backend):
+        y = any_linear(x, twin8.quantize(real, scaling=(1, 128)), kernel=kernel)
+        assert y.isnan().sum(0).tolist() == [0] * 34 + [20]
 
 
 def test_the_other_vendors_encoding_is_recoded(backend):

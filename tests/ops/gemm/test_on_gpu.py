@@ -6,13 +6,21 @@ import pytest
 import torch
 
 import twin8
-from tests.ops.gemm.support import ones, operands, tiles_of
+from tests.ops.gemm.support import (
+    OF_WGRAD,
+    any_linear,
+    ones,
+    operands,
+    tiles_of,
+    with_strided_scales,
+)
 from tests.support import Backend, assert_gemm, exact_gemm, python
 from twin8.backends.devices import device_for
 
 pytestmark = pytest.mark.gpu
 
 SCALINGS = {"fast": ("row", "row"), "precise": ("row", "row"), "block": ((1, 128), (128, 128))}
+SCALINGS["wgrad"] = OF_WGRAD
 FORMS = [
     (tile, mode)
     for tile in tiles_of("hopper")
@@ -56,16 +64,30 @@ def test_every_tile(hopper, tile, mode):
         kernel = str(tile._replace(cluster=cluster, splits=splits, panel=3))
         arguments = *operands(hopper, *shape, SCALINGS[mode]), hopper.randn(shape[1])
         options = {"out_dtype": out_dtype, "fast_accum": mode == "fast", "kernel": kernel}
-        assert twin8.linear_kernel(*arguments, **options) == kernel
-        y = twin8.linear(*arguments, **options)
+        assert mode == "wgrad" or twin8.linear_kernel(*arguments, **options) == kernel
+        y = any_linear(*arguments, **options)
         assert_gemm(y, exact_gemm(*arguments), 2e-3 if mode == "fast" else 5e-4)
-        assert torch.equal(y, twin8.linear(*arguments, **options))
+        assert torch.equal(y, any_linear(*arguments, **options))
+        strided = map(with_strided_scales, arguments[:2])
+        assert torch.equal(y, any_linear(*strided, arguments[2], **options))
 
 
-def test_more_tiles_a_block_than_a_wave_has_lanes(hopper):
-    x, w = operands(hopper, 9000, 8192, 32)
+@pytest.mark.parametrize("mode", ["precise", "block", "wgrad"])
+def test_more_tiles_a_block_than_a_wave_has_lanes(hopper, mode):
+    x, w = operands(hopper, 9000, 8192, 32, SCALINGS[mode])
     for kernel in ("hopper-128x128-pingpong-cluster2x1", "hopper-64x64-cluster1x1"):
-        assert_gemm(twin8.linear(x, w, kernel=kernel), exact_gemm(x, w))
+        assert_gemm(any_linear(x, w, None, torch.bfloat16, kernel=kernel), exact_gemm(x, w))
+
+
+@pytest.mark.parametrize("mode", ["block", "wgrad"])
+def test_block_scales_go_round_their_ring_many_times(hopper, mode):
+    """In the kernel that a layer gets, with neighbouring steps' scales far apart."""
+    x, w = operands(hopper, 2500, 3000, 8320, SCALINGS[mode])
+    for q in (x, w):
+        q.scale.mul_(hopper.randn(*q.scale.shape, seed=len(q.scale)).exp2())
+    runs = [any_linear(x, w, None, torch.bfloat16, over_tokens=mode == "wgrad") for _ in range(5)]
+    assert_gemm(runs[0], exact_gemm(x, w))
+    assert all(torch.equal(each, runs[0]) for each in runs)
 
 
 @pytest.mark.parametrize("scaling", ["tensor", "row"])
