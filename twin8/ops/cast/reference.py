@@ -17,7 +17,8 @@ def cast(recipe: Recipe, operands: Operands) -> tuple[Tensor | None, ...]:
     fmt, block, transpose, fusion, padded, _ = recipe
     x, total = operands.x, None
     if operands.joined:
-        x = torch.cat([x, *operands.joined], operands.join_dim)
+        # In fp32, since a CPU's autocast cannot join the 16-bit dtype that is not its own.
+        x = torch.cat([each.float() for each in (x, *operands.joined)], operands.join_dim)
     if operands.branch is not None:
         x = total = (x.float() + operands.branch).to(x.dtype).contiguous()
     real = fused_value(fusion, operands._replace(x=x))
