@@ -32,8 +32,12 @@ def has_projections(module: Module) -> bool:
 
 
 def has_attention(module: Module) -> bool:
-    """Names only choose what is traced."""
-    return any("attn" in name or "attention" in name for name in children_of(module))
+    """Names only choose what is traced. A norm or a projection may have such a name too."""
+    return any(
+        ("attn" in name or "attention" in name) and not hasattr(child, "weight")
+        for name, child in module.named_children()
+        if children_of(child)
+    )
 
 
 class Fused(Module):

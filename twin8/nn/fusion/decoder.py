@@ -8,7 +8,7 @@ import torch
 from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.nn.fusion import blocks
 from twin8.nn.fusion.patterns import Argument, DecoderLayer
-from twin8.nn.operands import result_dtype
+from twin8.nn.operands import autocast_dtype, result_dtype
 
 Tensor = torch.Tensor
 
@@ -18,7 +18,10 @@ def run_layer(layer: DecoderLayer, objects: Mapping[int, Any], arguments: list[A
     x, angles = arguments[layer.x], [_given(each, arguments) for each in layer.angles]
     if not (_is_plain(x) and x.ndim == 3 and _suit(angles, x, layer.before.head_dim)):
         return None
-    dtype = result_dtype(x, objects[layer.before.qkv.layers[0]].weight)
+    weight = objects[layer.before.qkv.layers[0]].weight
+    if x.dtype != weight.dtype and autocast_dtype(x) is None:
+        return None  # the model's own norm may cast to the weights' dtype
+    dtype = result_dtype(x, weight)
     last_norms = (norm for norm in (layer.after.after_out, layer.after.after_mlp) if norm)
     branches = dtype, *(norm.weight(objects).dtype for norm in last_norms)
     if x.dtype != torch.float32 and any(each != x.dtype for each in branches):

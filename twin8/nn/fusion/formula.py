@@ -10,7 +10,7 @@ from twin8.nn.fusion.blocks import LoneMlp
 from twin8.nn.fusion.guards import Guard
 from twin8.nn.fusion.patterns import DecoderLayer, MismatchError
 from twin8.nn.fusion.stages import Projection
-from twin8.nn.fusion.symbols import UntraceableError
+from twin8.nn.fusion.symbols import Recorder, UntraceableError, refuse
 from twin8.nn.fusion.trace import SYMBOL, Graph, Tracer
 
 Module = torch.nn.Module
@@ -60,21 +60,37 @@ def formula_of(
     args = values[: len(values) - len(names)]
     kwargs, found = dict(zip(names, values[len(args) :], strict=True)), None
     try:
-        graph = tracer.run(args, kwargs, dtypes_are_equal=False)
-        first = find(graph, tracer.objects)
-        if graph.compared_dtypes and first != find(tracer.run(args, kwargs, True), tracer.objects):
-            raise UntraceableError("depends on dtypes")
-        found, obstacle = first, _interception(module, tracer.intercepted)
+        found, obstacle = _found(tracer, find, args, kwargs), None
+        if tracer.intercepted:
+            name, *_ = *_names_of(tracer.intercepted, module), "a module"
+            obstacle = f"{name} has a hook or a patched forward"
     except MismatchError as error:
         obstacle = str(error)
     except UntraceableError as error:
         obstacle = f"its forward {error}"
     except Exception as error:  # the model's own code has failed on a stand-in
         obstacle = f"its forward cannot be traced ({type(error).__name__}: {error})"
-    objects, tracer.objects, tracer.intercepted = tracer.objects, {}, []
+    if places := _names_of(tracer.running, module):
+        obstacle = f"{obstacle}, in {places[-1]}"
+    objects, tracer.objects, tracer.intercepted, tracer.running = tracer.objects, {}, [], []
     return Formula(tracer.guard, found, obstacle), objects
 
 
-def _interception(module: Module, intercepted: list[Module]) -> str | None:
-    names = (name for name, each in module.named_modules() if each in intercepted)
-    return f"{next(names, 'a module')} has a hook or a patched forward" if intercepted else None
+def _found(tracer: Tracer, find: Find, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Further runs show that it does not rest on what a trace has to guess."""
+    graph = tracer.run(args, kwargs, Recorder(dtypes_are_equal=False))
+    nones = graph.maybe_none()
+    outline, found = graph.outline(nones), find(graph, tracer.objects)
+    if nones and outline != tracer.run(args, kwargs, Recorder(False, nones)).outline(nones):
+        refuse("depends on whether a result is None")
+    if graph.compared_dtypes:
+        other = tracer.run(args, kwargs, Recorder(dtypes_are_equal=True))
+        if found != find(other, tracer.objects):
+            refuse("depends on dtypes")
+    return found
+
+
+def _names_of(modules: list[Module], root: Module) -> list[str]:
+    """Of those that are inside it."""
+    names = {each: name for name, each in root.named_modules()} if modules else {}
+    return [names[each] for each in modules if each in names]

@@ -32,6 +32,8 @@ class Node:
             operands.append(by_name.pop(name))
         if op in ("silu", "relu"):  # in place or not, since a pattern reads its input only once
             operands = operands[:1]
+        if op == "dropout":
+            operands += (0.5, True, False)[len(operands) - 1 :]
         if op in ("view", "reshape"):
             sizes = operands[1] if len(operands) == 2 else tuple(operands[1:])
             op, operands = "view", [operands[0], sizes]

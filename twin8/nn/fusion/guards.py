@@ -1,6 +1,7 @@
 """What a trace read, and the check, on each call, that none of it has changed."""
 
 import functools
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -16,8 +17,15 @@ _COMPARED = (int, float, str, *CONTAINERS)  # by value; all else, by identity
 
 def interception_of(module: Module) -> tuple[int, ...]:
     """Empty unless it has a hook or a patched `forward`. It changes whenever those do."""
-    count = hook_count(module) + ("forward" in module.__dict__)
+    count = hook_count(module) + ("forward" in module.__dict__ and not _is_restored(module))
     return (count, *forward_hooks_of(module)) if count else ()
+
+
+def _is_restored(module: Module) -> bool:
+    """To undo a patch, accelerate and many users assign the old bound method."""
+    forward = module.__dict__["forward"]
+    is_bound = type(forward) is MethodType and forward.__self__ is module
+    return is_bound and forward.__func__ is type(module).forward
 
 
 class Reads:
@@ -77,6 +85,7 @@ class Guard:
     def __init__(self, kind: type) -> None:
         self.own = Reads(kind, 0)
         self.shared: list[tuple[object, Reads]] = []  # classes, Python modules, globals, closures
+        self.code: list[tuple[FunctionType, CodeType]] = []  # a notebook's autoreload replaces it
 
     def objects_of(self, module: Module) -> dict[int, Any] | None:
         """By their slots. It is None if something has changed."""
@@ -85,5 +94,8 @@ class Guard:
             return None
         for owner, reads in self.shared:
             if not reads.hold_for(owner, found):
+                return None
+        for function, code in self.code:
+            if function.__code__ is not code:
                 return None
         return found

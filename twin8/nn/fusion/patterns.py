@@ -105,11 +105,13 @@ def _base_of(value: Any) -> Any:
 
 def _projection(values: Sequence[Any], objects: Objects, otherwise: str) -> tuple[Projection, Any]:
     """Of linear layers, with any adapters, that all read one input. It gives that input too."""
-    layers, adapters, inputs = [], [], []
+    layers, adapters, inputs, dropouts = [], [], [], list[Node]()
     for part, value in enumerate(values):
         while found := next(matches(_ADAPTED, value), None):
             value, x, p = found[X], found[Z], 0.0
             if dropped := next(matches(Term("dropout", X, NUMBER, True, False), x), None):
+                _require(x not in dropouts, "its adapters share a dropout mask")
+                dropouts.append(x)
                 x, p = dropped[X], dropped[NUMBER]
             slots = found[MODULE].number, found[Y].number
             is_plain = all(type(objects[s]) is torch.nn.Linear for s in slots)
@@ -154,12 +156,13 @@ def _after_attention(result: Any, objects: Objects) -> tuple[AfterAttention, Any
     stream, branch = _residual(result)
     x, first_branch = _residual(stream)
     after_out, projected = _norm(first_branch, objects)
-    out, attended = _projection([projected], objects, "its attention branch is scaled or changed")
+    changed = "a multiplier, a dropout or another op follows its attention's output projection"
+    out, attended = _projection([projected], objects, changed)
     after_mlp, branch = _norm(branch, objects)
     mlp, normed = _mlp(branch, objects)
     norm, source = _norm(normed, objects, shape_of(objects[out.layers[0]])[0])
     if norm is None or source is not stream:
-        raise MismatchError("its MLP does not follow an RMSNorm")
+        raise MismatchError("its MLP's input is not a plain RMSNorm of the residual stream")
     return AfterAttention(out, after_out, norm, mlp, after_mlp), x, attended
 
 
@@ -180,6 +183,7 @@ def _before_attention(graph: Graph, x: Node, objects: Objects) -> tuple[Any, ...
     not_rope = "its RoPE is missing, or does not turn the two halves of whole heads of q and k"
     _require(len(ropes) == 2 and len(angles) == 1, not_rope)
     turned = [found[X] for found in ropes.values()]
+    _require(all(each.term[0] != "getitem" for each in turned), not_rope)
     behind_rope = _reached(turned)
     values = [
         node
@@ -187,14 +191,14 @@ def _before_attention(graph: Graph, x: Node, objects: Objects) -> tuple[Any, ...
         if node.term[0] == "transpose" and node not in behind_rope and _heads(node, objects)
     ]
     parts: list[Any] = [_heads(each, objects) for each in (*turned, *values)]
-    not_heads = "its q, k and v are not three projections of one input, split into heads"
+    not_heads = "its q, k and v are not just three projections, with an RMSNorm of q and k or none"
     _require(len(parts) == 3 and all(parts) and parts[2][0] is None, not_heads)
 
     qkv, normed = _projection([found[X] for _, found in parts], objects, not_heads)
     widths, (width, *_) = zip(*(shape_of(objects[slot]) for slot in qkv.layers), strict=True)
     norm, source = _norm(normed, objects, width)
     if norm is None or source is not x:
-        raise MismatchError("its attention does not follow an RMSNorm")
+        raise MismatchError("its attention's input is not a plain RMSNorm of the residual stream")
     head_dim = parts[0][1][NUMBER]
     for (_, found), its_width in zip(parts, widths, strict=True):
         is_of_tokens = {found[Y], found[Z]} <= {x, normed}

@@ -10,7 +10,7 @@ import copy
 import enum
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from twin8.common.torch_compat import children_of, forward_hooks_of
 from twin8.nn import extensions
 from twin8.nn.frozen.layer import FrozenLinear
-from twin8.nn.fusion.graph import Node, Slot
+from twin8.nn.fusion.graph import Node, Slot, Value, mapped, nodes_in
 from twin8.nn.fusion.guards import (
     ABSENT,
     CONTAINERS,
@@ -43,6 +43,12 @@ _OPS = {
         getattr(torch, name): name for name in ("relu", "mul", "add", "pow", "mean", "rsqrt", "cat")
     },
 }
+_NEVER_NONE = {
+    *("input", "tensor", "linear", "hook", "dict", "has_three_dims"),
+    *_OPS.values(),
+    *dir(torch.Tensor),
+} - {"__call__"}
+_OP_MODULES = "torch.functional", "torch.nn.functional"  # the others of theirs are refused by name
 _LINEAR_FORWARDS = torch.nn.Linear.forward, Linear.forward, FrozenLinear.forward
 _CONSTANTS = (type(None), int, float, str, enum.Enum, torch.dtype)
 _MODULE_LISTS = torch.nn.Sequential, torch.nn.ModuleList
@@ -54,6 +60,21 @@ class Graph(NamedTuple):
     result: Any
     compared_dtypes: bool
 
+    def maybe_none(self) -> set[int]:
+        """The places of the results of calls, and of the items, that it at most passes on."""
+        needed = set(nodes_in([node.args[:1] for node in self.nodes]))
+        return {
+            place
+            for place, node in enumerate(self.nodes)
+            if node not in needed and node.term[0] not in _NEVER_NONE
+        }
+
+    def outline(self, nones: Collection[int]) -> Any:
+        """It is equal for two runs that did the same, apart from having None at these places."""
+        places = {node: None if i in nones else Value(i) for i, node in enumerate(self.nodes)}
+        calls = [(node.function, node.args, node.kwargs) for node in self.nodes]
+        return mapped((calls, self.result), lambda x: places[x] if isinstance(x, Node) else x)
+
 
 class Tracer:
     """Traces the `forward` that `kind` defines. `guard` and `objects` grow with each run."""
@@ -61,13 +82,14 @@ class Tracer:
     def __init__(self, module: Module, kind: type[Module]) -> None:
         self.guard, self.objects = Guard(kind), {0: module}
         self.intercepted: list[Module] = []  # they were called as if they had no hook or patch
+        self.running: list[Module] = []  # after an error, the last is where it was raised
         self._shared: dict[int, Reads] = {}
         self._stand_ins: dict[int, Any] = {}
         self._recorder, self._root = Recorder(False), None
 
-    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], dtypes_are_equal: bool) -> Graph:
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], recorder: Recorder) -> Graph:
         """The arguments are a signature's."""
-        self._recorder = recorder = Recorder(dtypes_are_equal)
+        self._recorder = recorder
         given = [*args, *kwargs.values()]
         given = [recorder.record("input", None) if each is SYMBOL else each for each in given]
         inputs = [meaning_of(each) if type(each) is StandIn else None for each in given]
@@ -78,11 +100,9 @@ class Tracer:
             result = forward(
                 *given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True))
             )
-        finally:
-            self._root, self._stand_ins = (
-                None,
-                {},
-            )  # they refer back to this, which would keep the module alive
+        finally:  # they refer back to this, which would keep the module alive
+            self._root, self._stand_ins = None, {}
+        recorder.finish()
         return Graph(inputs, recorder.nodes, meaning_of(result), recorder.compared_dtypes)
 
     def _new_reads(self, value: object) -> Reads:
@@ -199,7 +219,9 @@ class Tracer:
                 _note_presence(module, reads, name)
             result = self._recorder.record("linear", None, stand_in, *a)
         else:
+            self.running.append(module)
             result = forward(*a, **k)
+            self.running.pop()
         if reads.interception and not self._replays_hooks(module, reads, result):
             self.intercepted.append(module)
         return result
@@ -228,8 +250,13 @@ class Tracer:
         for unwrapped in extensions.unwrappers:
             if inner := unwrapped(function, args, bool(args) and args[0] is self._root):
                 return self._call(*inner, kwargs)
-        if type(function) is not FunctionType:
-            refuse(f"calls {getattr(function, '__qualname__', type(function).__name__)}")
+        if (
+            type(function) is not FunctionType
+            or function.__globals__.get("__name__") in _OP_MODULES
+        ):
+            refuse(f"calls {getattr(function, '__name__', type(function).__name__)}")
+        if (function, function.__code__) not in self.guard.code:
+            self.guard.code.append((function, function.__code__))
         namespace = _Namespace()
         namespace.__dict__ = function.__globals__
         scope = _Scope(self, namespace, self._reads_of(namespace, function.__globals__))
@@ -259,6 +286,16 @@ def _note_presence(layer: Module, reads: Reads, name: str) -> None:
         reads.shapes[name] = tensor.shape
 
 
+class _List(tuple[Any, ...]):
+    """It cannot be changed, and compares as a list."""
+
+    def __eq__(self, other: object) -> bool:
+        return list(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return list(self) != other
+
+
 def _constants_in(value: Any) -> Any:
     """A copy that cannot be changed, or None if it holds anything else."""
     items = [*value, *value.values()] if isinstance(value, dict) else value
@@ -266,6 +303,8 @@ def _constants_in(value: Any) -> Any:
         return None
     if isinstance(value, dict):
         return MappingProxyType(dict(value))
+    if isinstance(value, list):
+        return _List(value)
     return frozenset(value) if isinstance(value, set | frozenset) else tuple(value)
 
 
@@ -292,7 +331,7 @@ class _Namespace:
 
 class _Scope(dict[str, Any]):
     def __init__(self, tracer: Tracer, namespace: _Namespace, reads: Reads) -> None:
-        super().__init__(__builtins__={})  # so it can import nothing
+        super().__init__(__builtins__={"__import__": lambda name, *_: refuse(f"imports {name}")})
         self._read = functools.partial(tracer._read, namespace, reads)
         self._names = vars(namespace)
 
