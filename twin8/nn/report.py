@@ -11,7 +11,7 @@ from twin8.nn.frozen.layer import FrozenLinear
 
 
 class Times(NamedTuple):
-    """Microseconds for a layer, or for the fused MLP that it is part of."""
+    """Microseconds for a layer, or for the fused MLP or decoder layer that it is part of."""
 
     own: float  # in the model's dtype
     fp8: float  # or in the integers that it was frozen to
