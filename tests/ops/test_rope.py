@@ -116,6 +116,11 @@ def test_head_sizes_and_dtypes(backend, form):
     check(problem(backend, form))
 
 
+def test_shared_angles_after_a_batch_with_its_own(backend):
+    for shares_angles in (False, True, False):
+        check(problem(backend, PLAIN, 3, 1, shares_angles))
+
+
 @each_form
 @settings(max_examples=10)
 @given(st.integers(1, 4), st.integers(1, 20), st.booleans())

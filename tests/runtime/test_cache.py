@@ -209,3 +209,11 @@ def test_two_threads_share_a_plan_but_not_its_arguments(backend, plans, monkeypa
     with ThreadPoolExecutor(2) as threads:
         assert [*threads.map(work, (1, 2))] == [[1, 2, 3, 4, 5], [2, 4, 6, 8, 10]]
     assert len(plans) == 1
+
+
+def test_a_size_that_was_only_compared_with_one_tells_plans_apart(backend):
+    def is_one_row(x):
+        return (x.shape[0] == 1,)
+
+    for shape in ((2, 4), (1, 8), (4, 2)):
+        assert cache.run(is_one_row, (), backend.randn(*shape)) == (shape[0] == 1,)

@@ -154,7 +154,7 @@ class _Writer:
             self._lines.append(f"if {found} is not {self._constant(self._device)}: return")
 
     def _read_symbols(self) -> None:
-        unread = set(self._used)
+        unread = self._used | (self._plan.scope.bounded - self._plan.scope.fixed)
         for name, operand in self._given.items():
             memory: Any = operand.memory
             _, address, shape, strides, *_ = memory

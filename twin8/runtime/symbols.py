@@ -25,6 +25,7 @@ class Scope:
         self.symbols: dict[object, Symbol] = {}
         self.conditions: dict[str, tuple[Symbol, bool]] = {}
         self.fixed: set[str] = set()  # the names of leaves
+        self.bounded: set[str] = set()  # those whose least value has answered a comparison
 
     def leaf(self, value: float, least: float = -math.inf, multiple: int = 1) -> Any:
         symbol = Symbol(self, value, "", (), least, multiple)
@@ -124,6 +125,8 @@ def _compared(sign: str, a: Any, b: Any) -> bool:
             symbol.scope.fixed.add(symbol.name)
         else:
             symbol.scope.assume(f"{{}} {sign} {{}}", (a, b), holds)
+    else:
+        symbol.scope.bounded |= symbol.leaves
     return holds
 
 

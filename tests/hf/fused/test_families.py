@@ -39,15 +39,17 @@ def test_more_than_one_block_each_way():
     assert_models_agree(model, plain, tokens=TOKENS.repeat(1, 10))
 
 
-def assert_no_worse_than_unfused(plain, recipe):
+def assert_no_worse_than_unfused(plain, recipe, batches=1):
     """FP8's error in a tiny model is large and uneven, so the unfused layers measure it."""
-    tokens = TOKENS.repeat(1, 4)
-    expected = step(copy.deepcopy(plain).float(), None, tokens)
     model, unfused = converted(plain, recipe), converted(plain, recipe, fuse=False)
-    for _ in range(1 + (recipe == "delayed")):
-        results = step(model, BOTH, tokens), step(unfused, None, tokens)
-        twin8.update_scales([model, unfused])
-    got, usual = (torch.tensor([distance(r[n], expected[n]) for n in expected]) for r in results)
+    errors = []
+    for tokens in (TOKENS.roll(shift).repeat(1, 4) for shift in range(batches)):
+        expected = step(copy.deepcopy(plain).float(), None, tokens)
+        for _ in range(1 + (recipe == "delayed")):
+            results = step(model, BOTH, tokens), step(unfused, None, tokens)
+            twin8.update_scales([model, unfused])
+        errors.append([[distance(r[n], expected[n]) for n in expected] for r in results])
+    got, usual = torch.tensor(errors).mean(0)
     assert 0.01 < got.mean() < 1.3 * usual.mean()
     assert got.max() < 2 * usual.max() < 1.5
 
@@ -56,8 +58,8 @@ def assert_no_worse_than_unfused(plain, recipe):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("backend", ["reference", GPU], indirect=True)
 def test_with_rounding_it_is_as_near_as_unfused_layers(backend, family, recipe):
-    dtype = torch.bfloat16 if backend.name == "gpu" else torch.float32
-    assert_no_worse_than_unfused(tiny(family).to(backend.device, dtype), recipe)
+    dtype, batches = (torch.bfloat16, 8) if backend.name == "gpu" else (torch.float32, 1)
+    assert_no_worse_than_unfused(tiny(family).to(backend.device, dtype), recipe, batches)
 
 
 @pytest.mark.heavy
@@ -72,12 +74,14 @@ def test_in_the_emulator(backend, family, recipe, launches):
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_gpu_gives_what_the_reference_does(family, recipe):
-    """A last bit can change a code, so this is far nearer than FP8's error, but not exact."""
+    """A last bit can change a code, and that changes others, so they differ by FP8's error."""
     model = converted(tiny(family), recipe)
     on_gpu = copy.deepcopy(model).cuda()
     got, expected = step(on_gpu, BOTH), step(model, BOTH)
     assert distance(got["output"], expected["output"]) < 0.05
-    assert_agree(got, expected, 0.35)
+    errors = torch.tensor([distance(got[name], expected[name]) for name in expected])
+    assert errors.median() < 0.2
+    assert errors.max() < 0.6  # the terms of a key's bias nearly cancel
 
 
 @pytest.mark.gpu
@@ -94,11 +98,11 @@ def test_a_whole_step_replays_in_a_graph(family, recipe):
         twin8.update_scales(model)
         return loss.detach()
 
-    plain = tiny(family, attention="sdpa").to("cuda", torch.bfloat16)
+    # For SDPA, transformers builds a mask only under capture, and then sums in another order.
+    plain = tiny(family, attention="eager").to("cuda", torch.bfloat16)
     eager, captured, warm = (converted(plain, recipe) for _ in range(3))
     static, graph, stream = TOKENS.cuda(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    math = torch.nn.attention.SDPBackend.MATH  # it has no atomics, so it repeats bit for bit
-    with torch.nn.attention.sdpa_kernel(math), fused_calls() as calls:
+    with fused_calls() as calls:
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             train(warm, static)
