@@ -24,11 +24,13 @@ def with_few_lengths(function: Any) -> Any:
     """Any other function is returned as it is."""
     module = sys.modules.get("transformers.integrations.sdpa_attention")
     is_sdpa = function is getattr(module, "sdpa_attention_forward", None)
-    return functools.partial(_attend, function) if is_sdpa and torch.is_grad_enabled() else function
+    return functools.partial(_attend, function) if is_sdpa else function
 
 
 def _attend(sdpa: Callable[..., Any], module: Any, *args: Any, **options: Any) -> Any:
-    if len(args) != 4 or not (extra := _padding(module, *args, **options)):
+    # Reentrant checkpointing's first pass has no gradients, but must draw the same dropout masks.
+    trains = torch.is_grad_enabled() or getattr(module, "training", False)
+    if not trains or len(args) != 4 or not (extra := _padding(module, *args, **options)):
         return sdpa(module, *args, **options)
     *heads, mask = args
     padded = (F.pad(x.transpose(1, 2), (0, 0, 0, 0, 0, extra)).transpose(1, 2) for x in heads)

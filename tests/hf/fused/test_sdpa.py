@@ -175,6 +175,15 @@ def test_inference_gets_no_padding(as_cudnn, lengths):
     assert (len(calls), lengths) == (2, AS_GIVEN)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_drops_the_same_attention_weights(as_cudnn, lengths, reentrant):
+    """The reentrant mode's first pass has no gradients, and the masks depend on the length."""
+    usual, model = (converted(tiny(attention_dropout=0.3)) for _ in range(2))
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_agree(step(model), step(usual, BOTH), 0)
+    assert lengths == PADDED * 3
+
+
 ON_GPU = {"device": "cuda", "dtype": torch.bfloat16}
 
 
