@@ -151,9 +151,12 @@ def scaled_mm(*arguments: Any, **options: Any) -> Tensor:
     return torch._scaled_mm(*arguments, **options)
 
 
-def is_cudnn_chosen(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> bool:
-    """By `scaled_dot_product_attention`. Without a mask, it is taken to be causal."""
-    choice = torch._fused_sdp_choice(q, k, v, mask, dropout, mask is None, enable_gqa=True)
+def is_cudnn_chosen(q: Tensor, mask: Tensor | None, dropout: float) -> bool:
+    """By `scaled_dot_product_attention`. Without a mask, it is taken to be causal.
+
+    q stands for k and v too: the choice raises if no enabled kernel takes grouped heads.
+    """
+    choice = torch._fused_sdp_choice(q, q, q, mask, dropout, mask is None)
     return choice == torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value
 
 

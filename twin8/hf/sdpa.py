@@ -52,4 +52,4 @@ def _padding(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, /, **optio
     else:
         hides_padding = mask.shape[-2:] == (length, length)
     dropout = options.get("dropout", 0.0)
-    return extra if hides_padding and is_cudnn_chosen(q, k, v, mask, dropout) else 0
+    return extra if hides_padding and is_cudnn_chosen(q, mask, dropout) else 0

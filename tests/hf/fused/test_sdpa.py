@@ -184,6 +184,18 @@ def test_recomputation_drops_the_same_attention_weights(as_cudnn, lengths, reent
     assert lengths == PADDED * 3
 
 
+def test_where_no_kernel_takes_grouped_heads(monkeypatch):
+    """PyTorch's choice then raises, but transformers repeats the heads when there is a mask."""
+
+    def choice(q, k, *_, **__):
+        if q.shape[1] != k.shape[1]:
+            raise RuntimeError("No available kernel. Aborting execution.")
+        return SDPBackend.EFFICIENT_ATTENTION.value
+
+    monkeypatch.setattr(torch, "_fused_sdp_choice", choice)
+    assert_models_agree(*pair(), attention_mask=PADDING)
+
+
 ON_GPU = {"device": "cuda", "dtype": torch.bfloat16}
 
 
@@ -217,3 +229,11 @@ def test_a_model_on_cudnn(cudnn, lengths, mask):
     assert lengths[:2] == PADDED
     assert distance(got["output"], expected["output"]) < 0.2
     assert_agree(got, expected, 0.6)
+
+
+@pytest.mark.gpu
+def test_with_only_the_efficient_kernel(lengths):
+    mask = masks(40)["right"]
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        assert_agree(attend(True, 40, mask, **ON_GPU), attend(False, 40, mask, **ON_GPU), 0.02)
+    assert lengths[0] == (40, 40)
