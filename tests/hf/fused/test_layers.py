@@ -365,8 +365,9 @@ def test_dtypes(family, parameters, autocast):
         assert_models_agree(converted(plain), plain, most=most)
 
 
-def test_a_stream_that_autocast_would_promote_is_not_fused():
-    plain = tiny("qwen3").half()
+@pytest.mark.parametrize("family", ["qwen3", "qwen2"])  # Qwen2 has biases to join
+def test_a_stream_that_autocast_would_promote_is_not_fused(family):
+    plain = tiny(family).half()
     with torch.autocast("cpu", torch.bfloat16):  # the second layer gets fp32
         assert_models_agree(converted(plain), plain, SECOND, most=0.1)
 

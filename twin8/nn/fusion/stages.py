@@ -73,7 +73,10 @@ class Projection(NamedTuple):
         calls = [layers[i]._call(x, weight, into.dtype) for i, weight in enumerate(weights)]
         into.calls.append(calls)
         into.widths.append(tuple([weight.shape[0] for weight in weights]))
-        bias = _joined_bias([layer.bias for layer in layers], weights)
+        biases = [layer.bias for layer in layers]
+        if x.is_cpu:  # its autocast cannot join the 16-bit dtype that is not its own
+            biases = [as_result(bias, calls[0].casts) for bias in biases]
+        bias = _joined_bias(biases, weights)
         into.tensors += [*weights, as_result(bias, calls[0].casts)]
         for adapter in self.adapters:
             down, kept = into.modules[adapter.down].weight, None
