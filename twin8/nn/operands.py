@@ -25,6 +25,8 @@ def result_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
             "the weight is a DTensor during the call, and twin8's layers have no tensor "
             "parallelism; leave this one out with convert(skip=...)"
         )
+    if torch.compiler.is_dynamo_compiling():
+        check_weight(x, weight)  # PyTorch 2.11 fails if an autograd function fixes a dynamic size
     if (dtype := autocast_dtype(x)) is not None:
         return dtype
     if x.dtype != weight.dtype:
