@@ -90,7 +90,7 @@ def test_a_gpu_gives_what_the_reference_does(family, recipe):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_a_whole_step_replays_in_a_graph(family, recipe):
     def train(model, tokens):
-        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss = model(tokens, mask, labels=tokens, use_cache=False).loss
         grads = torch.autograd.grad(loss, list(model.parameters()))
         with torch.no_grad():
             for p, grad in zip(model.parameters(), grads, strict=True):
@@ -98,11 +98,14 @@ def test_a_whole_step_replays_in_a_graph(family, recipe):
         twin8.update_scales(model)
         return loss.detach()
 
-    # For SDPA, transformers builds a mask only under capture, and then sums in another order.
-    plain = tiny(family, attention="eager").to("cuda", torch.bfloat16)
+    # Without a mask, transformers builds one only under capture, and then sums in another order.
+    batch, length = TOKENS.shape
+    mask = torch.ones(batch, 1, length, length, dtype=torch.bool, device="cuda").tril()
+    plain = tiny(family, attention="sdpa").to("cuda", torch.bfloat16)
     eager, captured, warm = (converted(plain, recipe) for _ in range(3))
     static, graph, stream = TOKENS.cuda(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with fused_calls() as calls:
+    math = torch.nn.attention.SDPBackend.MATH  # it has no atomics, so it repeats bit for bit
+    with torch.nn.attention.sdpa_kernel(math), fused_calls() as calls:
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             train(warm, static)
