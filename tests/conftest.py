@@ -24,6 +24,7 @@ settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers fill the cores, and OpenMP spins while it waits for one
+    os.environ["OMP_NUM_THREADS"] = "1"  # so that the processes that a test starts are alike
 
 
 @pytest.fixture(scope="session", autouse=True)
