@@ -17,7 +17,6 @@ _SCORES_AT_ONCE = 2**22
 _LARGEST_WEIGHT = 256
 
 
-@torch.no_grad()
 def rounded(
     real: Sequence[Tensor], encoding: torch.dtype, states: Sequence[Tensor | None]
 ) -> Operands:
@@ -44,7 +43,6 @@ def _tiles(
     return Tiles(codes[..., order].contiguous().view(encoding), torch.cat((scales, amax), 3))
 
 
-@torch.no_grad()
 def values(x: Tiles, is_v: bool, tokens: int, dtype: torch.dtype) -> Tensor:
     codes = x.codes.float()[..., places(x.head_size, is_v, x.codes.device)]
     real = (codes * x.terms[..., :1, None]).flatten(2, 3)[:, :, :tokens]
@@ -56,7 +54,6 @@ def within_range(real: Tensor, dtype: torch.dtype) -> Tensor:
     return real.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
 
 
-@torch.no_grad()
 def attend(operands: Operands, options: Options, earlier: Result | None) -> Result:
     """In fp32. Each tile of keys has its probabilities rounded relative to its largest."""
     q = values(operands.q, False, options.rows, torch.float32)
@@ -86,7 +83,6 @@ def merged(first: Result, second: Result) -> Result:
     return Result(first.out * shares[0] + second.out * shares[1], lse)
 
 
-@torch.no_grad()
 def gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, is_causal: bool, scale: float
 ) -> Gradients:
