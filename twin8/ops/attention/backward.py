@@ -1,6 +1,6 @@
 """Attention's gradients, by PyTorch's fused 16-bit kernels on the FP8 operands' real values."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -61,12 +61,9 @@ class WithGradients(torch.autograd.Function):
 
 
 def _gradients(of_out: Tensor | None, of_lse: Tensor | None, *arguments: Any) -> Gradients:
-    (out, lse), operands, options = (
-        arguments[:2],
-        Operands.of(arguments[2:8]),
-        Options(*arguments[8:]),
-    )
-    rows, keys, shift, scale, dtype, by_token = options
+    out, lse = arguments[:2]
+    operands, options = Operands.of(arguments[2:8]), Options(*arguments[8:])
+    rows, keys, shift, _, dtype, by_token = options
     regions = list(_regions(rows, keys, shift)) if out.numel() and keys else []
     if not regions or (of_out is None and of_lse is None):
         return tuple(each.zero_() for each in _fake_gradients(None, None, *arguments))  # type: ignore[return-value]
@@ -82,12 +79,12 @@ def _gradients(of_out: Tensor | None, of_lse: Tensor | None, *arguments: Any) ->
 
     whole = slice(0, rows), slice(0, keys)
     if of_lse is None and len(regions) == 1 and regions[0][:2] == whole:
-        totals = _of_region(regions[0], q, k, *shares[0], lse, scale, by_token)
+        totals = _of_region(regions[0], q, k, shares[0], lse, options)
     else:
         totals = tuple(torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v))  # type: ignore[assignment]
         for region in regions:
             for share in shares:
-                of_q, of_k, of_v = _of_region(region, q, k, *share, lse, scale, by_token)
+                of_q, of_k, of_v = _of_region(region, q, k, share, lse, options)
                 totals[0][:, :, region.rows] += of_q
                 totals[1][:, :, region.keys] += of_k
                 if share[1] is v:
@@ -108,28 +105,18 @@ def _regions(rows: int, keys: int, shift: int) -> Iterator[_Region]:
 
 
 def _of_region(
-    region: _Region,
-    q: Tensor,
-    k: Tensor,
-    grad: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    scale: float,
-    by_token: bool,
+    region: _Region, q: Tensor, k: Tensor, share: tuple[Tensor, ...], lse: Tensor, options: Options
 ) -> Gradients:
     def parts(span: slice, *tensors: Tensor) -> Iterator[Tensor]:
         """All in one layout, since cuDNN's plans are looked up by that of q, k and v alone."""
         for x in tensors:
             part = x if (span.start, span.stop) == (0, x.shape[2]) else x[:, :, span]
-            yield tiles.laid_out(part, dtype, by_token)
+            yield tiles.laid_out(part, options.dtype, options.by_token)
 
-    dtype, lse = q.dtype, lse[:, :, region.rows].contiguous()
+    (grad, v, out), lse = share, lse[:, :, region.rows].contiguous()
     (grad, q, out), (k, v) = parts(region.rows, grad, q, out), parts(region.keys, k, v)
-    fused: Callable[..., Gradients] = (
-        _by_pytorch if q.is_cuda and device_of(q) else reference.gradients
-    )
-    return fused(grad, q, k, v, Result(out, lse), region.is_causal, scale)
+    fused = _by_pytorch if q.is_cuda and device_of(q) else reference.gradients
+    return fused(grad, q, k, v, Result(out, lse), region.is_causal, options.scale)
 
 
 def _by_pytorch(
