@@ -20,11 +20,9 @@ Tensor = torch.Tensor
 
 
 def _rows(x: Tensor, dtype: torch.dtype, kept: Tensor | None = None) -> Tensor:
-    x = (
-        x.to(dtype)
-        if kept is None
-        else torch.ops.aten.native_dropout_backward(x.to(dtype), kept, 1)
-    )
+    x = x.to(dtype)
+    if kept is not None:
+        x = torch.ops.aten.native_dropout_backward(x, kept, 1)
     return x.reshape(matrix_shape(x.shape))
 
 

@@ -1,7 +1,6 @@
 """The op behind `DelayedScaling.update`: one step of delayed scaling for many states."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -53,15 +52,11 @@ def _states(count: int) -> tuple[Any, ...]:
     return [*scales], [*amaxes], histories, [448.0 / 2 ** (i % 4) for i in range(count)], None
 
 
-def _cases(target: Target) -> Iterator[Case]:
-    return (Case(functools.partial(_states, count)) for count in (6, 130))
-
-
 update_scales = Op(
     "update_scales(Tensor(a!)[] scales, Tensor(b!)[] amaxes, Tensor(c!)[] histories, "
     "float[] divisors, Tensor? agreed) -> ()",
     results=lambda *_: None,
     plan=_plan,
     reference=_reference,
-    cases=_cases,
+    cases=lambda target: [Case(functools.partial(_states, count)) for count in (6, 130)],
 )

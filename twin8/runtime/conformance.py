@@ -86,10 +86,8 @@ def mismatch(op: "Op", case: Case, device: Device, where: torch.device) -> str |
     else:
         call = op.split(moved)
         found = executor_for(plan_of(*call, device.target), device, call[2])(*call[2])
-    got, expected = (
-        _named(found, op.written(moved)),
-        _named(op.reference(*given), op.written(given)),
-    )
+    got = _named(found, op.written(moved))
+    expected = _named(op.reference(*given), op.written(given))
     if got.keys() != expected.keys():
         return f"it gives {[*got]}, and its reference {[*expected]}"
     return first_difference(got, expected, case.tolerance)

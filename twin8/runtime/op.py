@@ -65,9 +65,8 @@ class Op:
         if torch.compiler.is_dynamo_compiling():
             return self._torch_op(*arguments)
         _, options, operands = self.split(arguments)
-        if isinstance(first := operands[0], Buffer) or (
-            type(first) is list and _are_buffers(first)
-        ):
+        first = operands[0]
+        if isinstance(first[0] if type(first) is list else first, Buffer):
             return self._body(*options, *operands)
         # The way through the dispatcher and back to Python takes as long as a launch.
         if is_observed() or not are_plain(operands):
@@ -114,10 +113,6 @@ class Op:
 
 def every_case(target: Target) -> list[tuple[Op, Case]]:
     return [(op, case) for op in OPS.values() for case in op.cases(target)]
-
-
-def _are_buffers(operands: list[Any]) -> bool:
-    return isinstance(operands[0], Buffer)
 
 
 def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:

@@ -99,9 +99,8 @@ def _plan(target: Target, buffers: Any, *arguments: Any) -> Steps:
     casts = [launches.Cast(recipe, given, made, target) for given, made in parts]
     for cast in casts:
         if not cast.operands.x.numel():
-            yield Call(
-                _fill_empty, ((*recipe.fmt,), recipe.block, *cast.operands[:2], *cast.results[:4])
-            )
+            tensors = *cast.operands[:2], *cast.results[:4]
+            yield Call(_fill_empty, ((*recipe.fmt,), recipe.block, *tensors))
     tilings = [(cast, plan.tiling_of(cast)) for cast in casts if cast.operands.x.numel()]
     counts = [plan.peak_count(*each) for each in tilings]
     starts = [0, *itertools.accumulate(ceil_div(count, 8) * 8 for count in counts)]
@@ -110,12 +109,10 @@ def _plan(target: Target, buffers: Any, *arguments: Any) -> Steps:
         yield launches.clear(peaks, Operands(peaks), target)
     by_kernel: dict[KernelSpec, list[Launch]] = {}
     for (cast, tiling), start, count in zip(tilings, starts, counts, strict=False):
-        own = (
-            {"peaks": peaks.narrow(0, start, count), "partials": count * (not recipe.block)}
-            if count
-            else {}
-        )
-        for step in plan.tiled(cast._replace(**own), tiling):
+        if count:
+            own = peaks.narrow(0, start, count)
+            cast = cast._replace(peaks=own, partials=0 if recipe.block else count)
+        for step in plan.tiled(cast, tiling):
             by_kernel.setdefault(step.spec, []).append(step)
     for spec in sorted(by_kernel, key=lambda spec: spec.name != "measure"):
         yield from _batches(by_kernel[spec], target)

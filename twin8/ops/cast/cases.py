@@ -6,13 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from twin8.common.formats import (
-    ENCODINGS,
-    INPUT_KERNEL_NAMES,
-    PORTABLE_FORMATS,
-    Format,
-    resolve_format,
-)
+from twin8.common.formats import ENCODINGS, INPUT_KERNEL_NAMES, Format, resolve_format
 from twin8.common.target import Target, computes_in_fnuz
 from twin8.common.tensor import BY_ROW, Block
 from twin8.ops import tuning
@@ -95,17 +89,15 @@ def with_tile(inputs: Inputs, tile: TileConfig | None, target: Target) -> Inputs
 
 def like(cast: Cast, tiling: Tiling | None) -> Case:
     """A small case for the kernels that a plan runs."""
-    (x, _, _, _, weight, bias, *_), fusion = cast.operands, cast.recipe.fusion
-    fusion, is_exact = fusion._replace(eps=1e-5 * fusion.is_norm), bool(tiling and tiling.exact)
+    x, _, _, _, weight, bias, *_, branch, joined, join_dim = cast.operands
+    fusion = cast.recipe.fusion._replace(eps=1e-5 * cast.recipe.fusion.is_norm)
+    is_exact = bool(tiling and tiling.exact)
     if fusion.is_norm and cast.results.qt and not tiling:  # transpose.cu has an exact form too
         view, pitch = layout_of(cast.results.q).as_matrix(), cast.results.qt.shape[1]
         is_exact = transpose_config(cast.target).suits(view, pitch)
     fmt = Format(cast.recipe.fmt.dtype, example(cast.recipe.fmt.max))
-    recipe, (rows, cols) = (
-        cast.recipe._replace(fmt=fmt, fusion=fusion),
-        EVEN if is_exact else RAGGED,
-    )
-    *_, branch, joined, join_dim = cast.operands
+    recipe = cast.recipe._replace(fmt=fmt, fusion=fusion)
+    rows, cols = EVEN if is_exact else RAGGED
     has_one_scale = fusion == PLAIN and not (recipe.block or joined)
     if fusion.is_norm or not (tiling or has_one_scale):  # cast_rows.cu is compiled for a width
         width = example((cast.results.q.shape or (1,))[-1])
@@ -124,7 +116,7 @@ def like(cast: Cast, tiling: Tiling | None) -> Case:
 
 
 def every(target: Target) -> Iterator[Case]:
-    e4m3, e5m2 = (resolve_format(name, computes_in_fnuz(target.arch)) for name in PORTABLE_FORMATS)
+    e4m3, e5m2 = (resolve_format(name, computes_in_fnuz(target.arch)) for name in ("e4m3", "e5m2"))
     groups = _by_tiles(e4m3, e5m2), _by_rows(e4m3), _of_layers(e4m3, e5m2), _of_decoder_layers(e4m3)
     return map(Inputs.case, itertools.chain(_with_one_scale((e4m3, e5m2), target), *groups))
 
@@ -188,9 +180,8 @@ def _of_decoder_layers(fmt: Format) -> Iterator[Inputs]:
     """Joined weights in both directions, norms behind a residual, and results that are not FP8."""
     for block, shape in (((), RAGGED), (BY_ROW, EVEN), ((128, 128), EVEN)):
         for seams, dim, transpose in ((2, 0, False), (1, 0, True), (2, 1, False)):
-            yield Inputs(
-                _BF16, Recipe(fmt, block, transpose), shape=shape, seams=seams, join_dim=dim
-            )
+            recipe = Recipe(fmt, block, transpose)
+            yield Inputs(_BF16, recipe, shape=shape, seams=seams, join_dim=dim)
     gemma, wide = _RMS._replace(zero_centred=True), Format(_BF16, torch.finfo(_BF16).max)
     for dtype, recipe, shape in (
         (_BF16, Recipe(fmt, BY_ROW, True, _RMS, True), (131, 256)),

@@ -150,10 +150,8 @@ def transpose(q: Any, qt: Any, target: Target) -> Launch:
     defines = view.defines("Byte", config.load_bytes) | _tile_defines(tiling)
     order = config.order(view, pitch, target)
     arguments = {"q": q, "qt": qt, "view": view.argument(config.load_bytes), "qt_pitch": pitch}
-    blocks, threads = order["down"] * order["across"], config.threads(target)
-    return launch(
-        target, "cast/transpose.cu", blocks, threads, defines, arguments | {"order": order}
-    )
+    arguments["order"], blocks = order, order["down"] * order["across"]
+    return launch(target, "cast/transpose.cu", blocks, config.threads(target), defines, arguments)
 
 
 def sum_columns(partials: Any, out: Any, target: Target) -> Launch:

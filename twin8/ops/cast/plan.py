@@ -93,10 +93,8 @@ def _with_peaks(cast: Cast, count: int, zeroed: bool = True) -> Steps:
 
 
 def peak_count(cast: Cast, tiling: Tiling) -> int:
-    if (
-        not (cast.recipe.is_scaled and cast.is_measured)
-        or tiling.scaling in _WITHIN_A_TILE.values()
-    ):
+    finds_maxima = cast.recipe.is_scaled and cast.is_measured
+    if not finds_maxima or tiling.scaling in _WITHIN_A_TILE.values():
         return 0
     scales = cast.results.q_scale, cast.results.qt_scale
     return sum(each.numel() for each in scales if each) if cast.recipe.block else _PARTIAL_MAXIMA

@@ -174,11 +174,8 @@ class IntWeight:
         made = self.from_codes(
             codes, state["scale"], bits, zero=zero, group_size=state["group_size"]
         )
-        self._blocks, self._channel_scale, self._layout = (
-            made._blocks,
-            made._channel_scale,
-            made._layout,
-        )
+        for name in IntWeight.__slots__:
+            setattr(self, name, getattr(made, name))
 
     def __repr__(self) -> str:
         return (
