@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from twin8.backends import cache, rocm
+from twin8.backends import amdgpu, cache, rocm
 from twin8.backends.devices import compiler_for
-from twin8.backends.interface import KernelSpec
-from twin8.cli.console import build_all, check_writable, format_table, writing
+from twin8.backends.interface import GpuCompiler, KernelSpec
+from twin8.cli import compile_report
+from twin8.cli.console import UsageError, build_all, check_writable, format_table, writing
+from twin8.common.errors import SetupError
 from twin8.common.files import write_atomically
 from twin8.common.target import Target
 from twin8.runtime.conformance import kernels_of
@@ -54,25 +56,58 @@ _FLAGS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", required=True, help="gfx942, gfx950, gfx90a, sm_80, sm_90, ...")
     parser.add_argument("--out", type=Path, metavar="DIR", help="also write each code object here")
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="kernels with this in their name"
+    )
+    parser.add_argument(
+        "--compiler", choices=("hiprtc", "clang"), help="for AMD; by default as for a launch"
+    )
+    parser.add_argument(
+        "--report", action="store_true", help="also show occupancy and AMD's main-loop counts"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
     target = Target(options.target.partition(":")[0])  # ROCm prints gfx942:sramecc+:xnack-
     if target.is_amd:
         rocm.require("msgpack")  # only the table of resources needs it, after every compile
-    compiler = compiler_for(target)
+    compiler = chosen_compiler(target, options.compiler)
+    if options.report:
+        compile_report.require_tools(target)
+    names = {s: name for s, name in labels(every_kernel(target)).items() if options.only in name}
+    if not names:
+        raise UsageError(f"no kernel for {target.arch} has {options.only!r} in its name")
     if options.out:
         check_writable(options.out / "kernel")
-    rows, names = [], labels(every_kernel(target))
-    for spec, code in build_all(names, target, compiler).items():
-        rows.append((names[spec], *compiler.resources(code)))
-        if options.out:
-            path = options.out / f"{names[spec]}.{target.arch}.{compiler.suffix}"
-            with writing(path):
+    codes = build_all(sorted(names, key=names.__getitem__), target, compiler)
+    kernels = {names[spec]: (spec, code) for spec, code in codes.items()}
+    if options.out:
+        for name, (_, code) in kernels.items():
+            with writing(path := options.out / f"{name}.{target.arch}.{compiler.suffix}"):
                 write_atomically(path, code.binary)
-    print(format_table(("kernel", "registers", "shared bytes", "spill bytes"), sorted(rows)))
-    print(f"\n{len(rows)} kernels for {target.arch} by {compiler.name}; cache: {cache.directory()}")
+    if options.report:
+        print(compile_report.report(kernels, target, compiler))
+    else:
+        rows = [(name, *compiler.resources(code)) for name, (_, code) in kernels.items()]
+        print(format_table(("kernel", "registers", "shared bytes", "spill bytes"), rows))
+    print(
+        f"\n{len(names)} kernels for {target.arch} by {compiler.name}; cache: {cache.directory()}"
+    )
     return 0
+
+
+def chosen_compiler(target: Target, name: str | None) -> GpuCompiler:
+    """Without a name, the one that a launch would use."""
+    if name and not target.is_amd:
+        raise UsageError(f"--compiler is for AMD targets; NVRTC compiles for {target.arch}")
+    if name == "clang":
+        if not (program := amdgpu.find_clang()):
+            raise SetupError("clang 20 or later is not on PATH. Install it, with lld.")
+        return amdgpu.Clang(target, program)
+    compiler = compiler_for(target)
+    if name and not isinstance(compiler, amdgpu.Hiprtc):
+        raise SetupError(f"this hipRTC is too old for {target.arch}; use --compiler clang")
+    return compiler
 
 
 def every_kernel(target: Target) -> list[KernelSpec]:
