@@ -7,7 +7,7 @@ executor = Pybind11Extension(
     "twin8.backends.emulator._executor",
     [f"twin8/backends/emulator/{name}.cpp" for name in ("executor", "module")],
     depends=[
-        *(f"twin8/backends/emulator/{name}.h" for name in ("executor", "fiber", "memory")),
+        *(f"twin8/backends/emulator/{n}.h" for n in ("banks", "executor", "fiber", "memory")),
         "twin8/common/platform/host/machine.h",
     ],
     cxx_std=17,

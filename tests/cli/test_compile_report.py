@@ -70,7 +70,7 @@ def test_occupancy(arch, threads, registers, shared, dynamic, blocks, waves):
     assert occupancy(spec, Resources(registers, shared, 0), Target(arch)) == (blocks, waves)
 
 
-def test_the_report_of_an_amd_kernel(twin8_command, monkeypatch):
+def test_the_report_of_an_amd_kernel(twin8_command, emulator, monkeypatch):
     require_toolchain("gfx942")
     llvm_tool("llvm-objdump")
     keep_cases(monkeypatch, "int_linear", 1)
@@ -81,6 +81,8 @@ def test_the_report_of_an_amd_kernel(twin8_command, monkeypatch):
     assert 1 <= float(resources["waves/SIMD"]) <= 8
     assert float(loop["cycles"]) >= 16 * float(loop["MFMAs"]) > 0
     assert float(loop["VALU/weight"]) > 0
+    assert cells(out, "writes")["kernel"] == loop["kernel"]
+    assert float(cells(out, "writes")["all"]) >= 1
 
 
 def test_the_report_for_nvidia_has_no_loops_and_needs_no_objdump(twin8_command, monkeypatch):

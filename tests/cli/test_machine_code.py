@@ -70,10 +70,11 @@ def test_every_count_of_a_loop_and_none_from_outside_it():
         barriers=1,
         full_waits=1,
         overlap=0.75,
+        wide_overlap=0.75,
         bytes_in_flight=46,
     )
     assert (loop.valu_per_16_cycles, loop.lds_bytes_per_16_cycles) == (1, 6.8)
-    assert loop.per_step(2) == (2, 40, 2.5, 0, 1.5, 17, 14, 1, 2.5, 1, 0.5, 0.5, 0.75, 46)
+    assert loop.per_step(2) == (2, 40, 2.5, 0, 1.5, 17, 14, 1, 2.5, 1, 0.5, 0.5, 0.75, 0.75, 46)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +91,11 @@ def test_every_count_of_a_loop_and_none_from_outside_it():
 def test_loads_in_flight(lines, overlap, in_flight):
     loop = looped(*lines)
     assert (loop.overlap, loop.bytes_in_flight) == (overlap, in_flight)
+
+
+def test_the_load_of_a_scale_is_not_a_wide_one():
+    loop = looped(LOAD, "global_load_dword v1, v[2:3], off", MFMA, "s_waitcnt vmcnt(1)", MFMA)
+    assert (loop.overlap, loop.wide_overlap) == (1, 0.5)
 
 
 def test_a_rotated_loop_with_a_block_out_of_line_is_counted_in_the_order_that_it_runs():

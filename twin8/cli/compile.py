@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--compiler", choices=("hiprtc", "clang"), help="for AMD; by default as for a launch"
     )
     parser.add_argument(
-        "--report", action="store_true", help="also show occupancy and AMD's main-loop counts"
+        "--report", action="store_true", help="add occupancy, bank conflicts and loop counts"
     )
 
 
@@ -72,11 +72,11 @@ def run(options: argparse.Namespace) -> int:
     if target.is_amd:
         rocm.require("msgpack")  # only the table of resources needs it, after every compile
     compiler = chosen_compiler(target, options.compiler)
-    if options.report:
-        compile_report.require_tools(target)
     names = {s: name for s, name in labels(every_kernel(target)).items() if options.only in name}
     if not names:
         raise UsageError(f"no kernel for {target.arch} has {options.only!r} in its name")
+    if options.report:
+        compile_report.require_tools(names, target)
     if options.out:
         check_writable(options.out / "kernel")
     codes = build_all(sorted(names, key=names.__getitem__), target, compiler)

@@ -1,8 +1,11 @@
 """The tables of `twin8 compile --report`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+from twin8.backends.emulator import host
+from twin8.backends.emulator.runtime import TARGETS
 from twin8.backends.interface import CodeObject, GpuCompiler, KernelSpec
+from twin8.cli.bank_conflicts import bank_cycles, is_counted
 from twin8.cli.console import format_table
 from twin8.cli.disassembly import find_objdump
 from twin8.cli.machine_code import Loop, main_loop
@@ -15,20 +18,25 @@ _LOOP_LEGEND = """\
 Main loops, for one wave and one K step. They are counted in the machine code, and not timed.
 Bytes are a lane's. /16: for each 16 MFMA cycles. skipped: further VALU behind uniform branches.
 moves: of accumulators. nt16: 16-byte non-temporal loads. overlap: the MFMAs that issue while a
-load is in flight. in flight: the most bytes of such loads."""
+load is in flight, and wide: a 16-byte load. in flight: the most bytes of all such loads."""
+_CONFLICT_LEGEND = """\
+Bank conflicts: the cycles of shared memory over those without a conflict, in the emulator. They
+cover a whole small case, and assume that the compiler keeps each access as it is written."""
 
 Kernels = Mapping[str, tuple[KernelSpec, CodeObject]]  # by label
 
 
-def require_tools(target: Target) -> None:
+def require_tools(specs: Iterable[KernelSpec], target: Target) -> None:
     require_known(target)
     if target.is_amd:
         find_objdump()
+    if any(is_counted(spec, target) for spec in specs):
+        host.HostCompiler()
 
 
 def report(kernels: Kernels, target: Target, compiler: GpuCompiler) -> str:
     loops = _loops(kernels) if target.is_amd else "Main loops are counted for AMD targets only."
-    return f"{_resources(kernels, target, compiler)}\n\n{loops}"
+    return "\n\n".join((_resources(kernels, target, compiler), loops, _conflicts(kernels, target)))
 
 
 def step_counts(spec: KernelSpec, code: CodeObject) -> Loop | None:
@@ -88,4 +96,18 @@ def _loop_cells(spec: KernelSpec, step: Loop) -> dict[str, str]:
         "vmcnt(0)": step.full_waits,
     }
     cells = {name: "-" if n is None else f"{round(n, 2):g}" for name, n in figures.items()}
-    return cells | {"overlap": f"{step.overlap:.0%}", "in flight": str(step.bytes_in_flight)}
+    shares = {"overlap": f"{step.overlap:.0%}", "wide": f"{step.wide_overlap:.0%}"}
+    return cells | shares | {"in flight": str(step.bytes_in_flight)}
+
+
+def _conflicts(kernels: Kernels, target: Target) -> str:
+    found = bank_cycles((spec for spec, _ in kernels.values()), target)
+    rows = [
+        (name, *(f"{ratio:.2f}" for ratio in (each.ratio, each.read_ratio, each.write_ratio)))
+        for name, (spec, _) in kernels.items()
+        if (each := found.get(spec))
+    ]
+    if not rows:
+        targets = " and ".join(TARGETS)
+        return f"Bank conflicts are counted only for the portable matrix kernels on {targets}."
+    return f"{_CONFLICT_LEGEND}\n\n{format_table(('kernel', 'all', 'reads', 'writes'), rows)}"

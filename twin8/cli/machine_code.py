@@ -37,6 +37,7 @@ class Loop(NamedTuple):
     barriers: float
     full_waits: float  # for vmcnt(0)
     overlap: float  # the share of the MFMAs that issue while a load is in flight
+    wide_overlap: float  # the same for 16-byte loads, so that a scale's load does not count
     bytes_in_flight: int  # at most
 
     @property
@@ -49,8 +50,11 @@ class Loop(NamedTuple):
 
     def per_step(self, steps: int) -> "Loop":
         """Of a loop that is unrolled over so many steps."""
-        divided = Loop._make(count / steps for count in self)
-        return divided._replace(overlap=self.overlap, bytes_in_flight=self.bytes_in_flight)
+        return Loop._make(count / steps for count in self)._replace(
+            overlap=self.overlap,
+            wide_overlap=self.wide_overlap,
+            bytes_in_flight=self.bytes_in_flight,
+        )
 
 
 def main_loop(binary: bytes) -> Loop | None:
@@ -97,7 +101,7 @@ def _counted(cycle: Cycle) -> Loop:
     writes = [_lds_bytes(each) for each in path if each.name.startswith("ds_write")]
     loads = [each for each in path if _loaded_bytes(each)]
     direct = [each for each in loads if "_lds_" in each.name or "lds" in each.operands.split()]
-    overlapped, bytes_in_flight = _in_flight(path)
+    beside_mfmas, bytes_in_flight = _in_flight(path)
     return Loop(
         mfmas=mfmas,
         mfma_cycles=sum(map(_mfma_cycles, path)),
@@ -111,20 +115,21 @@ def _counted(cycle: Cycle) -> Loop:
         streaming_loads=sum(_loaded_bytes(each) == 16 and _is_non_temporal(each) for each in loads),
         barriers=sum(each.name == "s_barrier" for each in path),
         full_waits=sum(_vmcnt(each) == 0 for each in path),
-        overlap=overlapped / mfmas,
+        overlap=sum(size > 0 for size in beside_mfmas) / mfmas,
+        wide_overlap=beside_mfmas.count(16) / mfmas,
         bytes_in_flight=bytes_in_flight,
     )
 
 
-def _in_flight(path: Sequence[Instruction]) -> tuple[int, int]:
-    """The MFMAs that issue while a load is in flight, and the most bytes in flight.
+def _in_flight(path: Sequence[Instruction]) -> tuple[list[int], int]:
+    """The size of the widest load in flight at each MFMA, and the most bytes in flight.
 
     Accesses end in order, and as late as the waits allow. An iteration inherits those of the one
     before, so it goes round until it leaves what it found.
     """
     queue: deque[int] = deque(maxlen=_MOST_IN_FLIGHT)
     while True:
-        inherited, overlapped, most = [*queue], 0, 0
+        inherited, widest, most = [*queue], [], 0
         for each in path:
             if re.match(r"(global|buffer|flat|scratch)_(load|store|atomic)", each.name):
                 queue.append(_loaded_bytes(each))  # vmcnt counts stores and scratch too
@@ -133,9 +138,9 @@ def _in_flight(path: Sequence[Instruction]) -> tuple[int, int]:
                 while len(queue) > allowed:
                     queue.popleft()
             elif _mfma_cycles(each):
-                overlapped += any(queue)
+                widest.append(max(queue, default=0))
         if [*queue] == inherited:
-            return overlapped, most
+            return widest, most
 
 
 def _mfma_cycles(instruction: Instruction) -> int:

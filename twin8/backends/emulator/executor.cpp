@@ -40,6 +40,7 @@ struct Thread {
   const char* barrier_file = "";
   int barrier_line = 0, barrier_number = 0;
   Dim3 index;
+  const void* outermost_frame = nullptr;
   const void* offered = nullptr;
   unsigned offered_bytes = 0;
 
@@ -60,7 +61,7 @@ struct Thread {
 
 class Executor final : public Machine {
  public:
-  explicit Executor(const Launch& launch) : launch_(launch) {
+  explicit Executor(const Launch& launch) : launch_(launch), banks_(launch.pairs_lanes) {
     block_size = launch.block;
     grid_size = launch.grid;
     if (launch.attach) {
@@ -71,6 +72,7 @@ class Executor final : public Machine {
     }
     for (unsigned i = 0; i < volume(block_size); ++i) {
       threads_.emplace_back([this] {
+        threads_[thread].outermost_frame = __builtin_frame_address(0);
         for (;;) {
           launch_.kernel->run(this, launch_.arguments);
           wait(State::kDone);
@@ -80,13 +82,14 @@ class Executor final : public Machine {
     }
   }
 
-  void run() {
+  BankCycles run() {
     for (std::uint64_t i = 0; i < volume(grid_size); ++i) {
       block_index = index_in(grid_size, in_order(i, volume(grid_size)));
       for (SharedObject& object : shared_) object.poison();
       do run_to_barrier();
       while (threads_[0].state != State::kDone);
     }
+    return banks_.cycles();
   }
 
   void barrier() override {
@@ -122,6 +125,10 @@ class Executor final : public Machine {
     const Access access = is_write ? Access::kStore : Access::kLoad;
     if (address % bytes != 0) fail("misaligned " + name_of(access, bytes));
     if (const int other = check(address, bytes, access); other >= 0) fail_race(access, bytes, other);
+    if (launch_.count_banks && is_shared(address, bytes)) {
+      const auto place = call_site(__builtin_frame_address(0), threads_[thread].outermost_frame);
+      banks_.record(place, thread % launch_.wave, address, bytes, is_write);
+    }
   }
 
   void check_plain_access(const void* pointer, unsigned long bytes, Access access) override {
@@ -167,6 +174,11 @@ class Executor final : public Machine {
     }
     fail("out-of-bounds " + name_of(access, bytes));
     return -1;
+  }
+
+  bool is_shared(std::uintptr_t address, std::size_t bytes) const {
+    return std::any_of(shared_.begin(), shared_.end(),
+                       [&](const SharedObject& object) { return holds(object.range(), address, bytes); });
   }
 
   void check_overwrite() {
@@ -227,6 +239,7 @@ class Executor final : public Machine {
         if (!error_.empty()) throw std::runtime_error(error_);
       }
       require_agreement(first, lanes);
+      if (launch_.count_banks) banks_.end_of_run();
       if (threads_[first].state != State::kAtExchange) return;
       const unsigned bytes = threads_[first].offered_bytes;
       exchanged_.resize(bytes * lanes);
@@ -246,6 +259,7 @@ class Executor final : public Machine {
   }
 
   const Launch& launch_;
+  BankCounter banks_;
   std::deque<Thread> threads_;  // a deque never moves them
   std::deque<SharedObject> shared_;
   std::vector<char> exchanged_;
@@ -258,7 +272,7 @@ class Executor final : public Machine {
 
 }  // namespace
 
-void execute(const Launch& launch) {
+BankCycles execute(const Launch& launch) {
   if (launch.argument_bytes != launch.kernel->argument_bytes) {
     throw std::runtime_error("the kernel takes " + to_string(launch.kernel->argument_bytes) +
                              " bytes of arguments, but got " + to_string(launch.argument_bytes));
@@ -266,7 +280,7 @@ void execute(const Launch& launch) {
   if (volume(launch.block) == 0 || volume(launch.block) > 1024) {
     throw std::runtime_error("a block must have 1 to 1024 threads");
   }
-  Executor(launch).run();
+  return Executor(launch).run();
 }
 
 }  // namespace twin8::host

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "../../common/platform/host/machine.h"
+#include "banks.h"
 #include "memory.h"
 
 namespace twin8::host {
@@ -23,9 +24,12 @@ struct Launch {
   std::vector<Range> buffers;
   Attach attach;  // null unless the kernel is a user's
   std::vector<SharedArray> shared_arrays;
+  bool count_banks;
+  bool pairs_lanes;  // in 16-byte reads of shared memory, as gfx942 does
 };
 
 // Throws std::runtime_error at the first thing that a GPU would get wrong or refuse.
-void execute(const Launch& launch);
+// The cycles are zero unless they were asked for.
+BankCycles execute(const Launch& launch);
 
 }  // namespace twin8::host

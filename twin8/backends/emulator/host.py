@@ -22,7 +22,7 @@ from twin8.backends.interface import CodeObject
 from twin8.backends.source import USER_KERNEL_MARK
 from twin8.common.errors import KernelError, SetupError
 
-MACHINE_VERSION = 2  # kMachineVersion in machine.h
+MACHINE_VERSION = 3  # kMachineVersion in machine.h
 
 Loaded = TypeVar("Loaded")
 
@@ -55,6 +55,10 @@ class HostCompiler:
 class HostKernelCompiler(HostCompiler):
     def __init__(self) -> None:
         super().__init__("-DTWIN8_HOST", "-ffp-contract=off", "-fno-strict-aliasing")
+        # banks.h knows an access by its chain of calls, so no call may be copied for some lanes.
+        self.flags += ("-fno-omit-frame-pointer",)
+        if "clang" not in self.name:  # which threads no jumps at -O1
+            self.flags += ("-fno-thread-jumps",)
         self._hooks = instrumented.hooks_source()
         hooking = repr((instrumented.COMPILE_FLAGS, instrumented.LINK_FLAGS, self._hooks))
         self.build += f" {hashlib.sha256(hooking.encode()).hexdigest()[:16]}"

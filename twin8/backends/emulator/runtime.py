@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from twin8.backends.emulator import host, instrumented
+from twin8.backends.emulator import banks, host, instrumented
 from twin8.backends.interface import ARGUMENTS_AT, HEADER, CodeObject, Function, KernelSpec
 from twin8.common.errors import KernelError
 from twin8.common.target import Target
@@ -56,8 +56,14 @@ class EmulatorRuntime:
 
         def launch(buffers: Sequence[tuple[int, int]]) -> None:
             header = HEADER.unpack(ctypes.string_at(record, HEADER.size))
+            count_banks = banks.is_counting()
+            if count_banks and user is not _OWN_KERNEL:
+                # The host's compiler chooses the widths of its accesses, and a GPU's would differ.
+                raise KernelError(
+                    f"cannot count the bank conflicts of {function.spec.name}, a Kernel"
+                )
             try:
-                self._executor.execute(
+                cycles = self._executor.execute(
                     kernel=function.handle,
                     arguments=record + ARGUMENTS_AT,
                     argument_bytes=size,
@@ -71,10 +77,13 @@ class EmulatorRuntime:
                     block_yz=header[4:6],
                     attach=user.attach,
                     shared_arrays=[*user.shared_arrays, (0, header[6])],
+                    count_banks=count_banks,
+                    pairs_lanes=self.target.is_amd,
                 )
             except RuntimeError as error:
                 fault = re.sub(r" @(\w+)$", located, str(error))
                 raise KernelError(f"{function.spec.name} on {self.target.card}: {fault}") from None
+            banks.add(function.spec.name, cycles)
 
         return launch
 

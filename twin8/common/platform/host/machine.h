@@ -3,8 +3,8 @@
 
 namespace twin8::host {
 
-// Raised with any change to this file, so that an executor built before it is not used.
-constexpr int kMachineVersion = 2;
+// Raised with any change to this file or to module.cpp, so that an older executor is not used.
+constexpr int kMachineVersion = 3;
 
 struct Dim3 {
   unsigned x, y, z;
