@@ -179,8 +179,7 @@ def test_a_plan_frees_large_temporaries_as_it_goes(backend, monkeypatch):
         return tensor
 
     monkeypatch.setattr(executor, "_MOST_POOLED_BYTES", 1024)
-    for name in ("empty_on_cpu", "empty_on_gpu"):
-        monkeypatch.setattr(torch_compat, name, counted)
+    monkeypatch.setattr(torch_compat, "strided_allocator", lambda _: counted)
     model = random_layer("gated", 128, 256, "tensorwise", backend.device)
     x = batch(backend, 128, 128)
     step(model, x)  # with the checks at first use, which allocate too

@@ -1,11 +1,13 @@
 """Symbols against Python's own integers."""
 
+import functools
 import operator
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from twin8.common.tensor import ceil_div
 from twin8.runtime.symbols import Scope, Symbol, are_disjoint, bucket, example, known
 
 COMPARISONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
@@ -13,6 +15,7 @@ BOUNDS = [(2, 1), (0, 16), (-40, 1)]  # of each leaf: its least value, and what 
 
 leaf_values = st.tuples(*(st.integers(least, 40).map(step.__mul__) for least, step in BOUNDS))
 divisors = st.sampled_from([1, 2, 3, 4, 16, 32, "0"])  # a string names a leaf
+steps = st.sampled_from([operator.add, operator.sub, operator.mul, operator.floordiv])
 expressions = st.recursive(
     st.sampled_from("012") | st.sampled_from([-16, -1, 0, 1, 2, 3, 16]),
     lambda inner: (
@@ -60,6 +63,20 @@ def test_arithmetic_is_right_for_any_later_call_and_assumes_nothing(expression, 
     if type(result) is Symbol:
         assert expected >= result.least
         assert expected % result.multiple == 0
+
+
+@given(st.lists(st.tuples(steps, st.integers(1, 48)), max_size=6), leaf_values, leaf_values)
+def test_a_chain_of_constants_is_folded_to_the_same_value(chain, first, later):
+    for leaf in "012":
+        expression = functools.reduce(lambda inner, step: (step[0], inner, step[1]), chain, leaf)
+        result = computed(expression, leaves_of(first)[1])
+        assert at_launch(result, later) == computed(expression, later)
+
+
+def test_nested_ceiling_divisions_become_one():
+    rows = Scope().leaf(768, 2)
+    total, divisor = ceil_div(ceil_div(rows * 1024 * 2, 16), 4096).parts
+    assert (total.parts[0] is rows, total.parts[1], divisor) == (True, 31, 32)
 
 
 @settings(max_examples=500)

@@ -1,5 +1,6 @@
 """A plan covers a range of token counts, and kernels handle the ragged edge themselves."""
 
+import contextlib
 import math
 
 import pytest
@@ -55,17 +56,23 @@ def guards(monkeypatch):
     """The bytes on either side of all that plans allocate."""
     made = []
 
-    def on(device):
-        def allocate(shape, strides, dtype):
-            size = math.prod(shape) * dtype.itemsize
-            whole = torch.full((size + 2 * GUARD_BYTES,), PATTERN, dtype=torch.uint8, device=device)
-            made.extend((whole[:GUARD_BYTES], whole[-GUARD_BYTES:]))
-            return whole[GUARD_BYTES:-GUARD_BYTES].view(dtype).as_strided(shape, strides)
+    def guarded(size, device):
+        whole = torch.full((size + 2 * GUARD_BYTES,), PATTERN, dtype=torch.uint8, device=device)
+        made.extend((whole[:GUARD_BYTES], whole[-GUARD_BYTES:]))
+        return whole[GUARD_BYTES:-GUARD_BYTES]
 
-        return allocate
+    def strided(device):
+        return lambda shape, strides, dtype: (
+            guarded(math.prod(shape) * dtype.itemsize, device)
+            .view(dtype)
+            .as_strided(shape, strides)
+        )
 
-    monkeypatch.setattr(torch_compat, "empty_on_cpu", on("cpu"))
-    monkeypatch.setattr(torch_compat, "empty_on_gpu", on("cuda"))
+    def raw(device):
+        return lambda size, stream: guarded(size, device).data_ptr(), lambda address: None
+
+    monkeypatch.setattr(torch_compat, "strided_allocator", strided)
+    monkeypatch.setattr(torch_compat, "raw_allocator", raw)
     cache.forget_plans()
     yield made
     cache.forget_plans()
@@ -88,3 +95,24 @@ def test_ragged_counts_write_nothing_beyond_their_results(backend, guards, check
         check(backend, tokens)
     assert guards
     assert (torch.cat(guards) == PATTERN).all()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_pooled_scratch_is_freed_even_if_a_step_fails(backend, monkeypatch, fails):
+    held, (allocate, free) = [], torch_compat.raw_allocator(backend.device)
+    counted = lambda *asked: held.append(allocate(*asked)) or held[-1], lambda _: free(held.pop())
+    monkeypatch.setattr(torch_compat, "raw_allocator", lambda _: counted)
+    seen, empty = [], torch_compat.strided_allocator(backend.device)
+
+    def result(*layout):  # it is allocated between the two launches
+        seen.append(len(held))
+        if fails:
+            raise torch.OutOfMemoryError
+        return empty(*layout)
+
+    monkeypatch.setattr(torch_compat, "strided_allocator", lambda _: result)
+    cache.forget_plans()
+    with pytest.raises(torch.OutOfMemoryError) if fails else contextlib.nullcontext():
+        twin8.quantize(torch.ones(8, 64, device=backend.device))
+    cache.forget_plans()
+    assert (seen[-1], held) == (1, [])

@@ -199,8 +199,10 @@ class CudaRuntime:
         # One pointer an argument, not one packed buffer: the driver places a TMA descriptor at an
         # offset of its own choosing.
         each = (ctypes.c_void_p * len(offsets))(*(record + ARGUMENTS_AT + at for at in offsets))
-        config, handle = ctypes.c_void_p(record), ctypes.c_void_p(function.handle)
-        return functools.partial(self._library.cuLaunchKernelEx, config, handle, each, None)
+        # Converted now, since ctypes would otherwise do it again at each call.
+        config, handle = map(ctypes.c_void_p.from_param, (record, function.handle))
+        launch = self._library.cuLaunchKernelEx
+        return functools.partial(launch, config, handle, ctypes.byref(each), None)
 
     def relaunch(self, action: str, call: Callable[[], int], status: int) -> None:
         """After a call that failed. A new thread has no context, and asking first costs time."""

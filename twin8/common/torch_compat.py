@@ -19,9 +19,6 @@ _GUARDS = _C._dynamo.guards
 _USUAL_KEYS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView)
 _UNUSUAL_KEYS = ~_USUAL_KEYS.raw_repr()
 
-# What Inductor's own code allocates with, on the current GPU. It takes half of `new_empty`'s time.
-empty_on_gpu: Allocate = _GUARDS._empty_strided_cuda
-empty_on_cpu: Allocate = _GUARDS._empty_strided_cpu
 # So that autograd notices a kernel's write, as it would an in-place op's.
 mark_written: Callable[[Iterable[Tensor]], None] = _C._increment_version
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
@@ -52,6 +49,25 @@ def constant_when_compiled(function: Function) -> Function:
     """As `torch.compiler.assume_constant_result`."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def strided_allocator(device: torch.device) -> Allocate:
+    """What Inductor's code allocates with, on the current GPU. It takes half `new_empty`'s time."""
+    return _GUARDS._empty_strided_cuda if device.type == "cuda" else _GUARDS._empty_strided_cpu  # type: ignore[no-any-return]
+
+
+def raw_allocator(device: torch.device) -> tuple[Callable[[int, int], int], Callable[[int], Any]]:
+    """What gives the address of so many bytes for a stream, with no tensor, and what frees it."""
+    if device.type == "cuda":
+        return _C._cuda_cudaCachingAllocator_raw_alloc, _C._cuda_cudaCachingAllocator_raw_delete
+    held: dict[int, torch.UntypedStorage] = {}
+
+    def allocate(size: int, _: int) -> int:
+        storage = torch.UntypedStorage(max(size, 1), device="cpu")
+        held[storage.data_ptr()] = storage
+        return storage.data_ptr()
+
+    return allocate, held.pop
 
 
 def gpu_getters() -> tuple[Any, Any]:

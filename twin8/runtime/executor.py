@@ -169,20 +169,17 @@ class _Writer:
                     unread -= {*wanted}
 
     def _body(self, count: int) -> None:
-        plan, runtime, on_gpu = self._plan, self._device.runtime, self._where.type == "cuda"
-        stream = "0"
+        plan, runtime, stream = self._plan, self._device.runtime, "0"
         if not self._device.target.emulated:
             current_gpu, stream_of = map(self._constant, torch_compat.gpu_getters())
             stream = f"{stream_of}({runtime.index})"
-        if on_gpu:
+        if self._where.type == "cuda":
             bound = f"{self._constant(torch.cuda.device)}({runtime.index})"
             given = ", ".join(f"a{i}" for i in range(count))
             self._lines.append(f"if {current_gpu}() != {runtime.index}:")
             self._lines.append(f"    with {bound}: return run({given})")
         start = len(self._lines)
-        self._steps(
-            self._constant(torch_compat.empty_on_gpu if on_gpu else torch_compat.empty_on_cpu)
-        )
+        self._steps()
         if self._makers:
             records = "".join(f"pack{i}, launch{i}, " for i in range(len(self._makers)))
             of_thread = f"{records}= {self._constant(_Records(self._makers))}.all"
@@ -192,23 +189,28 @@ class _Writer:
             self._lines.append(f"{self._constant(torch_compat.mark_written)}({written})")
         self._lines.append(f"return {self._text(plan.results)}")
 
-    def _steps(self, empty: str) -> None:
+    def _steps(self) -> None:
         steps, results = self._plan.steps, self._plan.results
         uses = [[*buffers_in(each)] for each in (*(step.arguments for step in steps), results)]
         last_use = {each.memory.name: i for i, used in enumerate(uses) for each in used}
         calls = [step.arguments for step in steps if isinstance(step, Call)]
-        ready = {*self._given, *self._pool(uses, [calls, results], empty)}
-        kept = set(ready)
+        pooled, free = self._pool(uses, [calls, results])
+        ready, kept, start = {*self._given, *pooled}, {*self._given, *pooled}, len(self._lines)
         for i, used in enumerate(uses):
             memories = {each.memory.name: each.memory for each in used}
             for name in [name for name in memories if name not in ready]:
-                self._allocate(memories[name], empty)
+                self._allocate(memories[name])
             ready |= memories.keys()
             if i < len(steps):
                 self._call(step) if isinstance(step := steps[i], Call) else self._launch(step)
                 self._lines += [f"del {n}" for n in memories if last_use[n] == i and n not in kept]
+        if pooled:
+            guarded = [f"    {line}" for line in self._lines[start:]]
+            self._lines[start:] = ["try:", *guarded, f"finally: {free}(pool)"]
 
-    def _pool(self, uses: list[list[Buffer]], as_tensors: object, empty: str) -> list[str]:
+    def _pool(self, uses: list[list[Buffer]], as_tensors: object) -> tuple[list[str], str]:
+        """Places the small buffers that only kernels see. It gives them, and what frees them."""
+        allocate, free = map(self._constant, torch_compat.raw_allocator(self._where))
         left_out = {*self._given, *(each.memory.name for each in buffers_in(as_tensors))}
         wholes = {b.memory.name: Buffer(b.planner, b.memory) for used in uses for b in used}
         sizes = {name: each.numel() * each.itemsize for name, each in wholes.items()}
@@ -219,15 +221,13 @@ class _Writer:
         for name in pooled:
             starts.append(starts[-1] + ceil_div(sizes[name], _POOL_ALIGNMENT) * _POOL_ALIGNMENT)
         if pooled:
-            self._lines.append(f"pool = {empty}{self._text(((starts[-1],), (1,), torch.uint8))}")
-            self._lines.append("start = pool.data_ptr()")
-        for name, at in zip(pooled, starts, strict=False):
-            self._lines.append(
-                f"{self._text(wholes[name].memory.address)} = start + {self._text(at)}"
-            )
-        return pooled
+            self._lines.append(f"pool = {allocate}({self._text(starts[-1])}, stream)")
+        for name, at in zip(pooled, map(self._text, starts), strict=False):
+            self._lines.append(f"{self._text(wholes[name].memory.address)} = pool + {at}")
+        return pooled, free
 
-    def _allocate(self, memory: Memory, empty: str) -> None:
+    def _allocate(self, memory: Memory) -> None:
+        empty = self._constant(torch_compat.strided_allocator(self._where))
         self._lines.append(f"{memory.name} = {empty}{self._text(memory[2:5])}")
         self._lines.append(f"{self._text(memory.address)} = {memory.name}.data_ptr()")
 

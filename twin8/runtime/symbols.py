@@ -146,8 +146,27 @@ def _combined(sign: str, a: Any, b: Any) -> Any:
             return 0
         if sign == "%" and a.template == "{} + {}" and a.parts[0].multiple % b == 0:
             return a.parts[1] % b
+        if (shorter := _folded(sign, a, b)) is not None:
+            return shorter
     scope = (a if type(a) is Symbol else b).scope
     return scope.applied(f"{{}} {sign} {{}}", (a, b), value, *_bounds(sign, a, b))
+
+
+def _folded(sign: str, a: Symbol, b: int) -> Any:
+    """Merges b into the constant that a ends with, if it can. Each operation costs every call."""
+    if not (type(a.value) is int and a.parts and isinstance(last := a.parts[-1], int) and b > 0):
+        return None
+    first, inner = a.parts[0], a.template.strip("{} ")
+    if inner == sign and sign in ("*", "//"):
+        return _OPERATORS[sign](first, last * b)
+    if (inner, sign) == ("*", "//") and (shared := math.gcd(last, b)) > 1:
+        return first * (last // shared) // (b // shared)
+    if (inner, sign) == ("+", "//") and first.parts and isinstance(by := first.parts[1], int):
+        if first.template == "{} // {}" and by > 0:
+            return (first.parts[0] + last * by) // (by * b)
+        if first.template == "{} * {}" and (shared := math.gcd(by, b)) > 1:
+            return (first // shared + last // shared) // (b // shared)
+    return None
 
 
 def _bounds(sign: str, *parts: Any) -> tuple[float, int]:
