@@ -9,12 +9,15 @@ from typing import NamedTuple
 import torch
 
 import twin8
+from twin8.backends.devices import device_for
 from twin8.cli.timing import Contender, Key, cold_copies, time_in_turns
 from twin8.common.errors import KernelError
+from twin8.common.target import Target
 from twin8.common.tensor import BY_ROW, Block, Fp8Tensor, scaling_of, unchecked
 from twin8.ops.cast import reference as cast
 from twin8.ops.gemm import reference
-from twin8.ops.gemm.problem import Options, Tensors
+from twin8.ops.gemm.plan import as_read, ranked
+from twin8.ops.gemm.problem import Gemm, Options, Tensors, gemm_of
 from twin8.ops.tuning.table import MODES
 
 Tensor = torch.Tensor
@@ -83,6 +86,13 @@ def check_result(result: Tensor, expected: Tensor, source: str, most: float = _M
     result.fill_(torch.nan)  # the next contender gets this memory
 
 
+def own_kernel(problem: Callable[[Target], Gemm], where: torch.device) -> str | None:
+    """The kernel that twin8 would choose without the vendor's library, if it has one there."""
+    device = device_for(where)
+    variants = ranked(problem(device.target)) if device else ()
+    return next((str(each) for each in variants if not each.family.calls_library), None)
+
+
 def _shape(text: str) -> Shape:
     sides = re.fullmatch(r"\s*([0-9]{1,10})[x, ]([0-9]{1,10})[x, ]([0-9]{1,10})\s*", text.lower())
     if not sides or not all(map(int, sides.groups())):
@@ -107,6 +117,9 @@ class RandomGemm:
         self.tensors = Tensors(x, x_scale, w, w_scale, None)
         self.inputs = cold_copies(torch.cat([x.view(torch.uint8), w.view(torch.uint8)]))
         self._expected = reference.linear(self.tensors, self.options)
+
+    def problem(self, target: Target) -> Gemm:
+        return as_read(gemm_of(self.tensors, self.options, target))
 
     def operands(self, codes: Tensor) -> tuple[Fp8Tensor, Fp8Tensor]:
         x, w = codes.view(self.tensors.x.dtype).tensor_split([self.shape.m])

@@ -36,6 +36,11 @@ def format_facts(facts: Facts) -> str:
     return "\n".join(f"{name:<11} {value}" for name, value in facts)
 
 
+def machine_facts(where: torch.device) -> dict[str, str]:
+    """For a file of results."""
+    return {name: fact for name, fact in software_facts() + device_facts(where) if name != "cache"}
+
+
 def software_facts() -> Facts:
     build = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
     if not (torch.version.hip or torch.version.cuda):

@@ -2,13 +2,18 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 import twin8
 from twin8.cli.gemms import Shape, check_result
 from twin8.cli.timing import Contender, cold_copies
+from twin8.common.target import Target
 from twin8.common.torch_compat import tree_flatten, tree_unflatten
+from twin8.ops.gemm.plan import as_read
+from twin8.ops.gemm.problem import Gemm, gemm_of
+from twin8.ops.int_gemm.op import parse
 from twin8.ops.int_gemm.weight import IntWeight
 from twin8.ops.tuning.table import INT_MODES
 
@@ -44,6 +49,14 @@ class RandomIntGemm:
 
     def weight(self, blocks: Tensor) -> IntWeight:
         return tree_unflatten([blocks, *self._scales], self._structure)  # type: ignore[no-any-return]
+
+    def arguments(self) -> tuple[Any, ...]:
+        """The op's, but for the kernel."""
+        w = self.weight(self.inputs[0])
+        return self.x, w._blocks, w._channel_scale, None, w._layout, None, self.x.dtype
+
+    def problem(self, target: Target) -> Gemm:
+        return as_read(gemm_of(*parse(*self.arguments(), None)[:2], target))
 
     def ours(self, kernel: str | None) -> Contender:
         """Checked against the dequantized weight."""

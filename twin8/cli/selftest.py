@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 from collections import Counter
+from collections.abc import Iterable
 
 import torch
 
@@ -13,8 +14,10 @@ from twin8.backends.launcher import Device
 from twin8.cli import info
 from twin8.cli.console import UsageError, best_device, build_all, format_table, progress
 from twin8.common.errors import REFERENCE_HINT, KernelError
+from twin8.common.target import Target
 from twin8.runtime import conformance
-from twin8.runtime.op import every_case
+from twin8.runtime.conformance import Case
+from twin8.runtime.op import Op, every_case
 
 _MOST_FAULTS_SHOWN = 10
 
@@ -35,24 +38,38 @@ def run(options: argparse.Namespace) -> int:
         return _check(device, where)
 
 
-def _check(device: Device, where: torch.device) -> int:
-    target = device.target
+def cases_of(target: Target) -> list[tuple[Op, Case]]:
     # Without a GPU, an op that has no plan would only be compared with itself.
-    cases = [(op, case) for op, case in every_case(target) if op.plan or not target.emulated]
-    specs = (spec for each in cases for spec in conformance.kernels_of(*each, target))
+    return [(op, case) for op, case in every_case(target) if op.plan or not target.emulated]
+
+
+def family_of(op: Op, case: Case) -> str:
+    return case.family or op.name
+
+
+def build_cases(cases: Iterable[tuple[Op, Case]], device: Device) -> None:
+    specs = (spec for each in cases for spec in conformance.kernels_of(*each, device.target))
     with contextlib.suppress(KernelError):  # its own case reports a kernel that does not compile
-        build_all(specs, target, device.compiler)
+        build_all(specs, device.target, device.compiler)
 
-    faults = {}
-    for op, case in progress(cases, "checking"):
-        try:
-            fault = conformance.mismatch(op, case, device, where)
-        except RuntimeError as error:  # ours, or torch's after a kernel has faulted
-            fault = str(error).strip()
-        if fault:
-            faults[op, case] = fault
 
-    total, failed = (Counter(c.family or op.name for op, c in group) for group in (cases, faults))
+def fault_of(op: Op, case: Case, device: Device, where: torch.device) -> str | None:
+    try:
+        return conformance.mismatch(op, case, device, where)
+    except RuntimeError as error:  # ours, or torch's after a kernel has faulted
+        return str(error).strip()
+
+
+def _check(device: Device, where: torch.device) -> int:
+    target, cases = device.target, cases_of(device.target)
+    build_cases(cases, device)
+    faults = {
+        each: fault
+        for each in progress(cases, "checking")
+        if (fault := fault_of(*each, device, where))
+    }
+
+    total, failed = (Counter(family_of(*each) for each in group) for group in (cases, faults))
     rows = [(family, count - failed[family], failed[family]) for family, count in total.items()]
     print("\n" + format_table(("kernels", "passed", "failed"), rows) + "\n")
     for (op, case), fault in list(faults.items())[:_MOST_FAULTS_SHOWN]:

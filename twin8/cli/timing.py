@@ -71,6 +71,9 @@ class _GraphTimers:
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
+            if torch.version.hip:  # a capture cannot make hipBLASLt's handle for this stream
+                contender(inputs[0])
+                torch.cuda.synchronize()
             graph.capture_begin(self._pool)
             try:
                 _run_over(contender, inputs, calls)

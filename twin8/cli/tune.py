@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
     earlier = _earlier_entries(path, target, tunes_all=ops == _OPS)
 
     entries: list[AnyEntry] = []
-    source = f"measured on {target.card}"
+    source = source_for(target)
     if "cast-transpose" in ops:
         entries += _shown(tune_casts.measure(device, where, source))
     if "gemm" in ops and target.multiplies_fp8:
@@ -61,17 +61,44 @@ def run(options: argparse.Namespace) -> int:
     if "int-gemm" in ops:
         work = int_gemms.work_for(options.shape)
         entries += _shown(tune_gemm.measure(work, device, where, source))
-    measured = set(map(_subject, entries))
-    entries += [entry for entry in earlier if _subject(entry) not in measured]
+    if path.is_file():
+        print(f"Kept the earlier file as {back_up(path)}")
+    save(entries, earlier, path, target)
+    print(f"Wrote {path}")
+    return 0
+
+
+def source_for(target: Target) -> str:
+    return f"measured on {target.card}"
+
+
+def saved_entries(path: Path, target: Target) -> Sequence[AnyEntry]:
+    return read_entries(path, target) if path.is_file() and path.stat().st_size else ()
+
+
+def back_up(path: Path) -> Path:
+    """The file may hold edits."""
+    backup = path.with_name(path.name + ".bak")
+    with writing(path):
+        write_atomically(backup, path.read_bytes())
+    return backup
+
+
+def save(
+    measured: Sequence[AnyEntry], earlier: Sequence[AnyEntry], path: Path, target: Target
+) -> None:
+    """Of the earlier entries, those stay that were not measured again."""
+    subjects = set(map(_subject, measured))
+    entries = [*measured, *(entry for entry in earlier if _subject(entry) not in subjects)]
     # Where two ranges overlap, the one that was measured nearer comes first.
     entries.sort(key=lambda entry: getattr(entry, "max_m", -1))
-    _save(entries, path, target)
-    return 0
+    with writing(path):
+        write_atomically(path, entries_as_text(entries, target).encode())
 
 
 def _earlier_entries(path: Path, target: Target, tunes_all: bool) -> Sequence[AnyEntry]:
     try:
-        return read_entries(path, target) if path.is_file() and path.stat().st_size else ()
+        return saved_entries(path, target)
     except SetupError:
         if not tunes_all:
             raise
@@ -86,15 +113,6 @@ def _shown(entries: Sequence[AnyEntry]) -> Sequence[AnyEntry]:
     return entries
 
 
-def _save(entries: list[AnyEntry], path: Path, target: Target) -> None:
-    with writing(path):
-        if path.is_file():  # it may hold edits
-            write_atomically(path.with_name(path.name + ".bak"), path.read_bytes())
-            print(f"Kept the earlier file as {path}.bak")
-        write_atomically(path, entries_as_text(entries, target).encode())
-    print(f"Wrote {path}")
-
-
 def _subject(entry: AnyEntry) -> object:
     """A measurement replaces the entries that have its subject."""
-    return entry[:5] if isinstance(entry, tuning.GemmEntry) else "cast_transpose"
+    return entry[:5] if isinstance(entry, tuning.GemmEntry) else entry.input_bytes

@@ -35,15 +35,17 @@ _SIZE_CLASSES: dict[int, tuple[Shape, ...]] = {
     2**15: ((2048, 12288), (256, 65536), (65536, 128), (4096, 4096)),
     0: ((768, 1024), (1024, 2048)),
 }
-_DTYPES = (torch.bfloat16, torch.float32)  # fp16 moves as bf16 does
+DTYPES = (torch.bfloat16, torch.float32)  # fp16 moves as bf16 does
 _PANELS = (4, 1024)
 _MOST_TILES_A_CLASS = 3
 _MOST_REGISTERS = 128  # beyond that, too few waves are resident to hide the wait for memory
 
 
-def measure(device: Device, where: torch.device, source: str) -> list[tuning.Entry]:
+def measure(
+    device: Device, where: torch.device, source: str, dtypes: Sequence[torch.dtype] = DTYPES
+) -> list[tuning.Entry]:
     entries, target = [], device.target
-    for dtype in _DTYPES:
+    for dtype in dtypes:
         configs = _verified(candidates(dtype.itemsize, target), dtype, device, where)
         for least, shapes in progress(_SIZE_CLASSES.items(), f"timing {dtype}"):
             times = [_times(configs, shape, dtype, device, where) for shape in shapes]

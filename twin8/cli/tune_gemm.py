@@ -1,7 +1,7 @@
 """Measures the kernels that could run a GEMM, for `twin8 tune`."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 
@@ -10,12 +10,13 @@ from twin8.cli.console import build_all, progress
 from twin8.cli.gemms import RandomGemm, Shape, time_gemms
 from twin8.cli.int_gemms import RandomIntGemm
 from twin8.cli.timing import Contender
+from twin8.common.errors import KernelError
 from twin8.ops import tuning
-from twin8.ops.families import Request, Variant, own_families, parse
+from twin8.ops.families import Variant, parse
 from twin8.ops.gemm.library import VendorError
 from twin8.ops.gemm.op import fp8_linear
-from twin8.ops.gemm.plan import as_read, fault, ranked
-from twin8.ops.gemm.problem import Gemm, gemm_of
+from twin8.ops.gemm.plan import fault, ranked
+from twin8.ops.gemm.problem import Gemm
 from twin8.ops.int_gemm import op as int_op
 from twin8.ops.tuning.table import INT_MODES
 from twin8.runtime.op import Op
@@ -28,35 +29,51 @@ _NOISE = 0.02  # a kernel must beat the vendor's, or the estimate's choice, by m
 
 
 def measure(
-    work: Iterable[tuple[Shape, str]], device: Device, where: torch.device, source: str
+    work: Iterable[tuple[Shape, str]],
+    device: Device,
+    where: torch.device,
+    source: str,
+    without: Collection[str] = (),
 ) -> list[tuning.GemmEntry]:
-    """Each entry covers the token counts from its own down to just over half of that."""
+    """Each entry covers the token counts from its own down to just over half of that.
+
+    The families that `without` names are neither run nor chosen.
+    """
     entries = []
     for shape, mode in progress(list(work), "timing gemms"):
         if mode in INT_MODES:
-            times = _int_times(RandomIntGemm(shape, mode, where), device)
+            times = _int_times(RandomIntGemm(shape, mode, where), device, without)
         else:
-            times = _times(RandomGemm(shape, mode, where), device)
-        for kernel in choose(times):
+            times = _times(RandomGemm(shape, mode, where), device, without)
+        for kernel in choose(times) if times else ():
             entries.append(tuning.GemmEntry(mode, shape.m // 2 + 1, *shape, str(kernel), source))
     return entries
 
 
-def candidates(gemm: Gemm) -> list[Variant]:
+def candidates(gemm: Gemm, without: Collection[str] = ()) -> list[Variant]:
     """The vendor's, then the most promising tiles, with other clusters and panels too."""
-    family = own_families("linear", gemm.target)[0]
     variants = [_VENDOR]
-    for tile in itertools.islice(ranked(gemm, Request(family, {}), tuned=False), _MOST_TILES):
-        variants += [tile, *(tile._replace(cluster=each) for each in family.clusters)]
+    own = (each for each in _promising(gemm, without) if not each.family.calls_library)
+    for tile in itertools.islice(own, _MOST_TILES):
+        variants += [tile, *(tile._replace(cluster=each) for each in tile.family.clusters)]
         if gemm.m > tile.rows:
             variants += [tile._replace(panel=each) for each in (tile.panel // 2, tile.panel * 2)]
-    return [variant for variant in dict.fromkeys(variants) if not fault(gemm, variant)]
+    allowed = (each for each in dict.fromkeys(variants) if each.family.name not in without)
+    return [variant for variant in allowed if not fault(gemm, variant)]
 
 
-def int_candidates(gemm: Gemm) -> list[Variant]:
+def int_candidates(gemm: Gemm, without: Collection[str] = ()) -> list[Variant]:
     """The most promising, and the vendor's 16-bit GEMM where there are rows enough for it."""
-    variants = itertools.islice(ranked(gemm, tuned=False), _MOST_INT_KERNELS)
-    return [*dict.fromkeys([*variants, *[_DEQUANTIZE] * (gemm.m > 64)])]
+    variants = _promising(gemm, without)[:_MOST_INT_KERNELS]
+    may_dequantize = gemm.m > 64 and _DEQUANTIZE.family.name not in without
+    return [*dict.fromkeys([*variants, *[_DEQUANTIZE] * may_dequantize])]
+
+
+def _promising(gemm: Gemm, without: Collection[str]) -> list[Variant]:
+    variants = [each for each in ranked(gemm, tuned=False) if each.family.name not in without]
+    if all(each.family.calls_library for each in variants):
+        raise KernelError(f"none of twin8's kernels is left for {gemm.m}x{gemm.n}x{gemm.k}")
+    return variants
 
 
 def choose(times: Mapping[Variant, float]) -> list[Variant]:
@@ -70,9 +87,13 @@ def choose(times: Mapping[Variant, float]) -> list[Variant]:
     return [_VENDOR, own] if times.get(_VENDOR, torch.inf) < times[own] * (1 + _NOISE) else [own]
 
 
-def _times(gemm: RandomGemm, device: Device) -> dict[Variant, float]:
-    tensors, options = gemm.tensors, gemm.options
-    kernels = candidates(as_read(gemm_of(tensors, options, device.target)))
+def _times(gemm: RandomGemm, device: Device, without: Collection[str]) -> dict[Variant, float]:
+    tensors, options, problem = gemm.tensors, gemm.options, gemm.problem(device.target)
+    if _VENDOR.family.name in without and next(ranked(problem, tuned=False)) == _VENDOR:
+        # An entry would displace a library that may be far faster, and is checked at first use.
+        print(f"{gemm.shape}, {gemm.mode}: no entry, since the default is the vendor's library")
+        return {}
+    kernels = candidates(problem, without)
     _build(fp8_linear, [(*tensors, *options[:5], str(each), False) for each in kernels], device)
 
     def contender(kernel: Variant) -> Contender:
@@ -90,10 +111,10 @@ def _times(gemm: RandomGemm, device: Device) -> dict[Variant, float]:
     return _race(contenders)
 
 
-def _int_times(gemm: RandomIntGemm, device: Device) -> dict[Variant, float]:
-    w = gemm.weight(gemm.inputs[0])
-    arguments = gemm.x, w._blocks, w._channel_scale, None, w._layout, None, gemm.x.dtype
-    kernels = int_candidates(as_read(gemm_of(*int_op.parse(*arguments, None)[:2], device.target)))
+def _int_times(
+    gemm: RandomIntGemm, device: Device, without: Collection[str]
+) -> dict[Variant, float]:
+    arguments, kernels = gemm.arguments(), int_candidates(gemm.problem(device.target), without)
     _build(int_op.int_linear, [(*arguments, str(each)) for each in kernels], device)
     return _race({kernel: (gemm.ours(str(kernel)), gemm.inputs) for kernel in kernels})
 

@@ -113,8 +113,7 @@ def run(options: argparse.Namespace) -> int:
     print("\n".join([table, *notes]))
 
     if options.json:
-        machine = dict(info.software_facts() + info.device_facts(where))
-        del machine["cache"]
+        machine = info.machine_facts(where)
         report = {"version": _REPORT_VERSION, "op": options.op, "machine": machine, **results}
         with writing(options.json):
             write_atomically(options.json, json.dumps(report, indent=1).encode() + b"\n")

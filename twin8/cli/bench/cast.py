@@ -73,6 +73,13 @@ def measure(
     return {"results": rows, **({"overhead": costs} if costs else {})}, "\n".join(lines)
 
 
+def beside_pytorch(transpose: bool, workload: Workload, where: torch.device) -> dict[str, Any]:
+    """One row, without torch.compile and Triton, which take longer to compile than all the rest."""
+    op = twin8.cast_transpose if transpose else twin8.quantize
+    field = peers.Peers(transpose, where, compilers=False)
+    return _measure(op, field, workload, where) | {"absent": field.absent}
+
+
 def _measure(
     op: Callable[..., Any], field: peers.Peers, workload: Workload, where: torch.device
 ) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import importlib
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from twin8.ops.tuning.table import MODES
 
 Tensor = torch.Tensor
 Multiply = Callable[[Fp8Tensor, Fp8Tensor], Tensor]
+Peers = Mapping[str, Callable[[RandomGemm], Multiply]]
 
 _CPU_SHAPE = Shape(64, 256, 512)
 _LONG_K = 16384
@@ -35,9 +36,8 @@ def measure(shapes: Sequence[Shape], where: torch.device, full: bool) -> tuple[d
     if not shapes and where.type != "cuda":
         shapes = [_CPU_SHAPE]
     work = gemms.work_for(shapes) if shapes else [*gemms.USUAL, (_LLAMA_MLP, "block")]
-    notes: list[str] = []
-    rows = [_time(RandomGemm(*each, where), full, notes) for each in progress(work, "timing")]
-    results, text = {"results": rows}, [_describe(rows), *dict.fromkeys(notes)]
+    rows = [_time(RandomGemm(*each, where), full) for each in progress(work, "timing")]
+    results, text = {"results": rows}, [_describe(rows), *_notes(rows)]
     if full:
         results["errors"] = _errors(where)
         cells = [(row["data"], *(f"{row[m]:.1e}" for m in MODES)) for row in results["errors"]]
@@ -48,16 +48,28 @@ def measure(shapes: Sequence[Shape], where: torch.device, full: bool) -> tuple[d
 def measure_blocks(where: torch.device) -> tuple[dict[str, Any], str]:
     """Only the row of block scales at the size of Llama-8B's MLP."""
     shape = _LLAMA_MLP if where.type == "cuda" else _CPU_SHAPE
-    notes: list[str] = []
-    rows = [_time(RandomGemm(shape, "block", where), False, notes)]
-    return {"results": rows}, "\n".join([_describe(rows), *notes])
+    rows = [_time(RandomGemm(shape, "block", where), False)]
+    return {"results": rows}, "\n".join([_describe(rows), *_notes(rows)])
 
 
-def _time(gemm: RandomGemm, full: bool, notes: list[str]) -> Row:
-    where, requests = gemm.real.device, dict[str, str | None](twin8=None)
-    if family := _own_family(where):
-        requests["own"] = family
-        if full and family == "hopper":
+def beside_pytorch(gemm: RandomGemm, rounds: int) -> Row:
+    """One row, without the peers from other libraries, which may compile for minutes."""
+    peer = _scaled_mm_of_blocks if gemm.mode == "block" else _scaled_mm
+    return _row(gemm, False, {"_scaled_mm": peer}, rounds)
+
+
+def _time(gemm: RandomGemm, full: bool) -> Row:
+    if not gemm.real.is_cuda:
+        return _row(gemm, full, {}, rounds=3)
+    by_row = {"_scaled_mm": _scaled_mm, "MSLK": _mslk}
+    return _row(gemm, full, {"DeepGEMM": _deep_gemm} if gemm.mode == "block" else by_row, rounds=45)
+
+
+def _row(gemm: RandomGemm, full: bool, peers: Peers, rounds: int) -> Row:
+    requests = dict[str, str | None](twin8=None)
+    if own := gemms.own_kernel(gemm.problem, gemm.real.device):
+        requests["own"] = own
+        if full and own.startswith("hopper"):
             # Ping-pong leaves the tensor cores idle while a precise GEMM adds.
             schedule = "pingpong" if gemm.fast else "cooperative"
             requests |= {"128x128": f"hopper-128x128-{schedule}", "128x256": "hopper-128x256"}
@@ -65,27 +77,40 @@ def _time(gemm: RandomGemm, full: bool, notes: list[str]) -> Row:
     contenders: Contenders = {
         name: (gemm.ours(kernel), gemm.inputs) for name, kernel in requests.items()
     }
-    if where.type == "cuda":
-        by_row = {"_scaled_mm": _scaled_mm, "MSLK": _mslk}
-        for name, peer in ({"DeepGEMM": _deep_gemm} if gemm.mode == "block" else by_row).items():
-            try:
-                contenders[name] = (gemm.contender(peer(gemm), name), gemm.inputs)
-            except Exception as error:  # other people's libraries fail in many ways
-                notes.append(f"{name} was left out: {first_line(error)}")
+    absent = {}
+    for name, peer in peers.items():
+        try:
+            contenders[name] = (gemm.contender(peer(gemm), name), gemm.inputs)
+        except Exception as error:  # other people's libraries fail in many ways
+            absent[name] = first_line(error)
     rows = gemm.shape.m
     contenders["bf16"] = (lambda real: real[:rows] @ real[rows:].T, cold_copies(gemm.real))
-    times = gemms.time_gemms(contenders, rounds=45 if where.type == "cuda" else 3)
+    times = gemms.time_gemms(contenders, rounds=rounds)
     return {
         "shape": list(gemm.shape),
         "mode": gemm.mode,
         "kernels": {name: gemm.kernel_name(kernel) for name, kernel in requests.items()},
         "us": {name: round(time, 3) for name, time in times.items()},
+        "absent": absent,
     }
+
+
+def _notes(rows: Sequence[Row]) -> Iterable[str]:
+    absent = (each for row in rows for each in row["absent"].items())
+    return dict.fromkeys(f"{name} was left out: {reason}" for name, reason in absent)
 
 
 def _scaled_mm(gemm: RandomGemm) -> Multiply:
     return lambda x, w: scaled_mm(
         x.data, w.data.T, x.scale, w.scale.view(1, -1), None, None, torch.bfloat16, gemm.fast
+    )
+
+
+def _scaled_mm_of_blocks(gemm: RandomGemm) -> Multiply:
+    """Only recent CUDA builds have it. It wants both grids of scales column-major."""
+    x_scale = gemm.tensors.x_scale.T.contiguous().T
+    return lambda x, w: scaled_mm(
+        x.data, w.data.T, x_scale, w.scale.T, None, None, torch.bfloat16, False
     )
 
 

@@ -12,7 +12,7 @@ import torch
 from twin8.cli import int_gemms
 from twin8.cli.bench.rows import Contenders, Row
 from twin8.cli.console import format_table, progress
-from twin8.cli.gemms import Shape, check_result, time_gemms
+from twin8.cli.gemms import Shape, check_result, own_kernel, time_gemms
 from twin8.cli.int_gemms import RandomIntGemm
 from twin8.cli.timing import cold_copies
 from twin8.common.errors import first_line
@@ -38,20 +38,38 @@ def measure(shapes: Sequence[Shape], where: torch.device, full: bool) -> tuple[d
     return {"results": rows}, "\n".join([_describe(rows), *dict.fromkeys(notes)])
 
 
+def beside_pytorch(gemms: Sequence[RandomIntGemm], rounds: int) -> Row:
+    """One row, without Humming. Where the default dequantizes, twin8's own kernel is timed too."""
+    own = {
+        f"{gemm.mode}, own": (gemm, kernel)
+        for gemm in gemms
+        if (kernel := own_kernel(gemm.problem, gemm.x.device)) and kernel != gemm.kernel_name(None)
+    }
+    further = {name: (gemm.ours(kernel), gemm.inputs) for name, (gemm, kernel) in own.items()}
+    row = _row(gemms, further, rounds)
+    row["kernels"] |= {name: kernel for name, (_, kernel) in own.items()}
+    return row
+
+
 def _time(gemms: Sequence[RandomIntGemm], full: bool, notes: list[str]) -> Row:
-    x, on_gpu = gemms[0].x, gemms[0].x.is_cuda
-    contenders: Contenders = {"bf16": (lambda w: x @ w.T, cold_copies(gemms[0].real))}
+    further, on_gpu = Contenders(), gemms[0].x.is_cuda
     for gemm in gemms:
-        contenders[gemm.mode] = gemm.ours(None), gemm.inputs
         if not on_gpu or "groups" in gemm.mode:
             continue
         if full:
-            contenders[f"{gemm.mode}, portable"] = gemm.ours("portable"), gemm.inputs
+            further[f"{gemm.mode}, portable"] = gemm.ours("portable"), gemm.inputs
         try:
-            contenders |= _humming(gemm)
+            further |= _humming(gemm)
         except Exception as error:  # other people's libraries fail in many ways
             notes.append(f"Humming was left out: {first_line(error)}")
-    times = time_gemms(contenders, rounds=15 if on_gpu else 3)
+    return _row(gemms, further, rounds=15 if on_gpu else 3)
+
+
+def _row(gemms: Sequence[RandomIntGemm], further: Contenders, rounds: int) -> Row:
+    x = gemms[0].x
+    contenders: Contenders = {"bf16": (lambda w: x @ w.T, cold_copies(gemms[0].real))}
+    contenders |= {gemm.mode: (gemm.ours(None), gemm.inputs) for gemm in gemms}
+    times = time_gemms(contenders | further, rounds=rounds)
     return {
         "shape": list(gemms[0].shape),
         "kernels": {gemm.mode: gemm.kernel_name(None) for gemm in gemms},

@@ -28,10 +28,13 @@ def _in_pytorch(
 
 
 class Peers:
-    def __init__(self, transpose: bool, where: torch.device) -> None:
+    def __init__(self, transpose: bool, where: torch.device, compilers: bool = True) -> None:
         self.transpose = transpose
         self.notes: list[str] = []
+        self.absent: dict[str, str] = {}
         self._casts: dict[str, Cast] = {"eager": _in_pytorch}
+        if not compilers:
+            return
         if where.type != "cuda":
             self.notes.append("torch.compile and Triton are timed on a GPU only.")
         elif importlib.util.find_spec("triton") is None:
@@ -51,7 +54,7 @@ class Peers:
             try:
                 _check(contender(x), q, x)
             except Exception as error:  # other people's compilers fail in many ways
-                reason = first_line(error)
+                self.absent[name] = reason = first_line(error)
                 self.notes.append(f"{name} was left out from {list(x.shape)} on: {reason}")
                 del self._casts[name]
             else:
