@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import torch
 
 import twin8
-from twin8.cli import bench, compile, info, quantize, selftest, tune
+from twin8.cli import bench, compile, info, quantize, selftest, survey, tune
 from twin8.cli.console import UsageError
 from twin8.common.errors import KernelError, SetupError
 from twin8.common.target import UnknownTargetError
 
 _COMMANDS = {
     each.__name__.rpartition(".")[2]: each
-    for each in (info, quantize, bench, compile, selftest, tune)
+    for each in (info, quantize, bench, compile, selftest, survey, tune)
 }
 
 
