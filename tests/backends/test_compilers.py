@@ -19,7 +19,8 @@ from twin8.common.errors import KernelError, SetupError
 from twin8.common.target import Target, UnknownTargetError
 
 MAIN_TARGETS = ("sm_90", "gfx942")
-TENSOR_CORE_KERNELS = ("gemm", "int_gemm", "attention")
+HOPPER_KERNELS = ("gemm", "int_gemm", "attention")
+TENSOR_CORE_KERNELS = (*HOPPER_KERNELS, "gemm_skinny")
 WIDTHS = {4: "dword", 8: "dwordx2", 16: "dwordx4"}
 
 pytestmark = pytest.mark.xdist_group("compilers")
@@ -69,10 +70,10 @@ def disassembly(code, folder):
 )
 def test_every_kernel_compiles_within_its_resources(arch):
     compiler, codes = built(arch)
-    in_fp8 = {name for name in KERNELS if name == "gemm" or name.startswith("attention")}
+    in_fp8 = {name for name in KERNELS if name.startswith(("gemm", "attention"))} - {"gemm_finish"}
     expected = KERNELS - in_fp8 if arch in ("sm_80", "gfx90a") else KERNELS
     assert {spec.name for spec in codes} == expected | (
-        {f"{name}_hopper" for name in TENSOR_CORE_KERNELS} if arch == "sm_90" else set()
+        {f"{name}_hopper" for name in HOPPER_KERNELS} if arch == "sm_90" else set()
     )
     assert len({*labels([*codes]).values()}) == len(codes)
     for spec, code in codes.items():
@@ -95,7 +96,7 @@ def test_gfx942_code_is_what_was_planned(tmp_path):
         assert metadata[".vgpr_count"] <= (256 if spec.name in TENSOR_CORE_KERNELS else 128), label(
             spec
         )
-        if spec.name == "gemm":
+        if spec.name in ("gemm", "gemm_skinny"):
             a, b = ({3: "fp8", 2: "bf8"}[defines[f"{name}_MANTISSA"]] for name in "WX")
             assert set(re.findall(r"v_mfma_(\w+)", text)) == {f"f32_16x16x32_{a}_{b}"}
         if spec.name == "attention":

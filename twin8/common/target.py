@@ -11,6 +11,7 @@ AMD_ARCHS = ("gfx90a", "gfx942", "gfx950")
 OLDEST_SM = 80
 FIRST_FP8_SM = 89
 RUN_ON_HARDWARE = ("sm_90",)
+_CUS_OF_AN_XCD = {"gfx942": (38, 20), "gfx950": (32,)}  # 20 on an MI308X
 
 
 class UnknownTargetError(ValueError):
@@ -49,6 +50,12 @@ class Target:
     @property
     def wave(self) -> int:
         return 64 if self.is_amd else 32
+
+    @property
+    def xcds(self) -> int:
+        """The dies that take blocks in turn, each with its own L2. HIP reports only their CUs."""
+        sizes = _CUS_OF_AN_XCD.get(self.arch, ())
+        return next((self.multiprocessors // n for n in sizes if self.multiprocessors % n == 0), 1)
 
     @property
     def static_shared_bytes(self) -> int:

@@ -78,7 +78,7 @@ def test_a_field_that_the_launch_leaves_out(sources):
 @pytest.mark.parametrize(
     ("target", "old", "new"),
     [
-        ("gfx942", "(half(w, 2), half(x, 2), c)", "(half(x, 2), half(w, 2), c)"),
+        ("gfx942", "(of_w[1], of_x[1], c)", "(of_x[1], of_w[1], c)"),
         ("sm_90", "lower[first], upper[first + 1]", "upper[first + 1], lower[first]"),
     ],
 )

@@ -183,7 +183,7 @@ def test_a_plan_covers_its_problem_and_can_be_named(shape, mode, target):
     kernel = chosen(given, target)
     call = fp8_linear.split((*tensors, *options[:5], str(kernel), False))
     mainloop = plan_of(*call, target).steps[0]
-    p = mainloop.arguments["p"]
+    p = mainloop.arguments["p"]["scheduler"]
     splits, k_tiles = example(p["splits"]), example(p["steps_per_split"])
     assert (splits - 1) * k_tiles < ceil_div(k, 128) <= splits * k_tiles
     assert p["order"]["down"] * kernel.rows * kernel.cluster[0] >= m

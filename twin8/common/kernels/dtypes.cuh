@@ -21,7 +21,6 @@ struct F16 {
   TWIN8_DEVICE static float value(u32 word, int half) { return half_to_float(word >> 16 * half); }
   TWIN8_DEVICE static Bits rounded(float value) { return pair(value, 0.0f); }
   TWIN8_DEVICE static u32 pair(float low, float high) { return floats_to_halves(low, high); }
-  TWIN8_DEVICE static u32 exact_difference(u32 a, u32 b) { return subtract_halves(a, b); }
 };
 
 struct BF16 {
@@ -32,7 +31,6 @@ struct BF16 {
   }
   TWIN8_DEVICE static Bits rounded(float value) { return pair(value, 0.0f); }
   TWIN8_DEVICE static u32 pair(float low, float high) { return floats_to_bfloats(low, high); }
-  TWIN8_DEVICE static u32 exact_difference(u32 a, u32 b) { return subtract_bfloats(a, b); }
 };
 
 // N values, which `real(i)` gives, rounded and packed as they lie in memory.

@@ -11,6 +11,7 @@ using i64 = long long;
 
 #define TWIN8_DEVICE __attribute__((device, always_inline)) inline
 #define TWIN8_UNROLL _Pragma("unroll")
+#define TWIN8_ROLLED _Pragma("unroll 1")
 
 namespace twin8 {
 

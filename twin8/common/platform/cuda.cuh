@@ -16,12 +16,23 @@ namespace twin8 {
 
 constexpr int kWave = 32;
 constexpr u32 kAllLanes = 0xFFFFFFFFu;
+constexpr bool kHasXcds = false;  // dies that take blocks in turn, each with its own L2
 constexpr bool kNativeFp8Saturates = true;
 constexpr bool kNativeFp8NanIsCanonical = true;
 
 TWIN8_DEVICE u32 thread_index() { return threadIdx.x; }
 TWIN8_DEVICE u32 block_index() { return blockIdx.x; }
 TWIN8_DEVICE void block_barrier() { __syncthreads(); }
+
+// Marks a value that all lanes of the wave share, which AMD then keeps in a scalar register.
+TWIN8_DEVICE u32 uniform(u32 value) { return value; }
+
+// Keeps AMD's compiler from moving instructions across this point. It would undo a prefetch to
+// save registers.
+TWIN8_DEVICE void keep_order() {}
+
+// Keeps either compiler from moving the loads above this point down to their use.
+TWIN8_DEVICE void start_loads() { __syncwarp(); }
 
 // With programmatic dependent launch (PDL), from sm_90, a kernel may start before the one ahead of
 // it has ended, which hides its launch. It must wait before it writes, or reads what an earlier
@@ -45,13 +56,6 @@ TWIN8_DEVICE float square_root(float value) { return __fsqrt_rn(value); }
 TWIN8_DEVICE u32 floats_to_halves(float low, float high) { return ptx::cvt_f16x2(high, low); }
 TWIN8_DEVICE u32 floats_to_bfloats(float low, float high) { return ptx::cvt_bf16x2(high, low); }
 
-// Of two pairs, whose differences need no rounding.
-TWIN8_DEVICE u32 subtract_halves(u32 a, u32 b) { return ptx::sub_f16x2(a, b); }
-TWIN8_DEVICE u32 subtract_bfloats(u32 a, u32 b) { return ptx::fma_bf16x2(b, 0xBF80BF80u, a); }
-
-// (value & mask) ^ flips, in one instruction even where both are constants.
-TWIN8_DEVICE u32 and_xor(u32 value, u32 mask, u32 flips) { return ptx::lop3_and_xor(value, mask, flips); }
-
 // Within two units of the last place. Subnormal results may become zero.
 TWIN8_DEVICE float fast_exp2(float value) { return ptx::ex2_approx(value); }
 TWIN8_DEVICE float fast_reciprocal(float value) { return ptx::rcp_approx(value); }
@@ -68,6 +72,10 @@ TWIN8_DEVICE float clamp_number(float value, float bound) {
 TWIN8_DEVICE u32 from_lane_xor(u32 value, u32 mask) {
   return __shfl_xor_sync(kAllLanes, value, mask);
 }
+
+// The value of another lane, whose number counts modulo kWave. NVIDIA's compiler knows that one
+// lane's value is uniform across the wave.
+TWIN8_DEVICE u32 from_lane(u32 value, u32 lane) { return __shfl_sync(kAllLanes, value, lane); }
 
 TWIN8_DEVICE u32 wave_max(u32 value) { return __reduce_max_sync(kAllLanes, value); }
 TWIN8_DEVICE void atomic_max(int* address, int value) { atomicMax(address, value); }
@@ -87,6 +95,13 @@ TWIN8_DEVICE u32 bytes_from(u32 low, u32 high, u32 first) {
 template <int N>
 TWIN8_DEVICE Words<N> load_words(const void* address) {
   return load<Words<N>>(address);
+}
+
+// Loads 16 bytes that are not needed yet. With kOnce, no other wave will need them, and the caches
+// need not keep them.
+template <bool kOnce>
+TWIN8_DEVICE Words<4> load_ahead(const void* address) {
+  return ptx::ld_v4<kOnce>(address);
 }
 
 // Stores a result that this kernel will not read again.

@@ -15,6 +15,7 @@
 namespace twin8 {
 
 constexpr int kWave = 64;
+constexpr bool kHasXcds = true;
 constexpr bool kNativeFp8Saturates = false;
 // FNUZ has a single NaN. OCP has several, and which of them gfx950 writes is not ours to choose.
 #if defined(__gfx942__)
@@ -33,6 +34,19 @@ TWIN8_DEVICE void block_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
+TWIN8_DEVICE u32 uniform(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
+TWIN8_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+TWIN8_DEVICE void start_loads() { keep_order(); }
+
+// Hides where a value came from, so that the compiler cannot take it apart or merge it into its use.
+template <class T>
+TWIN8_DEVICE T in_one_register(T value) {
+#if !defined(TWIN8_HOST)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 TWIN8_DEVICE void await_earlier_kernels() {}
 TWIN8_DEVICE void start_next_kernel() {}
 
@@ -47,13 +61,9 @@ TWIN8_DEVICE float fast_reciprocal(float value) { return __builtin_amdgcn_rcpf(v
 
 TWIN8_DEVICE u32 half_bits(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
 TWIN8_DEVICE u32 floats_to_halves(float low, float high) {
-#if !defined(TWIN8_HOST)
   // Or the compiler folds a multiply and the conversion into v_fma_mixlo_f16, whose addend of 0
   // turns -0 into 0.
-  asm("" : "+v"(low));
-  asm("" : "+v"(high));
-#endif
-  return half_bits(low) | half_bits(high) << 16;
+  return half_bits(in_one_register(low)) | half_bits(in_one_register(high)) << 16;
 }
 
 // gfx942 has no instruction for this.
@@ -64,20 +74,6 @@ TWIN8_DEVICE u32 bfloat_bits(float value) {
 TWIN8_DEVICE u32 floats_to_bfloats(float low, float high) {
   return bfloat_bits(low) | bfloat_bits(high) << 16;
 }
-
-// With no barrier, so that it becomes a subtraction in fp16.
-TWIN8_DEVICE u32 subtract_halves(u32 a, u32 b) {
-  return half_bits(half_to_float(a) - half_to_float(b)) |
-         half_bits(half_to_float(a >> 16) - half_to_float(b >> 16)) << 16;
-}
-
-TWIN8_DEVICE u32 subtract_bfloats(u32 a, u32 b) {
-  const float low = from_bits(a << 16) - from_bits(b << 16);
-  const float high = from_bits(a & 0xFFFF0000u) - from_bits(b & 0xFFFF0000u);
-  return __builtin_amdgcn_perm(to_bits(high), to_bits(low), 0x07060302);  // their upper halves
-}
-
-TWIN8_DEVICE u32 and_xor(u32 value, u32 mask, u32 flips) { return (value & mask) ^ flips; }
 
 TWIN8_DEVICE float raise_peak(float peak, float value) {
   // v_max_f32 drops NaN. As integers, magnitudes keep their order and NaN is the largest.
@@ -91,6 +87,8 @@ TWIN8_DEVICE float clamp_number(float value, float bound) {
 TWIN8_DEVICE u32 from_lane_xor(u32 value, u32 mask) {
   return __builtin_amdgcn_ds_bpermute(4 * (thread_index() % kWave ^ mask), value);
 }
+
+TWIN8_DEVICE u32 from_lane(u32 value, u32 lane) { return __builtin_amdgcn_ds_bpermute(4 * lane, value); }
 
 TWIN8_DEVICE u32 wave_max(u32 value) {
   TWIN8_UNROLL
@@ -126,6 +124,12 @@ struct Native {
 template <int N>
 TWIN8_DEVICE Words<N> load_words(const void* address) {
   return __builtin_bit_cast(Words<N>, load<typename Native<N>::Vector>(address));
+}
+
+template <bool kOnce>
+TWIN8_DEVICE Words<4> load_ahead(const void* address) {
+  if (!kOnce) return load_words<4>(address);
+  return __builtin_bit_cast(Words<4>, __builtin_nontemporal_load(static_cast<const Native<4>::Vector*>(address)));
 }
 
 template <int N>

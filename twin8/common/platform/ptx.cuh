@@ -71,6 +71,13 @@ TWIN8_DEVICE u16 cvt_e5m2x2(float high, float low) {
   return pair;
 }
 
+// Split like this, and not by a shift, a word's upper half costs a conversion no instruction.
+TWIN8_DEVICE u16 half_of(u32 word, int half) {
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+  return half ? high : low;
+}
+
 TWIN8_DEVICE u32 cvt_f16x2_e4m3x2(u16 pair) {
   u32 halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
@@ -107,6 +114,32 @@ TWIN8_DEVICE void mma_m16n8k32(float (&upper)[2], float (&lower)[2], const u32 (
   if constexpr (kMantissaOfA == 2 && kMantissaOfB == 2) TWIN8_MMA("m16n8k32", "e5m2.e5m2");
 }
 #undef TWIN8_MMA
+
+// Each lane gives the address of 16 bytes in shared memory. Of those of lanes 8 i to 8 i + 7, lane
+// 4 r + t gets word t of the r-th as its word i.
+TWIN8_DEVICE Words<4> ldmatrix_x4(const void* address) {
+  Words<4> got;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(got.word[0]), "=r"(got.word[1]), "=r"(got.word[2]), "=r"(got.word[3])
+               : "r"(u32(__cvta_generic_to_shared(address)))
+               : "memory");
+  return got;
+}
+
+// A streaming load is the first to leave the caches. Were it not volatile, the compiler would move
+// the load down to its use, which undoes a prefetch.
+template <bool kIsStreaming>
+TWIN8_DEVICE Words<4> ld_v4(const void* address) {
+  Words<4> got;
+#define TWIN8_LOAD(cache)                                                                   \
+  asm volatile("ld.global" cache ".v4.u32 {%0, %1, %2, %3}, [%4];"                          \
+               : "=r"(got.word[0]), "=r"(got.word[1]), "=r"(got.word[2]), "=r"(got.word[3]) \
+               : "l"(address))
+  if constexpr (kIsStreaming) TWIN8_LOAD(".cs");
+  if constexpr (!kIsStreaming) TWIN8_LOAD("");
+#undef TWIN8_LOAD
+  return got;
+}
 
 TWIN8_DEVICE void st_evict_last(float* address, float value) {
   u64 policy;

@@ -17,7 +17,7 @@ from twin8.runtime.plan import Launch, NothingToLaunchError, Steps, launch
 
 Defines = dict[str, int | str]
 
-_CONVERTING_THREADS, _QUERY_WAVES = 256, 8
+_CONVERTING_THREADS = 256
 _CACHED_BYTES = 2**24  # of k and v: a third of an H100's L2, whose halves hold copies
 
 
@@ -25,8 +25,9 @@ class Portable(Family):
     op, name, rank = "attention", "portable", 1
 
     def launch(self, target: Target, blocks: int, defines: Defines, a: Any) -> Launch:
-        threads = _QUERY_WAVES * target.wave
-        return launch(target, "attention/attention.cu", blocks, threads, defines, {"a": a})
+        # Either vendor's 256 threads have the registers for 128 queries: 32 a wave on AMD.
+        defines |= {"WAVES_PER_SIMD": 2}
+        return launch(target, "attention/attention.cu", blocks, 256, defines, {"a": a})
 
 
 class Hopper(Family):
@@ -36,7 +37,7 @@ class Hopper(Family):
         stages, tile_bytes, ones_bytes = 4, TOKENS * int(defines["HEAD"]), 8 * TOKENS
         shared = tile_bytes + stages * (2 * tile_bytes + ones_bytes) + 1024  # the last for barriers
         defines |= {"STAGES": stages, "SHARED_BYTES": shared, "BLOCKS_PER_SM": 1}
-        path, threads = "attention/sm90/attention_hopper.cu", (_QUERY_WAVES + 4) * target.wave
+        path, threads = "attention/sm90/attention_hopper.cu", 3 * 4 * target.wave  # warpgroups
         return launch(target, path, blocks, threads, defines, {"a": a}, dynamic_shared_bytes=shared)
 
 

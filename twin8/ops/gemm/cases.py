@@ -11,7 +11,8 @@ from twin8.common.target import Target, computes_in_fnuz
 from twin8.common.tensor import BY_ROW, Block
 from twin8.ops.cast.reference import quantize
 from twin8.ops.families import Variant, families_of, own_families
-from twin8.ops.gemm.problem import Gemm, Options
+from twin8.ops.gemm.problem import FAR_PITCH, Gemm, Options, has_far_rows
+from twin8.ops.gemm.shared import Shared
 from twin8.runtime.conformance import Case, noise
 
 _BF16, _F16, _F32 = torch.bfloat16, torch.float16, torch.float32
@@ -39,21 +40,29 @@ def of_a_sum(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
     return ~got.isclose(want, max(2e-3, torch.finfo(want.dtype).eps), 0.02 * typical, True)
 
 
+def far_apart(rows: torch.Tensor) -> torch.Tensor:
+    """A copy whose pitch needs 64-bit offsets."""
+    return rows.new_empty_strided(rows.shape, (FAR_PITCH // rows.itemsize, 1)).copy_(rows)
+
+
 class Inputs(NamedTuple):
     kernel: str
     dtypes: tuple[torch.dtype, ...]  # of x and w
     options: Options = _SETTINGS[0][0]
     bias_dtype: torch.dtype | None = None
-    shape: tuple[int, int, int] = (133, 272, 400)  # M, N, K
+    shape: tuple[int, int, int] = (133, 272, 528)  # M, N, K: more K tiles than a ring holds
+    is_far: bool = False
 
     def case(self) -> Case:
         return Case(self, of_a_sum, f"linear, {self.kernel.partition('-')[0]}", "linear")
 
     def __call__(self) -> tuple[Any, ...]:
-        x = self._operand(self.shape[0], self.dtypes[0], self.options.x_block, seed=1)
+        rows = 2 if self.is_far else self.shape[0]
+        x, x_scale = self._operand(rows, self.dtypes[0], self.options.x_block, seed=1)
         w = self._operand(self.shape[1], self.dtypes[1], self.options.w_block, seed=2)
         bias = noise(self.shape[1], seed=3).to(self.bias_dtype) if self.bias_dtype else None
-        return *x, *w, bias, *self.options[:5], self.kernel, False
+        x = far_apart(x) if self.is_far else x
+        return x, x_scale, *w, bias, *self.options[:5], self.kernel, False
 
     def _operand(self, rows: int, dtype: torch.dtype, block: Block, seed: int) -> tuple[Any, ...]:
         """Its size varies by row and along K, so that no two scales are alike."""
@@ -62,10 +71,16 @@ class Inputs(NamedTuple):
         return quantize(real, resolve_format(dtype, False), block=block)
 
 
+def is_far(gemm: Gemm, variant: Variant) -> bool:
+    return isinstance(variant.family, Shared) and has_far_rows(gemm)
+
+
 def like(gemm: Gemm, variant: Variant) -> Case:
     (x, _, w, _, bias), name = gemm.tensors, str(variant._replace(splits=min(variant.splits, 2)))
-    options = Options(*gemm.options[:5])
-    return Inputs(name, (x.dtype, w.dtype), options, getattr(bias, "dtype", None)).case()
+    inputs = Inputs(
+        name, (x.dtype, w.dtype), Options(*gemm.options[:5]), getattr(bias, "dtype", None)
+    )
+    return inputs._replace(is_far=is_far(gemm, variant)).case()
 
 
 def every(target: Target) -> Iterator[Case]:
@@ -83,6 +98,8 @@ def every(target: Target) -> Iterator[Case]:
         if variant.pingpong and variant.cols > 128:  # it has registers for nothing else
             options = options._replace(x_block=BY_ROW, w_block=BY_ROW, fast_accum=True)
         yield Inputs(str(variant._replace(splits=splits)), dtypes, options, bias).case()
+    if variants:
+        yield Inputs(str(variants[0]), (fp8[0], fp8[0]), is_far=True).case()
     library = next(f for f in families_of("linear") if f.calls_library and f.runs_on(target))
     for options, wide, bias in _OF_LIBRARIES:
         yield Inputs(library.name, tuple(fp8[each] for each in wide), options, bias).case()

@@ -1,6 +1,6 @@
-"""twin8's own FP8 GEMM kernels, and a model of their time for shapes that no table lists.
+"""twin8's own FP8 GEMM kernels, and a model of Hopper's time for shapes that no table lists.
 
-The model's constants are cycles, fitted to the Hopper kernel on an H100.
+The model's constants are cycles, fitted to an H100.
 """
 
 from typing import Any
@@ -9,8 +9,10 @@ import torch
 
 from twin8.common.tensor import ceil_div
 from twin8.ops.families import MOST_SPLITS, Variant
-from twin8.ops.gemm.launches import Defines, GemmFamily, cut
+from twin8.ops.gemm.launches import Defines, GemmFamily
 from twin8.ops.gemm.problem import K_TILE, Gemm, Options, has_blocks
+from twin8.ops.gemm.scheduler import cut
+from twin8.ops.gemm.shared import Shared
 from twin8.runtime.plan import Launch, TensorMap, launch
 
 PANEL_COLS = 2048  # about the side of the square that the tiles in flight then cover
@@ -22,12 +24,45 @@ _EPILOGUE = 0.13  # an element
 _SPLIT, _PARTIAL_BYTES_PER_CYCLE = 3200, 930
 
 
-class _Tiled(GemmFamily):
+def _formats(gemm: Gemm) -> Defines:
+    e4m3, (x, _, w, *_) = (torch.float8_e4m3fn, torch.float8_e4m3fnuz), gemm.tensors
+    mantissas = {"X_MANTISSA": 2 + (x.dtype in e4m3), "W_MANTISSA": 2 + (w.dtype in e4m3)}
+    return {**mantissas, "W_BY_ROW": gemm.options.w_block[:1] == (1,)}
+
+
+class Portable(Shared):
+    name, rank = "portable", 2
+    tiles = (128, 128), (64, 64), (16, 128), (16, 64), (32, 128)
+
+    def mainloop(self, gemm: Gemm, variant: Variant, defines: Defines, p: Any) -> Launch:
+        streams = self.streams(gemm, variant)
+        defines |= _formats(gemm) | {"WAVES_DOWN": 1 if streams else 2}
+        path = "gemm/gemm_skinny.cu" if streams else "gemm/gemm.cu"
+        return self.launch(path, gemm, variant, defines, p)
+
+
+class Hopper(GemmFamily):
+    name, rank, only_on, clusters = "hopper", 0, "sm_90", ((1, 1), (2, 1), (1, 2), (1, 4))
+    tiles = (
+        *((128, cols) for cols in (256, 192, 128, 64, 32)),
+        *((128, cols, True) for cols in (192, 128)),
+        *((64, cols) for cols in (128, 64, 32)),
+    )
+    _SHARED_BYTES, _WARPGROUP_ROWS, _WARPGROUP_THREADS = 227 * 1024, 64, 128
+
+    def fault(self, gemm: Gemm, variant: Variant) -> str | None:
+        if variant.pingpong and variant.cols > 128 and gemm.options.mode != "fast":
+            return "its sums fill the registers, so it needs fast_accum=True and no block scales"
+        for scale, block in zip(gemm.tensors[1::2], gemm.options[:2], strict=True):
+            if has_blocks(block) and scale.stride(0) >= 2**24:  # see `ScaleCopies`
+                return "the rows of its block scales must lie less than 2**24 elements apart"
+        return None
+
     def candidates(self, gemm: Gemm) -> list[Variant]:
         found = []
         for tile in self.variants():
             down, clusters = ceil_div(gemm.m, tile.rows), [(1, 1)]
-            if self.clusters and down > 1:  # pairs of tiles share w, which is usually the larger
+            if down > 1:  # pairs of tiles share w, which is usually the larger
                 clusters = [(2, 1)] + clusters * (down % 2)
             for cluster in clusters:
                 whole = tile._replace(cluster=cluster, panel=PANEL_COLS // tile.cols)
@@ -54,47 +89,6 @@ class _Tiled(GemmFamily):
 
     def _step(self, gemm: Gemm, variant: Variant, ideal: float) -> float:
         """The cycles of one K tile."""
-        return max(2 * ideal, 1000)
-
-
-def _formats(gemm: Gemm) -> Defines:
-    e4m3, (x, _, w, *_) = (torch.float8_e4m3fn, torch.float8_e4m3fnuz), gemm.tensors
-    mantissas = {"X_MANTISSA": 2 + (x.dtype in e4m3), "W_MANTISSA": 2 + (w.dtype in e4m3)}
-    return {**mantissas, "W_BY_ROW": gemm.options.w_block[:1] == (1,)}
-
-
-class Portable(_Tiled):
-    name, rank, tiles = "portable", 2, ((128, 128), (64, 64), (16, 128))
-    _WAVES = 8
-
-    def _resident(self, gemm: Gemm, variant: Variant) -> int:
-        return gemm.target.multiprocessors * (2 if variant.rows < 128 else 1)
-
-    def mainloop(self, gemm: Gemm, variant: Variant, defines: Defines, p: Any) -> Launch:
-        blocks, threads = cut(gemm, variant).pieces, self._WAVES * gemm.target.wave
-        return launch(
-            gemm.target, "gemm/gemm.cu", blocks, threads, defines | _formats(gemm), {"p": p}
-        )
-
-
-class Hopper(_Tiled):
-    name, rank, only_on, clusters = "hopper", 0, "sm_90", ((1, 1), (2, 1), (1, 2), (1, 4))
-    tiles = (
-        *((128, cols) for cols in (256, 192, 128, 64, 32)),
-        *((128, cols, True) for cols in (192, 128)),
-        *((64, cols) for cols in (128, 64, 32)),
-    )
-    _SHARED_BYTES, _WARPGROUP_ROWS, _WARPGROUP_THREADS = 227 * 1024, 64, 128
-
-    def fault(self, gemm: Gemm, variant: Variant) -> str | None:
-        if variant.pingpong and variant.cols > 128 and gemm.options.mode != "fast":
-            return "its sums fill the registers, so it needs fast_accum=True and no block scales"
-        for scale, block in zip(gemm.tensors[1::2], gemm.options[:2], strict=True):
-            if has_blocks(block) and scale.stride(0) >= 2**24:  # see `ScaleCopies`
-                return "the rows of its block scales must lie less than 2**24 elements apart"
-        return None
-
-    def _step(self, gemm: Gemm, variant: Variant, ideal: float) -> float:
         step = ideal * 1.13 ** (self._fragments(gemm, variant) - 1)
         if variant.pingpong and gemm.options.mode != "fast":
             step *= 1.5  # the tensor cores idle while the warpgroup that has them adds

@@ -1,6 +1,6 @@
-"""What the kernels of every GEMM share: how they cut a problem, their arguments and split-K."""
+"""What the kernels of every GEMM share: their arguments, their epilogue and split-K."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -9,40 +9,14 @@ from twin8.common.target import Target
 from twin8.common.tensor import ceil_div
 from twin8.ops.activation import ACTIVATIONS
 from twin8.ops.families import Family, Variant
-from twin8.ops.gemm.problem import K_TILE, Gemm, has_blocks, pitches, scale_grid
+from twin8.ops.gemm.problem import Gemm, has_blocks, pitches, scale_grid
+from twin8.ops.gemm.scheduler import cut, scheduler_of
 from twin8.runtime.plan import Launch, Steps, launch
 
 Defines = dict[str, int | str]
 
 _BIAS_DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)
 _FINISH_THREADS, _FINISH_RUN = 256, 4
-
-
-class Cut(NamedTuple):
-    """How a kernel divides a problem."""
-
-    down: int  # tiles, or clusters of them
-    across: int
-    splits: int
-    steps_per_split: int
-
-    @property
-    def pieces(self) -> int:
-        return self.down * self.across * self.splits
-
-
-def cut(gemm: Gemm, variant: Variant) -> Cut:
-    """No split is empty, so there may be fewer than the variant asks for."""
-    steps = ceil_div(gemm.k, K_TILE)
-    if not variant.rows:
-        return Cut(1, 1, 1, steps)
-    steps_per_split = ceil_div(steps, variant.splits)
-    return Cut(
-        ceil_div(gemm.m, variant.rows * variant.cluster[0]),
-        ceil_div(gemm.n, variant.cols * variant.cluster[1]),
-        ceil_div(steps, steps_per_split) if variant.splits > 1 else 1,
-        steps_per_split,
-    )
 
 
 class GemmFamily(Family):
@@ -103,8 +77,6 @@ def _epilogue(gemm: Gemm, partial: bool) -> Defines:
 def argument(gemm: Gemm, variant: Variant, out: Any, partials: Any) -> dict[str, Any]:
     """`Gemm` in gemm.cuh."""
     (_, x_scale, _, w_scale, bias), (x_block, w_block, *_) = gemm.tensors, gemm.options
-    down, across, splits, steps_per_split = cut(gemm, variant)
-    panel = min(ceil_div(variant.panel, variant.cluster[1]), across)
     return {
         **gemm.tensors._asdict(),
         **dict(zip(("x_pitch", "w_pitch"), pitches(gemm), strict=True)),
@@ -112,6 +84,5 @@ def argument(gemm: Gemm, variant: Variant, out: Any, partials: Any) -> dict[str,
         **{"out": out, "partials": partials, "rows": gemm.m, "cols": gemm.n, "k": gemm.k},
         "bias_stride": bias and bias.stride(0),
         "bias_dtype": _BIAS_DTYPES.index(bias and bias.dtype),
-        **{"splits": splits, "steps_per_split": steps_per_split},
-        "order": {"down": down, "across": across, "panel": panel},
+        "scheduler": scheduler_of(gemm, variant),
     }

@@ -14,9 +14,10 @@ from twin8.common.target import Target
 from twin8.common.torch_compat import is_capturing, stream_of
 from twin8.ops import tuning
 from twin8.ops.families import Request, Variant, families_of, parse
-from twin8.ops.gemm.launches import GemmFamily, cut
+from twin8.ops.gemm.launches import GemmFamily
 from twin8.ops.gemm.library import VendorError
 from twin8.ops.gemm.problem import Gemm, Tensors, gemm_of, readable, recoding_may_change
+from twin8.ops.gemm.scheduler import cut
 from twin8.runtime.cache import forget_plans
 from twin8.runtime.conformance import Case, MismatchError, passes_first_use
 from twin8.runtime.op import OPS

@@ -15,6 +15,7 @@ from twin8.runtime.symbols import bucket
 Tensor = torch.Tensor
 
 K_TILE = 128  # kTileK in gemm.cuh
+FAR_PITCH = 2**24  # in bytes: 128 rows then span 2 GiB
 _LARGEST_SIDE = 2**30  # kernels count M, N and K in 32 bits
 
 
@@ -138,6 +139,13 @@ def pitch_of(data: Any) -> Any:
 def pitches(gemm: Gemm) -> tuple[int, int]:
     x, _, w, *_ = gemm.tensors
     return pitch_of(x), math.prod(gemm.options.ints.shape[1:]) if gemm.options.ints else pitch_of(w)
+
+
+def has_far_rows(gemm: Gemm) -> bool:
+    """Whether the shared kernels need 64-bit offsets within a tile: see window.cuh."""
+    scales = zip(gemm.tensors[1::2], gemm.options[:2], strict=True)
+    of_scales = (4 * s.stride(0) for s, block in scales if s is not None and has_blocks(block))
+    return any(pitch >= FAR_PITCH for pitch in (*pitches(gemm), *of_scales))
 
 
 def scale_grid(scale: Any, block: Block) -> dict[str, int]:

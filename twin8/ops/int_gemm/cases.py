@@ -8,12 +8,12 @@ import torch
 
 from twin8.common.target import Target
 from twin8.ops.families import Variant, own_families
-from twin8.ops.gemm.cases import of_a_sum
+from twin8.ops.gemm.cases import far_apart, is_far, of_a_sum
 from twin8.ops.gemm.problem import Gemm
 from twin8.ops.int_gemm import packing
 from twin8.runtime.conformance import Case, noise
 
-_M, _N, _K = 69, 200, 584  # five K tiles: unsplit, Hopper takes four at a time
+_M, _N, _K = 69, 200, 840  # seven K tiles: more than a ring holds, or Hopper takes at a time
 _BF16, _F16, _F32 = torch.bfloat16, torch.float16, torch.float32
 _FORMATS = ((4, 0, 0), (8, 128, 1), (4, 32, 1), (8, 0, 1), (4, 64, 0))  # bits, group, zeros
 _SETTINGS = (  # the splits, and the last fields of Inputs
@@ -36,6 +36,7 @@ class Inputs(NamedTuple):
     out_dtype: torch.dtype = _BF16
     act: str | None = None
     bias_dtype: torch.dtype | None = None
+    is_far: bool = False
 
     def case(self) -> Case:
         family = f"int_linear, {self.kernel.partition('-')[0]}"
@@ -55,13 +56,14 @@ class Inputs(NamedTuple):
             return *weight, layout, self.out_dtype
         bias = noise(_N, seed=3).to(self.bias_dtype) if self.bias_dtype else None
         x = noise(_M, _K, seed=1).to(self.dtype)
+        x = far_apart(x[:2]) if self.is_far else x
         return x, *weight, bias, layout, self.act, self.out_dtype, self.kernel
 
 
 def like(gemm: Gemm, variant: Variant) -> Case:
     (x, *_, bias), options = gemm.tensors, gemm.options
     name = str(variant._replace(splits=min(variant.splits, 2)))
-    epilogue = options.out_dtype, options.act, getattr(bias, "dtype", None)
+    epilogue = options.out_dtype, options.act, getattr(bias, "dtype", None), is_far(gemm, variant)
     return Inputs(*options.ints[2:], name, x.dtype, *epilogue).case()  # type: ignore[call-arg]
 
 

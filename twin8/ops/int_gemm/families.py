@@ -1,10 +1,7 @@
-"""The kernels of the integer GEMM, and a model of their time for shapes that no table lists.
-
-The model's constants are cycles, fitted to an H200.
-"""
+"""The kernels of the integer GEMM, and a model of Hopper's time for shapes that no table lists."""
 
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,31 +10,27 @@ from twin8.ops.activation import activate
 from twin8.ops.families import Variant, own_families
 from twin8.ops.gemm import plan
 from twin8.ops.gemm.families import PANEL_COLS
-from twin8.ops.gemm.launches import Defines, GemmFamily, cut
+from twin8.ops.gemm.launches import Defines, GemmFamily
 from twin8.ops.gemm.problem import K_TILE, Gemm
+from twin8.ops.gemm.scheduler import cut
+from twin8.ops.gemm.shared import Shared
 from twin8.ops.int_gemm.dequantize import STRIP_WAVES, dequantize_ints, reading
 from twin8.ops.int_gemm.packing import BLOCK_CHANNELS
 from twin8.runtime.plan import Call, Launch, Steps, TensorMap, launch
 
 _MOST_SPLITS = 16
-
-
-class _Costs(NamedTuple):
-    converting: float  # a block of int4 codes; int8 takes half as long again
-    row: float  # multiplying that block by a row of x
-    grouped_row: float  # scaling that row's sums
-    wait: float  # in each K tile, unless other waves cover it
-    l2_bytes_per_cycle: float
-    memory_bytes_per_cycle: float
-    split: float
-    partial_bytes_per_cycle: float
-    epilogue: float  # an element
+# In cycles, fitted to an H200.
+_CONVERTING = 250  # a block of int4 codes; int8 takes half as long again
+_ROW, _GROUPED_ROW = 3.8, 0.3  # multiplying that block by a row of x, and scaling that row's sums
+_WAIT = 87  # in each K tile, unless other waves cover it
+_L2_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 8200, 1900
+_SPLIT, _PARTIAL_BYTES_PER_CYCLE = 2200, 1330
+_EPILOGUE = 0.2  # an element
 
 
 class _Tiled(GemmFamily):
     op = "int_linear"
-    costs: ClassVar[_Costs]
-    most_grouped_rows: ClassVar[int]  # of a tile 128 wide, whose registers hold a group's sums too
+    most_grouped_rows: int  # of a tile 128 wide, whose registers hold a group's sums too
 
     def fault(self, gemm: Gemm, variant: Variant) -> str | None:
         if gemm.options.ints.group and not self.takes_groups(variant):
@@ -46,6 +39,32 @@ class _Tiled(GemmFamily):
 
     def takes_groups(self, variant: Variant) -> bool:
         return variant.rows * max(variant.cols, 128) <= self.most_grouped_rows * 128
+
+
+class Portable(_Tiled, Shared):
+    name, rank, tiles = "portable", 2, ((16, 128), (16, 64), (32, 128), (64, 128))
+    most_grouped_rows = 64
+
+    def is_too_tall(self, gemm: Gemm) -> bool:
+        """Whether it is quicker to dequantize the weights for the vendor's 16-bit GEMM."""
+        return gemm.m > 256
+
+    def mainloop(self, gemm: Gemm, variant: Variant, defines: Defines, p: Any) -> Launch:
+        defines |= reading(gemm.options.ints, gemm.tensors.x.dtype)
+        return self.launch("int_gemm/int_gemm.cu", gemm, variant, defines, p)
+
+
+class Hopper(_Tiled):
+    name, rank, only_on, clusters = "hopper", 1, "sm_90", ((1, 1),)
+    tiles = (
+        *((rows, cols) for rows in (8, 16, 32, 64) for cols in (128, 64, 256)),
+        *((128, 64), (128, 128), (192, 128), (256, 128)),
+    )
+    most_grouped_rows = 128
+    _SHARED_BYTES, _RESERVED_BYTES, _MOST_STAGES = 228 * 1024, 1024, 16  # the second for each block
+
+    def is_too_tall(self, gemm: Gemm) -> bool:
+        return bool(gemm.options.ints.group) and gemm.m > 2048
 
     def candidates(self, gemm: Gemm) -> list[Variant]:
         """Each tile whole, and split so as to give each SM one block or more."""
@@ -58,65 +77,24 @@ class _Tiled(GemmFamily):
         return found
 
     def cycles(self, gemm: Gemm, variant: Variant) -> float:
-        costs, parts, (_, options, target, m, n, k) = self.costs, cut(gemm, variant), gemm
+        parts, (_, options, target, m, n, k) = cut(gemm, variant), gemm
         (_, rows, cols, *_), bits = variant, options.ints.bits
         rounds = ceil_div(parts.pieces, target.multiprocessors * self._blocks_per_sm(variant))
-        row = costs.row + costs.grouped_row * bool(options.ints.group)
-        block = self._block_cycles(costs.converting * (bits + 4) / 8, row * rows)
+        row = _ROW + _GROUPED_ROW * bool(options.ints.group)
+        block = math.hypot(_CONVERTING * (bits + 4) / 8, row * rows)  # it does both at once
         of_busiest_sm = ceil_div(parts.pieces, target.multiprocessors) * cols / BLOCK_CHANNELS
-        computing = parts.steps_per_split * max(
-            of_busiest_sm * block, rounds * (costs.wait + block)
-        )
+        computing = parts.steps_per_split * max(of_busiest_sm * block, rounds * (_WAIT + block))
         computing *= 1.5 if self._is_cramped(gemm, variant) else 1
         step_bytes = K_TILE * (2 * min(m, rows) + cols * bits / 8)
-        loading = parts.pieces * parts.steps_per_split * step_bytes / costs.l2_bytes_per_cycle
-        moving = (n * k * bits / 8 + 2 * m * (k + n)) / costs.memory_bytes_per_cycle
+        loading = parts.pieces * parts.steps_per_split * step_bytes / _L2_BYTES_PER_CYCLE
+        moving = (n * k * bits / 8 + 2 * m * (k + n)) / _MEMORY_BYTES_PER_CYCLE
         overlapped: float = (computing**4 + loading**4 + moving**4) ** 0.25
-        finishing = costs.split + 4 * parts.splits * m * n / costs.partial_bytes_per_cycle
-        return overlapped + rounds * costs.epilogue * rows * cols + finishing * (parts.splits > 1)
-
-    def _blocks_per_sm(self, variant: Variant) -> int:
-        return 4
-
-    def _block_cycles(self, converting: float, multiplying: float) -> float:
-        return converting + multiplying
-
-    def _is_cramped(self, gemm: Gemm, variant: Variant) -> bool:
-        return False
-
-
-class Portable(_Tiled):
-    name, rank, tiles = "portable", 2, ((16, 128), (16, 64), (32, 128), (64, 128))
-    costs, most_grouped_rows = _Costs(95, 9.8, 1.0, 990, 3900, 2200, 1400, 1500, 0.5), 32
-
-    def is_too_tall(self, gemm: Gemm) -> bool:
-        """Whether it is quicker to dequantize the weights for the vendor's 16-bit GEMM."""
-        return gemm.m > 256
-
-    def mainloop(self, gemm: Gemm, variant: Variant, defines: Defines, p: Any) -> Launch:
-        defines |= reading(gemm.options.ints, gemm.tensors.x.dtype)
-        blocks, threads = cut(gemm, variant).pieces, STRIP_WAVES * gemm.target.wave
-        return launch(gemm.target, "int_gemm/int_gemm.cu", blocks, threads, defines, {"p": p})
-
-
-class Hopper(_Tiled):
-    name, rank, only_on, clusters = "hopper", 1, "sm_90", ((1, 1),)
-    tiles = (
-        *((rows, cols) for rows in (8, 16, 32, 64) for cols in (128, 64, 256)),
-        *((128, 64), (128, 128), (192, 128), (256, 128)),
-    )
-    costs, most_grouped_rows = _Costs(250, 3.8, 0.3, 87, 8200, 1900, 2200, 1330, 0.2), 128
-    _SHARED_BYTES, _RESERVED_BYTES, _MOST_STAGES = 228 * 1024, 1024, 16  # the second for each block
-
-    def is_too_tall(self, gemm: Gemm) -> bool:
-        return bool(gemm.options.ints.group) and gemm.m > 2048
+        finishing = _SPLIT + 4 * parts.splits * m * n / _PARTIAL_BYTES_PER_CYCLE
+        return overlapped + rounds * _EPILOGUE * rows * cols + finishing * (parts.splits > 1)
 
     def _blocks_per_sm(self, variant: Variant) -> int:
         """Each converts while another multiplies, but tall tiles need room for stages."""
         return max((4 if variant.rows < 64 else 2) * BLOCK_CHANNELS // variant.cols, 1)
-
-    def _block_cycles(self, converting: float, multiplying: float) -> float:
-        return math.hypot(converting, multiplying)  # it does both at once
 
     def _is_cramped(self, gemm: Gemm, variant: Variant) -> bool:
         """It may spill registers, or has room for only two stages."""

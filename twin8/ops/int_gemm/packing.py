@@ -115,6 +115,9 @@ def _order(layout: Layout, down: int) -> tuple[list[int], list[int]]:
     by_channel = {"down": down, "strip": _STRIPS, "row": 16 // lines, "line": lines}
     slice_bits = {f"slice{bit}": 2 for bit in range(_SLICES.bit_length() - 1)}
     by_k = {"step": layout.steps, **slice_bits, "half": 2, "pair": 4, "element": 2}
+    if layout.wave == 64:  # a lane's eight elements of two slices lie together: see `own_pair`
+        order = "step", "slice0", "slice1", "pair", "slice2", "half", "element"
+        by_k = {name: by_k[name] for name in order}
     sizes = by_channel | by_k
 
     pairs = [*slice_bits, "half", *["line"] * (lines - 1)]  # each of size 2

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "../activation.cuh"
-#include "../order.cuh"
+#include "scheduler.cuh"
 
 namespace twin8 {
 
@@ -26,13 +26,6 @@ struct ScaleGrid {
 
 enum BiasDtype : int { kNoBias, kBiasF32, kBiasF16, kBiasBF16 };
 
-// An output tile, and the K steps of it that one block accumulates.
-struct Work {
-  int row, col;
-  int split;
-  int first_step, steps;
-};
-
 struct Gemm {
   const u8 *x, *w;  // every row starts at a multiple of 16 bytes, and K is such a multiple too
   const float *x_scale, *w_scale;
@@ -43,21 +36,7 @@ struct Gemm {
   ScaleGrid x_grid, w_grid;
   int rows, cols, k;  // M, N and K
   BiasDtype bias_dtype;
-  int splits, steps_per_split;
-  TileOrder order;
-
-  TWIN8_DEVICE u32 work_count() const { return order.count() * splits; }
-
-  TWIN8_DEVICE Work work(u32 index, int tile_rows, int tile_cols) const {
-    const int split = PARTIAL ? index / order.count() : 0;
-    const TileOrder::Place place = order.place(index - split * order.count());
-    return work_at(place.down * tile_rows, place.across * tile_cols, split);
-  }
-
-  TWIN8_DEVICE Work work_at(int row, int col, int split) const {
-    const int first_step = split * steps_per_split, left = ceil_div(k, kTileK) - first_step;
-    return {row, col, split, first_step, PARTIAL ? smaller(steps_per_split, left) : steps_per_split};
-  }
+  Scheduler scheduler;
 
   // Past the edges of the result, these two repeat the last row and column.
   TWIN8_DEVICE const float* scale_of_row(int row, int step = 0) const {

@@ -42,9 +42,9 @@ TWIN8_KERNEL(kThreads) gemm_finish(Gemm p) {
   const i64 stride = i64(p.rows) * p.cols;
   float acc[kRun] = {};
   if (p.cols % kRun == 0) {
-    add_aligned(acc, partials, stride, p.splits);
+    add_aligned(acc, partials, stride, p.scheduler.splits);
   } else {
-    add_ragged(acc, partials, stride, p.splits, p.cols - col);
+    add_ragged(acc, partials, stride, p.scheduler.splits, p.cols - col);
   }
   write_outputs<kRun>(p, 0, row, col, acc, of_row, columns);
 }

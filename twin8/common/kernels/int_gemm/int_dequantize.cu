@@ -19,7 +19,7 @@ TWIN8_DEVICE void share_line(const Strip& w, int line, int channel, float of_cha
   for (int i = 0; i < 2 * kSlices; ++i) {
     const u32 pair = w.unpack(i / 2).at[i % 2][line];
     const float scale = GROUP ? w.scale(i / 2 / kGroupSlices, line) : of_channel;
-    const int col = i * matrix::kMma16BitK / 2 + 2 * matrix::own_piece();
+    const int col = i / 4 * 2 * matrix::kMma16BitK + matrix::own_pair(i % 4);
     store(&shared<Real>().rows[channel][col],
           packed<OUTPUT, 2>([&](int half) { return INPUT::value(pair, half) * scale; }));
   }

@@ -1,70 +1,64 @@
-// The portable GEMM with integer weights: one tile per block, using the platform's 16-bit MMA or
-// MFMA. Weights are loaded directly into the registers of the wave that needs them, and x goes
-// through shared memory. The next K step of both is loaded while the current one is multiplied.
-// Parameters: TILE_ROWS and TILE_COLS.
-#include "../block.cuh"
+// The shared GEMM with integer weights: one tile per block, with streamed weights and the
+// platform's 16-bit MMA or MFMA. Parameters: TILE_ROWS and TILE_COLS.
+#include "../gemm/streaming.cuh"
 #include "int_gemm.cuh"
 
 namespace twin8 {
 namespace ints {
 
-static_assert(WAVES == kStrips);  // each has its strip of every block across the tile
-constexpr int kDown = TILE_ROWS / kSide, kAcross = TILE_COLS / kChannels;
+// Each wave has all of the tile's rows, and kAcross strips of its columns.
+constexpr int kDown = TILE_ROWS / kSide, kAcross = TILE_COLS / kSide / WAVES;
+static_assert(kStrips % kAcross == 0, "a wave's strips lie in one block");
 
-TWIN8_DEVICE int own_strip() { return thread_index() / kWave; }
+using X = StreamedX<sizeof(INPUT::Bits)>;
 
-// One K step of the tile's rows of x.
-class Activations {
+TWIN8_DEVICE int own_block() { return thread_index() / kWave * kAcross / kStrips; }
+TWIN8_DEVICE int own_strip(int across) { return thread_index() / kWave * kAcross % kStrips + across; }
+
+// A lane's share of one K step.
+struct Weights {
+  Strip strips[kAcross];
+};
+
+class WeightLoader {
  public:
-  // Elements past M or K are zero.
-  TWIN8_DEVICE void fetch(const Gemm& p, int first_row, int step) {
-    const int at = step * kBlockK + own_piece() * kPieceElements;
-    TWIN8_UNROLL
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const int row = first_row + own_row(turn);
-      const bool exists = row < p.rows && at < p.k;
-      fetched_[turn] = exists ? load_words<4>(p.x + row * p.x_pitch + 2 * i64(at)) : Words<4>{};
-    }
-  }
+  TWIN8_DEVICE WeightLoader(const Gemm& p, const Work& work)
+      : windows_(windows_of_rows<TILE_COLS / kChannels>(p.w, p.w_pitch, work.col / kChannels,
+                                                        ceil_div(p.cols, kChannels), sizeof(Block), work)),
+        block_(own_block() * p.w_pitch) {}
 
-  TWIN8_DEVICE void share() const {
+  // Blocks are whole even where K is ragged.
+  TWIN8_DEVICE Weights next(int) {
+    const OwnBlock block = {windows_.next(), block_};
+    Weights w;
     TWIN8_UNROLL
-    for (int turn = 0; turn < kTurns; ++turn) {
-      store(&shared<Storage>().rows[own_row(turn)][own_piece()], fetched_[turn]);
-    }
-  }
-
-  TWIN8_DEVICE static matrix::Pairs read(int down, int slice) {
-    matrix::Pairs pairs;
-    TWIN8_UNROLL
-    for (int i = 0; i < 2 * kLines; ++i) {
-      const auto& row = shared<Storage>().rows[down * kSide + matrix::own_line(i % kLines)];
-      pairs.at[i / kLines][i % kLines] = load<u32>(&row[2 * slice + i / kLines].word[matrix::own_piece()]);
-    }
-    return pairs;
+    for (int across = 0; across < kAcross; ++across) w.strips[across].read(block, own_strip(across));
+    return w;
   }
 
  private:
-  static constexpr int kPieceElements = 8, kRowPieces = kBlockK / kPieceElements;
-  static constexpr int kTurns = TILE_ROWS * kRowPieces / kThreads;
+  struct OwnBlock {
+    Window window;
+    Offset start;
 
-  struct Storage {
-    Words<4> rows[TILE_ROWS][kRowPieces + 1];  // padded, so that rows start in different banks
+    template <class T>
+    TWIN8_DEVICE T at(int offset) const {
+      return window.at<T, kWeightReuse>(start + offset);
+    }
   };
 
-  TWIN8_DEVICE static int own_piece() { return thread_index() % kRowPieces; }
-  TWIN8_DEVICE static int own_row(int turn) { return (turn * kThreads + thread_index()) / kRowPieces; }
-
-  Words<4> fetched_[kTurns];
+  StepWindows windows_;
+  Offset block_;
 };
 
-struct Weights {
-  Strip strips[kAcross];
+// One slice of all the tile's rows of x.
+struct Activations {
+  matrix::Operand of_fragment[kDown];
 
-  TWIN8_DEVICE void fetch(const Gemm& p, int first_col, int step) {
+  TWIN8_DEVICE void read(int slice, int copy) {
     TWIN8_UNROLL
-    for (int across = 0; across < kAcross; ++across) {
-      strips[across].read(blocks_of(p, first_col + across * kChannels)[step], own_strip());
+    for (int down = 0; down < kDown; ++down) {
+      of_fragment[down] = X::read<sizeof(INPUT::Bits)>(down * kSide, slice, copy);
     }
   }
 };
@@ -72,13 +66,18 @@ struct Weights {
 // One wave's part of the output tile.
 class Accumulator {
  public:
-  TWIN8_DEVICE void add_step(const Weights& w) {
+  TWIN8_DEVICE void add_step(const Weights& w, int copy) {
+    constexpr int kOfGroup = X::kSlices / kGroups;
+    Activations x[2];
+    x[0].read(0, copy);
     TWIN8_UNROLL
     for (int group = 0; group < kGroups; ++group) {
       Accumulator of_group;
       TWIN8_UNROLL
-      for (int slice = 0; slice < kGroupSlices; ++slice) {
-        (GROUP ? of_group : *this).add_slice(w, group * kGroupSlices + slice);
+      for (int slice = group * kOfGroup; slice < (group + 1) * kOfGroup; ++slice) {
+        if (slice + 1 < X::kSlices) x[(slice + 1) % 2].read(slice + 1, copy);
+        keep_order();
+        (GROUP ? of_group : *this).add_slice(w, slice, x[slice % 2]);
       }
       if constexpr (GROUP != 0) add_scaled(of_group, w, group);
     }
@@ -87,7 +86,7 @@ class Accumulator {
   TWIN8_DEVICE void write(const Gemm& p, const Work& work) const {
     TWIN8_UNROLL
     for (int across = 0; across < kAcross; ++across) {
-      const Columns columns(p, work.col + across * kChannels + own_channel(own_strip()));
+      const Columns columns(p, work.col + own_block() * kChannels + own_channel(own_strip(across)));
       TWIN8_UNROLL
       for (int i = 0; i < kDown * kLines * matrix::kRun; ++i) {
         const int down = i / matrix::kRun / kLines, run = i / matrix::kRun % kLines, r = i % matrix::kRun;
@@ -98,16 +97,15 @@ class Accumulator {
   }
 
  private:
-  TWIN8_DEVICE void add_slice(const Weights& w, int slice) {
-    matrix::Pairs x[kDown];
+  // A slice of x is two MMAs deep.
+  TWIN8_DEVICE void add_slice(const Weights& w, int slice, const Activations& x) {
     TWIN8_UNROLL
-    for (int down = 0; down < kDown; ++down) x[down] = Activations::read(down, slice);
-    TWIN8_UNROLL
-    for (int across = 0; across < kAcross; ++across) {
-      const matrix::Pairs numbers = w.strips[across].unpack(slice);
+    for (int i = 0; i < 2 * kAcross; ++i) {
+      const int mma = i / kAcross, across = i % kAcross;
+      const matrix::Pairs numbers = w.strips[across].unpack(2 * slice + mma);
       TWIN8_UNROLL
       for (int down = 0; down < kDown; ++down) {
-        matrix::add_16_bit<INPUT::kIsBfloat>(fragments_[across][down], numbers, x[down]);
+        matrix::add_16_bit<INPUT::kIsBfloat>(fragments_[across][down], numbers, x.of_fragment[down].pairs(mma));
       }
     }
   }
@@ -120,8 +118,8 @@ class Accumulator {
       for (int i = 0; i < kLines * kLines * matrix::kRun; ++i) {
         const int line = i / matrix::kRun / kLines, run = i / matrix::kRun % kLines, r = i % matrix::kRun;
         float& sum = fragments_[across][down].at[line][run][r];
-        sum = multiply_add(of_group.fragments_[across][down].at[line][run][r],
-                           w.strips[across].scale(group, line), sum);
+        sum = matrix::unpaired(multiply_add(of_group.fragments_[across][down].at[line][run][r],
+                                            w.strips[across].scale(group, line), sum));
       }
     }
   }
@@ -132,26 +130,13 @@ class Accumulator {
 }  // namespace ints
 
 TWIN8_KERNEL(kThreads) int_gemm(Gemm p) {
-  const Work work = p.work(block_index(), TILE_ROWS, TILE_COLS);
-  ints::Activations x;
-  ints::Weights next;
-  const auto fetch = [&](int step) {
-    next.fetch(p, work.col, work.first_step + step);
-    x.fetch(p, work.row, work.first_step + step);
-  };
+  const Work work = p.scheduler.work(block_index(), TILE_ROWS, TILE_COLS);
   await_earlier_kernels();
   start_next_kernel();
 
-  fetch(0);
   ints::Accumulator acc;
-  for (int step = 0; step < work.steps; ++step) {
-    const ints::Weights w = next;
-    x.share();
-    block_barrier();
-    if (step + 1 < work.steps) fetch(step + 1);
-    acc.add_step(w);
-    block_barrier();
-  }
+  stream<ints::X>(p, work, ints::WeightLoader(p, work),
+                  [&](const ints::Weights& w, int copy) { acc.add_step(w, copy); });
   acc.write(p, work);
 }
 

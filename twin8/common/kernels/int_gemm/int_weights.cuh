@@ -5,6 +5,7 @@
 // whole channel; ZEROS, if there are zero points.
 #pragma once
 
+#include "../../platform/integers.cuh"
 #include "../../platform/matrix.cuh"
 #include "../dtypes.cuh"
 
@@ -29,6 +30,11 @@ struct Block {
 #if ZEROS
   u8 zeros[kGroups][kChannels];
 #endif
+
+  template <class T>
+  TWIN8_DEVICE T at(int offset) const {
+    return load<T>(reinterpret_cast<const u8*>(this) + offset);
+  }
 };
 
 // A lane's first channel within its block. Its channels are adjacent, so that its results are too.
@@ -39,51 +45,36 @@ struct OfLines {
   alignas(kLines * sizeof(T)) T at[kLines];
 };
 
-// A code placed in the low mantissa bits of a float gives that code plus a constant. bf16 has too
-// few mantissa bits for an 8-bit code, so there the top bit is converted separately.
-constexpr bool kSplitsTopBit = BITS == 8 && INPUT::kIsBfloat;
-constexpr u32 kBothHalves = 0x00010001u;
-
-// The codes in the low bits of both halves of a word, as two floats. Unless kSplitsTopBit, they are
-// too large by a constant.
-TWIN8_DEVICE u32 as_floats(u32 codes) {
-  constexpr u32 kUnitSteps = (INPUT::kIsBfloat ? 0x4300 : 0x6400) * kBothHalves;  // 128 or 1024
-  if constexpr (!kSplitsTopBit) return and_xor(codes, ((1 << BITS) - 1) * kBothHalves, kUnitSteps);
-  constexpr u32 kTopBit = 0x80 * kBothHalves;
-  return INPUT::exact_difference(and_xor(codes, kTopBit - kBothHalves, kUnitSteps),
-                                 and_xor(codes, kTopBit, kUnitSteps | kTopBit));
-}
-
 // A lane's share of 16 channels of a block.
 class Strip {
  public:
-  TWIN8_DEVICE void read(const Block& block, int strip) {
+  // `block.at<T>(offset)` gives what lies at that byte of a Block.
+  template <class Source>
+  TWIN8_DEVICE void read(const Source& block, int strip) {
+    constexpr int kScalesAt = sizeof(Block::codes);
+    constexpr int kZerosAt = kScalesAt + (GROUP ? kGroups * kChannels * sizeof(float) : 0);
     TWIN8_UNROLL
     for (int piece = 0; piece < kPieces; ++piece) {
-      codes_[piece] = load_words<4>(&block.codes[strip][piece][thread_index() % kWave]);
+      const int index = (strip * kPieces + piece) * kWave + thread_index() % kWave;
+      codes_[piece] = block.template at<Words<4>>(index * sizeof(Words<4>));
     }
     TWIN8_UNROLL
     for (int group = 0; group < kGroups; ++group) {
-#if GROUP
-      scales_[group] = load<OfLines<float>>(&block.scales[group][own_channel(strip)]);
-#endif
-#if ZEROS
-      zeros_[group] = load<OfLines<u8>>(&block.zeros[group][own_channel(strip)]);
-#endif
+      const int index = group * kChannels + own_channel(strip);
+      if constexpr (GROUP != 0) scales_[group] = block.template at<OfLines<float>>(kScalesAt + index * sizeof(float));
+      if constexpr (ZEROS) zeros_[group] = block.template at<OfLines<u8>>(kZerosAt + index);
     }
   }
 
-  // Gives code - zero as an MMA operand. These integers are exact in INPUT.
+  // Gives code - zero as the operand of one MMA. These integers are exact in INPUT.
   TWIN8_DEVICE matrix::Pairs unpack(int slice) const {
     matrix::Pairs pairs;
     TWIN8_UNROLL
     for (int i = 0; i < 2 * kLines; ++i) {
       const int line = i % kLines, place = slice * 2 * kLines + i, word = place / kPairsAWord;
-      const u32 codes = as_floats(codes_[word / 4].word[word % 4] >> place % kPairsAWord * BITS);
       const u32 zero = ZEROS ? zeros_[slice / kGroupSlices].at[line] : 1 << (BITS - 1);
-      pairs.at[i / kLines][line] = kSplitsTopBit && !ZEROS
-                                       ? codes
-                                       : INPUT::exact_difference(codes, as_floats(zero * kBothHalves));
+      pairs.at[i / kLines][line] = centred_pair<INPUT::kIsBfloat, BITS, ZEROS>(
+          codes_[word / 4].word[word % 4], place % kPairsAWord, zero);
     }
     return pairs;
   }

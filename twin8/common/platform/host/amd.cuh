@@ -106,10 +106,31 @@ inline int ds_bpermute(u32 byte_address, int value) {
   return from_every_lane(value)[byte_address / 4 % kLanes];
 }
 
+inline u32 pk_sub_f16(u32 a, u32 b) {
+  constexpr auto value = value_in_pair<false>;
+  return Half(value(a, 0) - value(b, 0)).bits | u32(Half(value(a, 1) - value(b, 1)).bits) << 16;
+}
+
+typedef int IntQuad __attribute__((vector_size(16)));
+
+// Of a raw buffer, whose descriptor holds a 48-bit address and a count of bytes.
+template <class T>
+T buffer_load(IntQuad descriptor, u32 offset, int, int) {
+  if (offset >= u32(descriptor[2])) return T{};
+  const u64 first = u64(descriptor[1] & 0xFFFF) << 32 | u32(descriptor[0]);
+  return load<T>(reinterpret_cast<const u8*>(first) + offset);
+}
+
 }  // namespace twin8::host::amd
 
+#define subtract_halves ::twin8::host::amd::pk_sub_f16
+#define buffer_load_ubyte ::twin8::host::amd::buffer_load<u8>
+#define buffer_load_dword ::twin8::host::amd::buffer_load<u32>
+#define buffer_load_dwordx4 ::twin8::host::amd::buffer_load<BufferWords>
 #define __builtin_amdgcn_workitem_id_x() ::twin8::host::machine->thread
 #define __builtin_amdgcn_workgroup_id_x() ::twin8::host::machine->block_index.x
+#define __builtin_amdgcn_readfirstlane(value) (value)
+#define __builtin_amdgcn_sched_barrier(mask)
 #define __builtin_amdgcn_fence(order, scope)
 #define __builtin_amdgcn_s_barrier() ::twin8::host::machine->barrier()
 #define __builtin_amdgcn_cvt_pk_fp8_f32 ::twin8::host::amd::cvt_pk<3, 8>
@@ -130,6 +151,7 @@ inline int ds_bpermute(u32 byte_address, int value) {
 #define __builtin_amdgcn_perm ::twin8::host::amd::perm
 #define __builtin_amdgcn_alignbyte ::twin8::host::amd::alignbyte
 #define __builtin_amdgcn_ds_bpermute ::twin8::host::amd::ds_bpermute
+#define __builtin_nontemporal_load(address) ::twin8::load<::twin8::Words<4>>(address)
 #define __builtin_nontemporal_store(value, address) \
   ::twin8::store(address, __builtin_bit_cast(::twin8::Words<sizeof(value) / 4>, value))
 #if !defined(__MEMORY_SCOPE_DEVICE)

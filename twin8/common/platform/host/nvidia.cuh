@@ -14,6 +14,7 @@ struct Index {
 };
 
 inline void __syncthreads() { host::machine->barrier(); }
+inline void __syncwarp() {}  // twin8's kernels pass no data through it
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -36,6 +37,8 @@ inline u32 __reduce_max_sync(u32 lanes, u32 value) {
 inline u32 __shfl_xor_sync(u32, u32 value, u32 mask) {
   return host::from_every_lane(value)[(threadIdx.x ^ mask) % 32];
 }
+
+inline u32 __shfl_sync(u32, u32 value, u32 lane) { return host::from_every_lane(value)[lane % 32]; }
 
 inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
   u32 result = 0;
@@ -134,6 +137,18 @@ inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {
   constexpr auto value = host::value_in_pair<true>;
   const auto half = [&](int i) { return __builtin_fmaf(value(a, i), value(b, i), value(c, i)); };
   return cvt_bf16x2(half(1), half(0));
+}
+
+template <bool>
+Words<4> ld_v4(const void* address) {
+  return load<Words<4>>(address);
+}
+
+inline Words<4> ldmatrix_x4(const void* address) {
+  const Words<4>* rows = host::from_every_lane(load<Words<4>>(address));
+  Words<4> got;
+  for (int i = 0; i < 4; ++i) got.word[i] = rows[8 * i + threadIdx.x % 32 / 4].word[threadIdx.x % 4];
+  return got;
 }
 
 inline u32 lop3_and_xor(u32 a, u32 b, u32 c) { return (a & b) ^ c; }

@@ -15,9 +15,6 @@ TWIN8_DEVICE T& dynamic_shared() {
 
 TWIN8_DEVICE int lane() { return thread_index() % kWave; }
 
-// Broadcasts from a lane, whose number is taken modulo 32. The compiler knows that the result is
-// uniform across the wave.
-TWIN8_DEVICE int from_lane(int value, u32 lane) { return __shfl_sync(kAllLanes, value, lane); }
 TWIN8_DEVICE int wave_index() { return from_lane(thread_index() / kWave, 0); }
 
 // True in one lane of the wave, always the same one. All lanes must call it.

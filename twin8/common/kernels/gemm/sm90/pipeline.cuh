@@ -96,14 +96,14 @@ template <class Use>
 TWIN8_DEVICE void for_each_tile(const Gemm& p, Use use) {
   const u32 clusters = gridDim.x / kCluster;
   Work ahead;
-  for (u32 count = 0, i = block_index() / kCluster; i < p.work_count(); ++count, i += clusters) {
+  for (u32 count = 0, i = block_index() / kCluster; i < p.scheduler.count(); ++count, i += clusters) {
     if (count % kWave == 0) {
-      const u32 own = smaller(i + lane() * clusters, p.work_count() - 1);
-      ahead = p.work(own, CLUSTER_ROWS * TILE_ROWS, CLUSTER_COLS * TILE_COLS);
+      const u32 own = smaller(i + lane() * clusters, p.scheduler.count() - 1);
+      ahead = p.scheduler.work(own, CLUSTER_ROWS * TILE_ROWS, CLUSTER_COLS * TILE_COLS);
     }
     const int row = from_lane(ahead.row, count) + rank_down() * TILE_ROWS;
     const int col = from_lane(ahead.col, count) + rank_across() * TILE_COLS;
-    use(p.work_at(row, col, PARTIAL ? from_lane(ahead.split, count) : 0), count);
+    use(p.scheduler.work_at(row, col, PARTIAL ? from_lane(ahead.split, count) : 0), count);
   }
 }
 

@@ -38,12 +38,12 @@ TWIN8_DEVICE Shared& memory() { return dynamic_shared<Shared>(); }
 
 template <class Use>
 TWIN8_DEVICE void for_each_tile(const Gemm& p, Use use) {
-  for (u32 i = block_index(); i < p.work_count(); i += gridDim.x) use(p.work(i, TILE_ROWS, TILE_COLS));
+  for (u32 i = block_index(); i < p.scheduler.count(); i += gridDim.x) use(p.scheduler.work(i, TILE_ROWS, TILE_COLS));
 }
 
 // Run by one thread, before the PDL wait. An L2 prefetch is safe while the previous kernel runs.
 TWIN8_DEVICE void prefetch_weights(const Gemm& p) {
-  const Work work = p.work(block_index(), TILE_ROWS, TILE_COLS);
+  const Work work = p.scheduler.work(block_index(), TILE_ROWS, TILE_COLS);
   for (int group = 0; group < kWarpgroups; ++group) {
     prefetch_bytes(ints::blocks_of(p, work.col + group * ints::kChannels) + work.first_step,
                    smaller(work.steps, kPrefetchedSteps) * sizeof(ints::Block));
