@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save, save_file
 
 import twin8
-from twin8.cli.bench import gemm, llama, multi
+from twin8.cli.bench import gemm, llama, multi, portable
 from twin8.cli.gemms import RandomGemm, Shape
 from twin8.nn.casts import RECIPES, Casts
 from twin8.ops.cast import reference
@@ -221,6 +221,17 @@ def test_int_gemm_times_each_kind_of_weight_beside_bf16(twin8_command, tmp_path)
     )
     (row,) = json.loads((tmp_path / "r").read_text())["results"]
     assert set(row["us"]) == {"bf16", "int8", "int4", "int8-groups", "int4-groups"}
+
+
+def test_portable_times_each_shared_kernel_and_needs_kernels(twin8_command, emulator, monkeypatch):
+    assert twin8_command("bench", "portable")[0] == 2
+    monkeypatch.setattr(portable, "_INTS", [(Shape(3, 70, 200), "int4-groups")])
+    monkeypatch.setattr(portable, "_FP8", [(Shape(3, 70, 208), "block")])
+    monkeypatch.setattr(portable, "_ATTENTION", [(1, 1, 40)])
+    with twin8.emulate("gfx942"):
+        rows = portable.measure(torch.device("cpu"))[0]["results"]
+    assert [row["kernel"].partition("-")[0] for row in rows] == ["portable"] * 3
+    assert all([*row["us"]] == ["twin8", "bf16"] for row in rows)
 
 
 def test_gemm_times_no_wrong_result(twin8_command, monkeypatch):

@@ -21,6 +21,7 @@ from twin8.cli.bench import (
     loading,
     mlp,
     multi,
+    portable,
     recipes,
     serving,
 )
@@ -38,6 +39,7 @@ _OPS = (
     "gemm",
     "int-gemm",
     "attention",
+    "portable",
     "mlp",
     "layer",
     "llama",
@@ -93,6 +95,8 @@ def run(options: argparse.Namespace) -> int:
         results, table = int_gemm.measure(options.shape, where, options.full)
     elif options.op == "attention":
         results, table = attention.measure(where, options.full)
+    elif options.op == "portable":
+        results, table = portable.measure(where)
     elif options.op == "mlp":
         results, table = mlp.measure(where, options.full)
     elif options.op == "layer":

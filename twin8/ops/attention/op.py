@@ -27,10 +27,12 @@ def rounded(q: Tensor, k: Tensor, v: Tensor, states: tuple[Tensor | None, ...]) 
     return Operands.of(_round(q, k, v, encoding, *states))
 
 
-def attend(operands: Operands, options: Options, earlier: Result | None = None) -> Result:
+def attend(
+    operands: Operands, options: Options, earlier: Result | None = None, kernel: str | None = None
+) -> Result:
     """With `earlier`, in fp32 and of the same layout, it is attention over the keys of both."""
     merges = (None, None) if earlier is None else earlier
-    return Result(*_attend(*operands.tensors(), *merges, *options, None))
+    return Result(*_attend(*operands.tensors(), *merges, *options, kernel))
 
 
 def _empty_values(codes: Any, terms: Any, is_v: bool, tokens: int, *form: Any) -> Tensor:

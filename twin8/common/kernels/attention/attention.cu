@@ -151,26 +151,20 @@ class Rows {
 };
 
 // All of a wave's queries, which share each operand that it reads.
-template <int N>
-struct WaveRows : WaveRows<N - 1> {
+class WaveRows {
+ public:
   TWIN8_DEVICE WaveRows(const Attention& a, const Queries& queries)
-      : WaveRows<N - 1>(a, queries), last(a, queries, N - 1) {}
+      : first_(a, queries, 0), last_(a, queries, kDown - 1) {}
 
   template <class Use>
   TWIN8_DEVICE void each(Use use) {
-    WaveRows<N - 1>::each(use);
-    use(last);
+    static_assert(kDown <= 2);
+    use(first_);
+    if constexpr (kDown == 2) use(last_);
   }
 
-  Rows last;
-};
-
-template <>
-struct WaveRows<0> {
-  TWIN8_DEVICE WaveRows(const Attention&, const Queries&) {}
-
-  template <class Use>
-  TWIN8_DEVICE void each(Use) {}
+ private:
+  Rows first_, last_;
 };
 
 // Calls `use(fragment, slice, operand)` for all of a tile, which it reads kAhead operands ahead.
@@ -194,7 +188,7 @@ TWIN8_KERNEL(kThreads) attention(Attention a) {
   await_earlier_kernels();
   start_next_kernel();
 
-  WaveRows<kDown> wave(a, queries);
+  WaveRows wave(a, queries);
   TileStream<K> k(a.k, queries);
   TileStream<V> v(a.v, queries);
   k.advance();
