@@ -50,7 +50,7 @@ def _row(name: str, kernel: str, contenders: Contenders) -> Row:
 def _ints(shape: Shape, mode: str, where: torch.device) -> Row:
     gemm = RandomIntGemm(shape, mode, where)
     ours, peer = gemm.ours("portable"), functools.partial(F.linear, gemm.x)
-    contenders = {"twin8": (ours, gemm.inputs), "bf16": (peer, cold_copies(gemm.real))}
+    contenders: Contenders = {"twin8": (ours, gemm.inputs), "bf16": (peer, cold_copies(gemm.real))}
     return _row(f"{mode} {shape}", gemm.kernel_name("portable"), contenders)
 
 
@@ -68,11 +68,13 @@ def _attention(batch: int, heads: int, tokens: int, where: torch.device) -> Row:
     options = Options(tokens, tokens, 0, _HEAD_SIZE**-0.5, torch.bfloat16, False)
 
     def ours(qkv: Tensor) -> Tensor:
-        return op.attend(op.rounded(*qkv, op.MEASURED), options, kernel="portable").out
+        q, k, v = qkv
+        return op.attend(op.rounded(q, k, v, op.MEASURED), options, kernel="portable").out
 
     def peer(qkv: Tensor) -> Tensor:
+        q, k, v = qkv
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            return F.scaled_dot_product_attention(*qkv, is_causal=True)
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
     shape, name = (3, batch, heads, tokens, _HEAD_SIZE), f"attention {batch}x{heads}x{tokens}"
     inputs = cold_copies(torch.randn(shape, dtype=torch.bfloat16, device=where))
