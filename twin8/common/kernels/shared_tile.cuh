@@ -55,7 +55,8 @@ class SharedTile {
   // This swizzle spreads each of those over all banks.
   TWIN8_DEVICE static u8* place(int copy, int first_row, int row, int piece) {
     const int swizzle = ((row & 1) << 2 | (row >> 1 & 3)) % kRowPieces;
-    return shared<Storage>().rows[copy][first_row] + u32(row * kRowBytes + (piece ^ swizzle) * sizeof(Piece));
+    const u32 own = row * kRowBytes + (piece ^ swizzle) * sizeof(Piece);
+    return shared<Storage>().rows[copy][first_row] + own;
   }
 };
 

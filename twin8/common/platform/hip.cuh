@@ -129,7 +129,8 @@ TWIN8_DEVICE Words<N> load_words(const void* address) {
 template <bool kOnce>
 TWIN8_DEVICE Words<4> load_ahead(const void* address) {
   if (!kOnce) return load_words<4>(address);
-  return __builtin_bit_cast(Words<4>, __builtin_nontemporal_load(static_cast<const Native<4>::Vector*>(address)));
+  const auto vector = static_cast<const Native<4>::Vector*>(address);
+  return __builtin_bit_cast(Words<4>, __builtin_nontemporal_load(vector));
 }
 
 template <int N>

@@ -33,7 +33,8 @@ TWIN8_DEVICE u32 centred_pair(u32 word, int place, u32 zero) {
   constexpr u32 kOnes = 0x3C00 * kBothHalves;
   const int in_byte = place * kBits % 8;
   const u32 codes = (word >> (place * kBits - in_byte) & kMask << in_byte) | in_one_register(kOnes);
-  const float steps = 1024 >> in_byte, excess = -steps - zero;
+  const u32 both_excesses = 0x54006400 + zero * 0x00100001;  // 64 + zero and 1024 + zero, in fp16
+  const float steps = 1024 >> in_byte, excess = -half_to_float(both_excesses >> (in_byte ? 16 : 0));
   const float low = multiply_add(half_to_float(codes), steps, excess);
   const float high = multiply_add(half_to_float(codes >> 16), steps, excess);
   return pick_bytes<2, 3, 6, 7>(to_bits(low), to_bits(high));

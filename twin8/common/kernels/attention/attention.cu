@@ -69,7 +69,8 @@ class TileStream {
 // One fragment of a wave's queries, with its output accumulator.
 class Rows {
  public:
-  TWIN8_DEVICE Rows(const Attention& a, const Queries& queries, int down) : softmax_(a, queries, top(down)) {
+  TWIN8_DEVICE Rows(const Attention& a, const Queries& queries, int down)
+      : softmax_(a, queries, top(down)) {
     TWIN8_UNROLL
     for (int slice = 0; slice < K::kSlices; ++slice) {
       q_[slice] = matrix::read_operand<1>([&](int row, int piece) {

@@ -17,9 +17,11 @@ constexpr int kWavesAcross = WAVES / WAVES_DOWN;
 constexpr int kDown = TILE_ROWS / WAVES_DOWN / kSide, kAcross = TILE_COLS / kWavesAcross / kSide;
 static_assert(kDown > 0 && kAcross > 0 && kTileK % TILE_COLS == 0);
 
+TWIN8_DEVICE u32 own_wave() { return thread_index() / kWave; }
+
 // Rows and columns count from the tile's corner.
-TWIN8_DEVICE int fragment_top(int down) { return (thread_index() / kWave / kWavesAcross * kDown + down) * kSide; }
-TWIN8_DEVICE int fragment_left(int across) { return (thread_index() / kWave % kWavesAcross * kAcross + across) * kSide; }
+TWIN8_DEVICE int fragment_top(int down) { return (own_wave() / kWavesAcross * kDown + down) * kSide; }
+TWIN8_DEVICE int fragment_left(int across) { return (own_wave() % kWavesAcross * kAcross + across) * kSide; }
 TWIN8_DEVICE int own_row(int r) { return fragment_top(r / kLines) + matrix::own_line(r % kLines); }
 TWIN8_DEVICE int own_run(int run) { return fragment_left(run / kLines) + matrix::own_run(run % kLines); }
 
@@ -88,7 +90,8 @@ class Accumulator {
   static constexpr bool kSumsApart = X_BLOCKS || W_BLOCKS || !matrix::kFp8SumsInFp32;
 
   // Issues one fragment's MMAs. What it gives goes to finish(), best after the next fragment's.
-  TWIN8_DEVICE matrix::Accumulator start(int down, int across, const StepOperand& x, const StepOperand& w) const {
+  TWIN8_DEVICE matrix::Accumulator start(int down, int across, const StepOperand& x,
+                                         const StepOperand& w) const {
     matrix::Accumulator sums = kSumsApart ? matrix::Accumulator{} : fragments_[down][across];
     TWIN8_UNROLL
     for (int s = 0; s < StepOperand::kSlices; ++s) {
@@ -97,7 +100,8 @@ class Accumulator {
     return sums;
   }
 
-  TWIN8_DEVICE void finish(int down, int across, const matrix::Accumulator& sums, const StepScales& scales) {
+  TWIN8_DEVICE void finish(int down, int across, const matrix::Accumulator& sums,
+                           const StepScales& scales) {
     if constexpr (!kSumsApart) fragments_[down][across] = sums;
     TWIN8_UNROLL
     for (int i = 0; kSumsApart && i < kLines * kLines * kRun; ++i) {

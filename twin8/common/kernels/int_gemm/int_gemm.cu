@@ -105,7 +105,8 @@ class Accumulator {
       const matrix::Pairs numbers = w.strips[across].unpack(2 * slice + mma);
       TWIN8_UNROLL
       for (int down = 0; down < kDown; ++down) {
-        matrix::add_16_bit<INPUT::kIsBfloat>(fragments_[across][down], numbers, x.of_fragment[down].pairs(mma));
+        const matrix::Pairs of_x = x.of_fragment[down].pairs(mma);
+        matrix::add_16_bit<INPUT::kIsBfloat>(fragments_[across][down], numbers, of_x);
       }
     }
   }

@@ -61,7 +61,8 @@ class Strip {
     TWIN8_UNROLL
     for (int group = 0; group < kGroups; ++group) {
       const int index = group * kChannels + own_channel(strip);
-      if constexpr (GROUP != 0) scales_[group] = block.template at<OfLines<float>>(kScalesAt + index * sizeof(float));
+      const int scale_at = kScalesAt + index * sizeof(float);
+      if constexpr (GROUP != 0) scales_[group] = block.template at<OfLines<float>>(scale_at);
       if constexpr (ZEROS) zeros_[group] = block.template at<OfLines<u8>>(kZerosAt + index);
     }
   }

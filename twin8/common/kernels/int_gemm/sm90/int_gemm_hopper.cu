@@ -38,7 +38,9 @@ TWIN8_DEVICE Shared& memory() { return dynamic_shared<Shared>(); }
 
 template <class Use>
 TWIN8_DEVICE void for_each_tile(const Gemm& p, Use use) {
-  for (u32 i = block_index(); i < p.scheduler.count(); i += gridDim.x) use(p.scheduler.work(i, TILE_ROWS, TILE_COLS));
+  for (u32 i = block_index(); i < p.scheduler.count(); i += gridDim.x) {
+    use(p.scheduler.work(i, TILE_ROWS, TILE_COLS));
+  }
 }
 
 // Run by one thread, before the PDL wait. An L2 prefetch is safe while the previous kernel runs.
