@@ -26,6 +26,7 @@ TWIN8_DEVICE void stream(const Gemm& p, const Work& work, WeightLoader w_loader,
   decltype(w_loader.next(0)) w[RING];
   const auto load_into = [&](int slot, int k) {
     x[slot] = x_loader.next(k);
+    keep_order();
     w[slot] = w_loader.next(k);
     start_loads();
   };
