@@ -20,6 +20,7 @@ from twin8.ops.attention.cases import Attending
 from twin8.ops.gemm import cases as fp8_cases
 from twin8.ops.gemm.problem import Options
 from twin8.ops.int_gemm import cases as int_cases
+from twin8.ops.int_gemm.packing import ORDERS
 from twin8.runtime.conformance import kernels_of
 from twin8.runtime.op import OPS
 
@@ -31,6 +32,7 @@ BLOCKS = {
     "wgrad": ((1, 128), (1, 128)),
 }
 INTS = {"int4": (4, 0, 0), "int4-groups": (4, 128, 1), "int8": (8, 0, 0), "int8-groups": (8, 32, 1)}
+SMALL_GROUPS = {"int4-groups64": (4, 64, 1), "int4-groups32": (4, 32, 1)}
 TILES, INT_TILES = (
     [f"{tile.rows}x{tile.cols}" for tile in tiles_of("portable", op)]
     for op in ("linear", "int_linear")
@@ -52,8 +54,8 @@ class Kernel(NamedTuple):
         name, fp8 = f"portable-{self.shape}-split1", E4M3FNUZ if target.is_amd else E4M3
         if self.form == "attention":
             return OPS["attention"], Attending("portable", int(self.shape), self.dtype, fp8).case()
-        if self.form in INTS:
-            inputs = int_cases.Inputs(*INTS[self.form], target.wave, name, self.dtype)
+        if form := (INTS | SMALL_GROUPS).get(self.form):
+            inputs = int_cases.Inputs(*form, ORDERS[target.wave], name, self.dtype)
             return OPS["int_linear"], inputs.case()
         options = Options(*BLOCKS[self.form], None, self.dtype, False)
         return OPS["linear"], fp8_cases.Inputs(name, (fp8, fp8), options).case()
@@ -129,6 +131,12 @@ def test_a_low_tile_streams_its_weights(compiled, kernel):
 def test_an_int4_weight_takes_few_instructions(compiled, tile, form, dtype):
     spec, _, step = compiled(Kernel(form, tile, dtype))
     assert valu_per_weight(spec, step) <= 2.5
+
+
+@pytest.mark.parametrize(("form", "most"), [("int4-groups64", 2.55), ("int4-groups32", 2.9)])
+def test_small_groups_add_only_their_own_arithmetic(compiled, form, most):
+    spec, _, step = compiled(Kernel(form, "16x128"))
+    assert valu_per_weight(spec, step) <= most
 
 
 @pytest.mark.parametrize("kernel", ATTENTION, ids=str)

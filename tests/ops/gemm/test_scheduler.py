@@ -14,7 +14,7 @@ from twin8.common.target import Target
 from twin8.ops.gemm.op import fp8_linear
 from twin8.ops.gemm.problem import FAR_PITCH
 from twin8.ops.int_gemm.op import int_linear
-from twin8.ops.int_gemm.packing import Layout
+from twin8.ops.int_gemm.packing import ORDERS, Layout
 from twin8.runtime.plan import plan_of
 from twin8.runtime.symbols import example
 
@@ -43,7 +43,7 @@ def mainloop_of(form, m, n, k, target):
         options = (1, 0), (1, 0), None, torch.bfloat16, False, "portable", False
         call = fp8_linear.split((*x, *w, None, *options))
     else:
-        layout, x = Layout(n, k, *form, target.wave), meta(m, k, dtype=torch.bfloat16)
+        layout, x = Layout(n, k, *form, ORDERS[target.wave]), meta(m, k, dtype=torch.bfloat16)
         w = meta(*layout.shape, dtype=torch.uint8), None if layout.group else meta(n)
         call = int_linear.split((x, *w, None, layout, None, x.dtype, None))
     return plan_of(*call, target).steps[0]

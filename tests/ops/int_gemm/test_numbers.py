@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import twin8
-from tests.support import INF, NAN
+from tests.support import INF, NAN, SAMPLES
 from twin8.backends.devices import device_for
 from twin8.ops.families import own_families
 
@@ -253,3 +253,15 @@ class TestAtFullSize:
     def test_fp32_is_refused(self, backend):
         with pytest.raises(TypeError, match="x must be float16 or bfloat16"):
             twin8.linear(backend.randn(2, 16, dtype=F32), random_weight(backend, 8, 16)[0])
+
+
+@pytest.mark.parametrize("wave", [32, 64])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_constants_of_an_exported_program_keep_their_meaning(backend, bits, wave):
+    """An exported program holds packed codes and their layout, here of the first release."""
+    sample = torch.load(SAMPLES / "packed-ints-v1.pt", map_location=backend.device)
+    blocks, layout, real = sample[f"int{bits}-wave{wave}"]
+    x = backend.randn(3, real.shape[1])
+    y = torch.ops.twin8.int_linear(x, blocks, None, None, layout, None, F32, None)
+    assert_exact_sum(y, x.double() @ real.double().T)
+    assert torch.equal(torch.ops.twin8.dequantize_ints(blocks, None, layout, F32), real)

@@ -35,11 +35,13 @@ class SharedTile {
     for (int turn = 0; turn < kTurns; ++turn) write_turn(share, turn, copy);
   }
 
-  // One slice of the kSide rows from `first_row` on.
+  // One slice of a fragment. Fragments count from `first_row`, which may differ between waves, so
+  // that all of a wave's addresses are two registers plus constants.
   template <int kElementBytes = 1>
-  TWIN8_DEVICE static matrix::Operand read(int first_row, int slice, int copy = 0) {
+  TWIN8_DEVICE static matrix::Operand read(int first_row, int fragment, int slice, int copy = 0) {
+    const int constant = fragment * matrix::kSide * kRowBytes + slice / 2 * 2 * matrix::kSliceBytes;
     return matrix::read_operand<kElementBytes>([&](int row, int piece) {
-      return place(copy, first_row, row, slice % 2 * 4 + piece) + slice / 2 * 2 * matrix::kSliceBytes;
+      return place(copy, first_row, row, slice % 2 * 4 + piece) + constant;
     });
   }
 

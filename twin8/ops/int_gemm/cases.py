@@ -30,7 +30,7 @@ class Inputs(NamedTuple):
     bits: int
     group: int
     has_zeros: int
-    wave: int
+    order: int
     kernel: str = ""
     dtype: torch.dtype = _BF16
     out_dtype: torch.dtype = _BF16
@@ -69,7 +69,7 @@ def like(gemm: Gemm, variant: Variant) -> Case:
 
 def of_dequantize(target: Target) -> Iterator[Case]:
     for form, dtype in zip(_FORMATS, (_BF16, _F32, _F16), strict=False):
-        yield Inputs(*form, target.wave, out_dtype=dtype).case()
+        yield Inputs(*form, packing.ORDERS[target.wave], out_dtype=dtype).case()
 
 
 def of_gemm(target: Target) -> Iterator[Case]:
@@ -79,4 +79,4 @@ def of_gemm(target: Target) -> Iterator[Case]:
     turns = zip(tiles, itertools.cycle(_FORMATS), itertools.cycle(_SETTINGS))
     for tile, (bits, group, zeros), (splits, *rest) in turns:
         name, group = str(tile._replace(splits=splits)), group * tile.family.takes_groups(tile)
-        yield Inputs(bits, group, zeros, target.wave, name, *rest).case()  # type: ignore[arg-type]
+        yield Inputs(bits, group, zeros, packing.ORDERS[target.wave], name, *rest).case()  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ import torch
 from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.target import Target
 from twin8.ops.int_gemm import cases, reference
-from twin8.ops.int_gemm.packing import Layout, repacked
+from twin8.ops.int_gemm.packing import ORDERS, Layout, repacked
 from twin8.runtime.op import Op
 from twin8.runtime.plan import Call, Steps, launch
 
@@ -22,12 +22,12 @@ def reading(layout: Layout, dtype: torch.dtype) -> dict[str, int | str]:
 
 
 def in_order_of(target: Target, blocks: Any, layout: Layout) -> Steps:
-    """Gives the blocks and their layout. One that was made outside this emulation is copied."""
-    if layout.wave == target.wave:
+    """Gives the blocks and their layout. Those in another order than the target's are copied."""
+    if layout.order == (order := ORDERS[target.wave]):
         return blocks, layout
     copy = blocks.new_empty(blocks.shape)
-    yield Call(lambda to, of: to.copy_(repacked(of, layout, target.wave)), (copy, blocks))
-    return copy, layout._replace(wave=target.wave)
+    yield Call(lambda to, of: to.copy_(repacked(of, layout, order)), (copy, blocks))
+    return copy, layout._replace(order=order)
 
 
 def _plan(target: Target, out: Any, blocks: Any, scales: Any, sizes: Any, _: Any) -> Steps:

@@ -14,6 +14,10 @@ BLOCK_CHANNELS, BLOCK_K = 64, 128
 _STRIPS, _SLICES, _PIECE_WORDS = 4, 8, 4
 _ELEMENTS_AT_ONCE, _ON_A_CPU = 2**24, 2**18  # these bound the temporaries
 
+# By the lanes of the wave that reads the codes. Programs from torch.export hold these numbers, so
+# a changed order needs a new one. Those of earlier releases may hold 64, which is repacked.
+ORDERS = {32: 32, 64: 65}
+
 
 class Layout(NamedTuple):
     channels: int
@@ -21,7 +25,7 @@ class Layout(NamedTuple):
     bits: int
     group: int  # the codes that share a scale, or 0 for a whole channel
     has_zeros: int
-    wave: int  # of the GPU whose matrix instruction sets the order
+    order: int  # of the codes in a block: see ORDERS
 
     @property
     def steps(self) -> int:
@@ -90,9 +94,9 @@ def zeros_in(blocks: Tensor, layout: Layout) -> Tensor:
     return _unbiased(_terms_in(blocks.split(layout.sections, -1)[2], layout), layout)
 
 
-def repacked(blocks: Tensor, layout: Layout, wave: int) -> Tensor:
+def repacked(blocks: Tensor, layout: Layout, order: int) -> Tensor:
     """One matrix in the order of another GPU. Only its codes move."""
-    result, other = blocks.clone(), layout._replace(wave=wave)
+    result, other = blocks.clone(), layout._replace(order=order)
     codes = codes_in(blocks, layout)
     for channels, (of_codes, _, _) in _runs(result, other):
         of_codes.copy_(_codes_as_stored(_biased(codes[channels], other), other))
@@ -111,19 +115,19 @@ def _order(layout: Layout, down: int) -> tuple[list[int], list[int]]:
     A lane's pairs follow one another by slice, half and line. The last few of these fill a word,
     the first elements of all in its low half.
     """
-    lines = 64 // layout.wave
+    lines = 2 if layout.order == ORDERS[32] else 1
     by_channel = {"down": down, "strip": _STRIPS, "row": 16 // lines, "line": lines}
     slice_bits = {f"slice{bit}": 2 for bit in range(_SLICES.bit_length() - 1)}
     by_k = {"step": layout.steps, **slice_bits, "half": 2, "pair": 4, "element": 2}
-    if layout.wave == 64:  # a lane's eight elements of two slices lie together: see `own_pair`
-        order = "step", "slice0", "slice1", "pair", "slice2", "half", "element"
-        by_k = {name: by_k[name] for name in order}
+    if layout.order == ORDERS[64]:  # a lane's 8 elements of two slices lie together: see `own_pair`
+        along_k = "step", "slice0", "slice1", "pair", "slice2", "half", "element"
+        by_k = {name: by_k[name] for name in along_k}
     sizes = by_channel | by_k
 
     pairs = [*slice_bits, "half", *["line"] * (lines - 1)]  # each of size 2
     in_word = (16 // layout.bits).bit_length() - 1
     in_piece = in_word + _PIECE_WORDS.bit_length() - 1
-    lane = ["row", "pair"] if layout.wave == 32 else ["line", "pair", "row"]
+    lane = ["row", "pair"] if lines == 2 else ["line", "pair", "row"]
     words = [*pairs[-in_piece:-in_word], "element", *pairs[-in_word:]]
     names = ["down", "step", "strip", *pairs[:-in_piece], *lane, *words]
     return list(sizes.values()), list(map(list(sizes).index, names))

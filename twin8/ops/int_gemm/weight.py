@@ -62,7 +62,8 @@ class IntWeight:
         check_codes("codes", codes, bits)
         check_matrices("codes", codes)
         channels, k, has_zeros = codes.shape[-2], codes.shape[-1], int(zero is not None)
-        layout = Layout(channels, k, bits, group_size or 0, has_zeros, wave_of(codes.device))
+        order = packing.ORDERS[wave_of(codes.device)]
+        layout = Layout(channels, k, bits, group_size or 0, has_zeros, order)
         scale = _by_group("scale", _checked_scale(scale), codes, layout)
         if zero is not None:
             check_codes("zero", zero, bits)
@@ -131,10 +132,10 @@ class IntWeight:
         moved = of_parts(
             self._blocks.to(device), scale if scale is None else scale.to(device), layout
         )
-        if (wave := wave_of(device)) == layout.wave:
+        if (order := packing.ORDERS[wave_of(device)]) == layout.order:
             return moved
-        blocks = moved._of_each(lambda each, _: packing.repacked(each, layout, wave))
-        return of_parts(blocks, moved._channel_scale, layout._replace(wave=wave))
+        blocks = moved._of_each(lambda each, _: packing.repacked(each, layout, order))
+        return of_parts(blocks, moved._channel_scale, layout._replace(order=order))
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -177,7 +177,7 @@ TWIN8_DEVICE void for_each_operand(TileStream<Other>& other, Use use) {
   Operand operands[kCount];
   TWIN8_UNROLL
   for (int next = 0; next < kCount + kAhead; ++next) {
-    if (next < kCount) operands[next] = Tile::read(next % kFragments * kSide, next / kFragments);
+    if (next < kCount) operands[next] = Tile::read(0, next % kFragments, next / kFragments);
     keep_order();
     if (next == kAhead + 1) other.advance();
     if (const int i = next - kAhead; i >= 0) use(i % kFragments, i / kFragments, operands[i]);

@@ -17,13 +17,11 @@ constexpr int kWavesAcross = WAVES / WAVES_DOWN;
 constexpr int kDown = TILE_ROWS / WAVES_DOWN / kSide, kAcross = TILE_COLS / kWavesAcross / kSide;
 static_assert(kDown > 0 && kAcross > 0 && kTileK % TILE_COLS == 0);
 
-TWIN8_DEVICE u32 own_wave() { return thread_index() / kWave; }
-
 // Rows and columns count from the tile's corner.
-TWIN8_DEVICE int fragment_top(int down) { return (own_wave() / kWavesAcross * kDown + down) * kSide; }
-TWIN8_DEVICE int fragment_left(int across) { return (own_wave() % kWavesAcross * kAcross + across) * kSide; }
-TWIN8_DEVICE int own_row(int r) { return fragment_top(r / kLines) + matrix::own_line(r % kLines); }
-TWIN8_DEVICE int own_run(int run) { return fragment_left(run / kLines) + matrix::own_run(run % kLines); }
+TWIN8_DEVICE int wave_top() { return thread_index() / kWave / kWavesAcross * kDown * kSide; }
+TWIN8_DEVICE int wave_left() { return thread_index() / kWave % kWavesAcross * kAcross * kSide; }
+TWIN8_DEVICE int own_row(int r) { return wave_top() + r / kLines * kSide + matrix::own_line(r % kLines); }
+TWIN8_DEVICE int own_run(int run) { return wave_left() + run / kLines * kSide + matrix::own_run(run % kLines); }
 
 // One K step of the kSide rows of x or w that a fragment needs.
 struct StepOperand {
@@ -32,9 +30,11 @@ struct StepOperand {
   matrix::Operand of_slice[kSlices];
 
   template <class Tile>
-  TWIN8_DEVICE void read(int first_row, int copy = 0) {
+  TWIN8_DEVICE void read(int first_row, int fragment, int copy = 0) {
     TWIN8_UNROLL
-    for (int slice = 0; slice < kSlices; ++slice) of_slice[slice] = Tile::read(first_row, slice, copy);
+    for (int slice = 0; slice < kSlices; ++slice) {
+      of_slice[slice] = Tile::read(first_row, fragment, slice, copy);
+    }
   }
 };
 
@@ -70,7 +70,7 @@ class StepScalesLoader {
   TWIN8_DEVICE StepScalesLoader(const Gemm& p, const Work& work)
       : x_(p.x_scale, p.x_grid, work.row, p.rows, work, [](int r) { return own_row(r); }),
         w_(p.w_scale, p.w_grid, work.col, p.cols, work,
-           [](int) { return W_BY_ROW ? fragment_left(0) + thread_index() % (kAcross * kSide) : 0; }) {}
+           [](int) { return W_BY_ROW ? wave_left() + thread_index() % (kAcross * kSide) : 0; }) {}
 
   TWIN8_DEVICE LoadedScales next() {
     LoadedScales scales;

@@ -26,9 +26,9 @@ class Mainloop {
       pass_on(part, windows);
     }
     block_barrier();
-    x_[0].read<X>(fragment_top(0));
+    x_[0].read<X>(wave_top(), 0);
     TWIN8_UNROLL
-    for (int across = 0; across < kAcross; ++across) w_[across].read<W>(fragment_left(across));
+    for (int across = 0; across < kAcross; ++across) w_[across].read<W>(wave_left(), across);
   }
 
   // Goes through the wave's fragments row by row, and moves some data beside each one's MMAs.
@@ -48,7 +48,7 @@ class Mainloop {
       if (i > 0) acc.finish((i - 1) / kAcross, (i - 1) % kAcross, unfinished, scales);
       unfinished = sums;
       keep_order();
-      if (down == kDown - 1) w_[across].read<W>(fragment_left(across));
+      if (down == kDown - 1) w_[across].read<W>(wave_left(), across);
     }
     acc.finish(kDown - 1, kAcross - 1, unfinished, scales);
   }
@@ -66,12 +66,12 @@ class Mainloop {
   // memory with the next step, and the last reads that into the registers that fall free.
   TWIN8_DEVICE void move_before(int down, int across, const Windows& windows) {
     if (across == 0 && down < larger(kDown - 2, 1)) {
-      x_[down + 1].read<X>(fragment_top(down + 1));
+      x_[down + 1].read<X>(wave_top(), down + 1);
     }
-    if (across == kAcross / 2 && down == kDown - 3) x_[kDown - 1].read<X>(fragment_top(kDown - 1));
+    if (across == kAcross / 2 && down == kDown - 3) x_[kDown - 1].read<X>(wave_top(), kDown - 1);
     if (across == 0 && down >= kDown - 2) block_barrier();
     if (down == kDown - 2) pass_on(across, windows);
-    if (down == kDown - 1 && across == 0) x_[0].read<X>(fragment_top(0));
+    if (down == kDown - 1 && across == 0) x_[0].read<X>(wave_top(), 0);
   }
 
   // Writes one of kAcross parts of what has been loaded to shared memory, and loads it anew.

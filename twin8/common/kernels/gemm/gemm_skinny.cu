@@ -28,9 +28,9 @@ class WeightLoader {
     for (int i = 0; i < kAcross * kLines * StepOperand::kSlices; ++i) {
       const int slice = i % StepOperand::kSlices, row = i / StepOperand::kSlices;
       const int byte = slice * matrix::kSliceBytes + matrix::own_piece() * sizeof(matrix::Piece);
-      const Offset offset = (fragment_left(row / kLines) + matrix::own_line(row % kLines)) * pitch_ + byte;
+      const int col = wave_left() + row / kLines * kSide + matrix::own_line(row % kLines);
       w.of_fragment[row / kLines].of_slice[slice].of_line[row % kLines] =
-          window.piece_or_zero<kWeightReuse>(byte < k, offset);
+          window.piece_or_zero<kWeightReuse>(byte < k, col * pitch_ + byte);
     }
     return w;
   }
@@ -51,7 +51,7 @@ TWIN8_KERNEL(kThreads) gemm_skinny(Gemm p) {
     const StepScales scales = w.scales.arrived();
     StepOperand x[kDown];
     TWIN8_UNROLL
-    for (int down = 0; down < kDown; ++down) x[down].read<X>(fragment_top(down), copy);
+    for (int down = 0; down < kDown; ++down) x[down].read<X>(wave_top(), down, copy);
     TWIN8_UNROLL
     for (int i = 0; i < kDown * kAcross; ++i) {
       const int down = i / kAcross, across = i % kAcross;

@@ -58,7 +58,7 @@ struct Activations {
   TWIN8_DEVICE void read(int slice, int copy) {
     TWIN8_UNROLL
     for (int down = 0; down < kDown; ++down) {
-      of_fragment[down] = X::read<sizeof(INPUT::Bits)>(down * kSide, slice, copy);
+      of_fragment[down] = X::read<sizeof(INPUT::Bits)>(0, down, slice, copy);
     }
   }
 };
