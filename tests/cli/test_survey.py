@@ -127,7 +127,9 @@ def test_the_time_limit_holds_and_finished_tuning_stays(surveyed, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_survey_writes_its_report_and_leaves_no_process(surveyed, number):
+def test_an_interrupted_survey_writes_its_report_and_leaves_no_process(surveyed, number, request):
+    # A shell starts a background job with SIGINT ignored, and the survey leaves it so.
+    request.addfinalizer(partial(signal.signal, number, signal.signal(number, signal.SIG_DFL)))
     script = f"import os, time; print(os.getpid()); os.kill(os.getppid(), {number:d}); "
     interrupting = timing("b", partial(exec, script + "time.sleep(60)", {}))
     status, report, _ = surveyed(timing("a"), interrupting, timing("c"))
