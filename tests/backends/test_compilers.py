@@ -20,7 +20,7 @@ from twin8.common.target import Target, UnknownTargetError
 
 MAIN_TARGETS = ("sm_90", "gfx942")
 HOPPER_KERNELS = ("gemm", "int_gemm", "attention")
-TENSOR_CORE_KERNELS = (*HOPPER_KERNELS, "gemm_skinny")
+TENSOR_CORE_KERNELS = (*HOPPER_KERNELS, "gemm_skinny", "decode_attention")
 WIDTHS = {4: "dword", 8: "dwordx2", 16: "dwordx4"}
 
 pytestmark = pytest.mark.xdist_group("compilers")
@@ -112,7 +112,7 @@ def test_gfx942_code_is_what_was_planned(tmp_path):
         if "LOAD_BYTES" in defines:
             wide_loads = text.count(f"global_load_{WIDTHS[defines['LOAD_BYTES']]} ")
             assert wide_loads >= defines.get("CHUNKS", defines.get("STORE_BYTES")), label(spec)
-        decodes = spec.name in ("dequantize", "attention_values")
+        decodes = spec.name in ("dequantize", "attention_values", "decode_attention")
         rounds_to = None if decodes else defines.get("ENCODING")
         conversion = {"E4M3Fnuz": {"fp8"}, "E5M2Fnuz": {"bf8"}}.get(rounds_to, set())
         assert set(re.findall(r"v_cvt_pk_([a-z]{2}8)_f32", text)) == conversion, label(spec)

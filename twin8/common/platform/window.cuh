@@ -31,6 +31,7 @@ typedef int BufferWords __attribute__((vector_size(16)));
       __asm("llvm.amdgcn.raw.buffer.load." suffix)
 TWIN8_BUFFER_LOAD(u8, buffer_load_ubyte, "i8");
 TWIN8_BUFFER_LOAD(u32, buffer_load_dword, "i32");
+TWIN8_BUFFER_LOAD(Native<2>::Vector, buffer_load_dwordx2, "v2i32");
 TWIN8_BUFFER_LOAD(BufferWords, buffer_load_dwordx4, "v4i32");
 #undef TWIN8_BUFFER_LOAD
 #endif
@@ -47,6 +48,8 @@ class Window {
       return __builtin_bit_cast(T, buffer_load_ubyte(descriptor_, offset, 0, 0));
     } else if constexpr (sizeof(T) == 4) {
       return __builtin_bit_cast(T, buffer_load_dword(descriptor_, offset, 0, 0));
+    } else if constexpr (sizeof(T) == 8) {
+      return __builtin_bit_cast(T, buffer_load_dwordx2(descriptor_, offset, 0, 0));
     } else {
       constexpr int kPolicy = kReuse == Reuse::kNone ? kNonTemporal : 0;
       return __builtin_bit_cast(T, buffer_load_dwordx4(descriptor_, offset, 0, kPolicy));

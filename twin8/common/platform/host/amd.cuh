@@ -126,6 +126,7 @@ T buffer_load(IntQuad descriptor, u32 offset, int, int) {
 #define subtract_halves ::twin8::host::amd::pk_sub_f16
 #define buffer_load_ubyte ::twin8::host::amd::buffer_load<u8>
 #define buffer_load_dword ::twin8::host::amd::buffer_load<u32>
+#define buffer_load_dwordx2 ::twin8::host::amd::buffer_load<u64>
 #define buffer_load_dwordx4 ::twin8::host::amd::buffer_load<BufferWords>
 #define __builtin_amdgcn_workitem_id_x() ::twin8::host::machine->thread
 #define __builtin_amdgcn_workgroup_id_x() ::twin8::host::machine->block_index.x

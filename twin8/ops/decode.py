@@ -1,0 +1,160 @@
+"""Attention of one new token over a KV cache in 16 bits or FP8."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from twin8.common.formats import ENCODINGS, INPUT_KERNEL_NAMES, resolve_format
+from twin8.common.target import Target, computes_in_fnuz
+from twin8.common.tensor import BY_ROW, ceil_div, describe
+from twin8.ops.cast.launches import encoding
+from twin8.ops.cast.reference import quantize
+from twin8.ops.views import aligned
+from twin8.runtime.conformance import Case, noise
+from twin8.runtime.op import Op
+from twin8.runtime.plan import NothingToLaunchError, Steps, launch
+from twin8.runtime.symbols import bucket
+
+Tensor = torch.Tensor
+
+HEAD_SIZES = (64, 128, 256)
+_MOST_KEYS = 2**30  # positions and their sums are 32-bit in the kernel
+_WAVES, _BLOCKS_PER_CU, _LEAST_KEYS_A_SPLIT = 4, 4, 128
+_MOST_ROWS, _MOST_SUMS = 16, 2048  # a block's query heads: an MMA's rows, and what fits in LDS
+_MERGING_THREADS = 256
+
+
+class Arguments(NamedTuple):
+    q: Any  # [batch, heads, head size]
+    k: Any  # [batch, KV heads, capacity, head size], in q's dtype or in FP8
+    v: Any
+    k_scale: Any  # with FP8, fp32 [batch, KV heads, capacity, 1]
+    v_scale: Any
+    starts: Any  # int32 [batch]: each sequence's first key, after its left padding; or None
+    length: Any  # int32, one element: how much of the capacity is filled, with the new token
+    scale: float
+    window: int | None  # only that many of the last keys are seen
+    softcap: float | None
+
+
+def _checked(*arguments: Any) -> Arguments:
+    given = Arguments(*arguments)
+    q, k, v = given[:3]
+    if (q.ndim, k.ndim) != (3, 4) or (k.shape, k.dtype) != (v.shape, v.dtype):
+        found = ", ".join(map(describe, (q, k, v)))
+        raise ValueError(f"q must have 3 dimensions, and k and v must be alike with 4; got {found}")
+    (batch, heads, size), (of_k, kv_heads, capacity, size_of_k) = q.shape, k.shape
+    if (batch, size) != (of_k, size_of_k) or not kv_heads or heads % kv_heads:
+        raise ValueError(f"a cache of shape {list(k.shape)} does not suit q of {list(q.shape)}")
+    if size not in HEAD_SIZES or capacity > _MOST_KEYS:
+        raise ValueError(f"a cache has heads of {HEAD_SIZES} and at most 2**30 keys: {describe(k)}")
+    if k.dtype != q.dtype and k.dtype not in ENCODINGS:
+        raise TypeError(f"the cache must be FP8 or have q's dtype, {q.dtype}; got {k.dtype}")
+    of_scales = (torch.float32, (batch, kv_heads, capacity, 1)) if k.dtype in ENCODINGS else None
+    for name, scale in ("k_scale", given.k_scale), ("v_scale", given.v_scale):
+        if (None if scale is None else (scale.dtype, tuple(scale.shape))) != of_scales:
+            raise ValueError(f"{name} must be {of_scales} for this cache, got {describe(scale)}")
+    for name, each, count in ("starts", given.starts, batch), ("length", given.length, 1):
+        if each is not None and (each.dtype != torch.int32 or each.numel() != count):
+            raise ValueError(f"{name} must be int32 with {count} elements, got {describe(each)}")
+    for name, limit in ("window", given.window), ("softcap", given.softcap):
+        if limit is not None and not limit > 0:
+            raise ValueError(f"{name} must be positive or None, got {limit}")
+    return given
+
+
+def _plan(target: Target, out: Any, *arguments: Any) -> Steps:
+    given = _checked(*arguments)
+    (q, k, *_), window = given, min(given.window or _MOST_KEYS, _MOST_KEYS)
+    if q.dtype == torch.float32 or not k.numel():
+        raise NothingToLaunchError
+    (batch, heads, size), kv_heads = map(int, q.shape), int(k.shape[1])
+    group, is_fp8 = heads // kv_heads, k.dtype in ENCODINGS
+    rows = min(group, _MOST_ROWS, _MOST_SUMS // size)
+    unsplit = batch * kv_heads * ceil_div(group, rows)
+    most_splits = ceil_div(min(bucket(k.shape[2]), window), _LEAST_KEYS_A_SPLIT)
+    splits = max(min(_BLOCKS_PER_CU * target.multiprocessors // unsplit, most_splits), 1)
+    partials = q.new_empty((batch, heads, splits, size + 4), dtype=torch.float32)  # StoredPartial
+
+    d = {"partials": partials, "capacity": k.shape[2], "window": window, "splits": splits}
+    d |= {"kv_heads": kv_heads, "gqa_group": group, "scale": given.scale, "softcap": given.softcap}
+    for name, tensor in zip(given._fields, given[:7], strict=False):
+        d[name] = tensor and (yield from aligned(tensor))
+    dtype = INPUT_KERNEL_NAMES[q.dtype]
+    defines = encoding(k.dtype if is_fp8 else torch.float8_e4m3fn, target)
+    defines |= {"INPUT": dtype, "HEAD": size, "ROWS": rows, "IS_FP8": is_fp8}
+    defines |= {"SOFTCAP": given.softcap is not None, "WAVES_PER_SIMD": 2}
+    blocks, threads = unsplit * splits, _WAVES * target.wave
+    yield launch(target, "decode/decode_attention.cu", blocks, threads, defines, {"d": d})
+    defines = {"OUTPUT": dtype, "HEAD": size}
+    merged = {"partials": partials, "out": out, "splits": splits}
+    yield launch(target, "decode/decode_merge.cu", batch * heads, _MERGING_THREADS, defines, merged)
+    yield _Inputs(size, group, q.dtype, k.dtype, given.softcap is not None).case()
+
+
+def _reference(*arguments: Any) -> Tensor:
+    q, k, v, k_scale, v_scale, starts, length, scale, window, softcap = _checked(*arguments)
+    keys, end = torch.arange(k.shape[2], device=q.device), length.flatten().clamp(max=k.shape[2])
+    seen = (keys < end) & (keys >= end.long() - (window or _MOST_KEYS))
+    seen = (seen if starts is None else seen & (keys >= starts.view(-1, 1))).view(-1, 1, len(keys))
+    k, v = (
+        (x.float() if its_scale is None else x.float() * its_scale).where(seen[..., None], 0)
+        for x, its_scale in ((k, k_scale), (v, v_scale))
+    )
+    scores = q.float().unflatten(1, (k.shape[1], -1)) @ k.mT * scale
+    scores = scores if softcap is None else softcap * (scores / softcap).tanh()
+    weights = scores.where(seen[:, None], -torch.inf).softmax(3).where(seen[:, None], 0)
+    return (weights @ v).flatten(1, 2).to(q.dtype)  # type: ignore[no-any-return]
+
+
+class _Inputs(NamedTuple):
+    """One sequence starts after its padding, and the other where its window does."""
+
+    head_size: int
+    gqa_group: int
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    has_softcap: bool
+
+    def case(self) -> Case:
+        return Case(self, _of_16_bit_weights)
+
+    def __call__(self) -> Arguments:
+        q = noise(2, self.gqa_group, self.head_size).asinh().to(self.dtype)
+        k, v = (noise(2, 1, 300, self.head_size, seed=seed).asinh() for seed in (1, 2))
+        k_scale = v_scale = None
+        if self.cache_dtype in ENCODINGS:
+            fmt = resolve_format(self.cache_dtype, False)
+            (k, k_scale), (v, v_scale) = (quantize(x, fmt, block=BY_ROW) for x in (k, v))
+        else:
+            k, v = k.to(self.dtype), v.to(self.dtype)
+        starts, length = (q.new_tensor(each, dtype=torch.int32) for each in ([3, 190], 291))
+        limits = 270, 3.0 if self.has_softcap else None
+        return Arguments(q, k, v, k_scale, v_scale, starts, length, self.head_size**-0.5, *limits)
+
+
+def _of_16_bit_weights(got: Tensor, want: Tensor) -> Tensor:
+    """Weights are rounded to 16 bits, so an error follows the size of its row."""
+    typical = want.float().square().mean(-1, keepdim=True).sqrt()
+    return ~((got.float() - want).abs() <= 0.01 * (typical + want.abs()))
+
+
+def _cases(target: Target) -> Iterator[Case]:
+    bf16, f16 = torch.bfloat16, torch.float16
+    fp8 = resolve_format("e4m3", computes_in_fnuz(target.arch)).dtype
+    yield _Inputs(128, 4, bf16, bf16, False).case()
+    yield _Inputs(128, 4, bf16, fp8, False).case()
+    yield _Inputs(64, 19, f16, fp8, True).case()
+    yield _Inputs(256, 2, f16, f16, True).case()
+
+
+# A sequence that sees no key gives zeros. What it does not see has no effect, even if it is NaN.
+decode_attention = Op(
+    "decode_attention(Tensor q, Tensor k, Tensor v, Tensor? k_scale, Tensor? v_scale, "
+    "Tensor? starts, Tensor length, float scale, int? window, float? softcap) -> Tensor",
+    results=lambda q, *_: q.new_empty(q.shape),
+    plan=_plan,
+    reference=_reference,
+    cases=_cases,
+)
