@@ -9,7 +9,6 @@ struct Sigmoid {
   float value, slope;
 
   TWIN8_DEVICE explicit Sigmoid(float z) {
-    constexpr float kLog2E = 1.4426950408889634f;
     const float odds = fast_exp2(-kLog2E * magnitude(z));
     const float high = fast_reciprocal(1.0f + odds), low = odds * high;
     value = z >= 0.0f ? high : low;

@@ -6,8 +6,10 @@
 namespace twin8 {
 
 constexpr u32 kSignBit = 0x80000000u, kInfBits = 0x7F800000u, kNanBits = 0x7FC00000u;
+constexpr float kLog2E = 1.44269504f;
 
 TWIN8_DEVICE bool is_nan(float value) { return value != value; }
+TWIN8_DEVICE float minus_infinity() { return from_bits(kSignBit | kInfBits); }
 
 struct F32 {
   using Bits = u32;

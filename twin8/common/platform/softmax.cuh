@@ -24,12 +24,4 @@ TWIN8_DEVICE float largest_in_line(float value) {
   return value;
 }
 
-TWIN8_DEVICE float sum_in_line(float value) {
-  TWIN8_UNROLL
-  for (u32 distance = kLanesBetweenPieces; distance < 4 * kLanesBetweenPieces; distance *= 2) {
-    value += from_bits(from_lane_xor(to_bits(value), distance));
-  }
-  return value;
-}
-
 }  // namespace twin8

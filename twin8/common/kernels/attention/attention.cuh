@@ -10,10 +10,8 @@ namespace twin8 {
 using matrix::kLines;
 using tiles::kTokens;
 
-constexpr float kLog2E = 1.44269504f, kLn2 = 0.69314718f;
+constexpr float kLn2 = 0.69314718f;
 constexpr u32 kFourOnes = Encoding::kFnuz ? 0x40404040 : 0x38383838;
-
-TWIN8_DEVICE float minus_infinity() { return from_bits(kSignBit | kInfBits); }
 
 struct Attention {
   const tiles::Tile *q, *k, *v;

@@ -14,11 +14,9 @@ using Logit = Vector<INPUT, 1>;
 constexpr int kInFlight = 4;  // loads that a thread issues before it uses the first
 constexpr int kVectorsPerStep = kInFlight * kThreads;
 
-TWIN8_DEVICE float minus_infinity() { return from_bits(kSignBit | kInfBits); }
-
 // Subtracts first: a fused multiply-add would not give exactly 1 at the peak.
 TWIN8_DEVICE float exp_below(float peak, float value) {
-  return fast_exp2((value - peak) * 1.44269504f);
+  return fast_exp2((value - peak) * kLog2E);
 }
 
 // A row is a body of vectors that starts on a cache line, so that an odd width costs no bandwidth,

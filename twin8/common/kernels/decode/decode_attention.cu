@@ -8,7 +8,6 @@
 
 namespace twin8 {
 
-constexpr float kLog2E = 1.44269504f;
 constexpr int kUsedLines = (ROWS * kLines + kSide - 1) / kSide;
 
 // With FP8, a weight includes its value's scale, and needs bf16's range.
@@ -94,7 +93,7 @@ class Accumulator {
       TWIN8_UNROLL
       for (int i = 0; i < kOwnKeys; ++i) {
         const float score = capped(products.at[line][i / kRun][i % kRun] * key_scales[i]) * kLog2E;
-        scores[i] = own_key(i) < count ? score : from_bits(kSignBit | kInfBits);
+        scores[i] = own_key(i) < count ? score : minus_infinity();
       }
       weigh_line(line, scores, value_scales);
     }
@@ -117,7 +116,9 @@ class Accumulator {
   TWIN8_DEVICE void write(StoredPartial (&rows)[ROWS]) const {
     TWIN8_UNROLL
     for (int line = 0; line < kUsedLines; ++line) {
-      const Weighting weighting = {weightings_[line].peak, sum_in_line(weightings_[line].total)};
+      const float total =
+          across_lanes<Sum, 4 * kLanesBetweenPieces, kLanesBetweenPieces>(weightings_[line].total);
+      const Weighting weighting = {weightings_[line].peak, total};
       if (matrix::own_line(line) >= ROWS) continue;
       StoredPartial& row = rows[matrix::own_line(line)];
       if (matrix::own_piece() == 0) store(&row.weighting, weighting);
