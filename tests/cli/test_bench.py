@@ -13,6 +13,7 @@ from twin8.cli.bench import gemm, llama, multi, portable
 from twin8.cli.gemms import RandomGemm, Shape
 from twin8.nn.casts import RECIPES, Casts
 from twin8.ops.cast import reference
+from twin8.ops.decode import decode_attention
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 
@@ -246,3 +247,23 @@ def test_a_wrong_shape_is_refused(twin8_command, capsys, shape):
     with pytest.raises(SystemExit, match="2"):
         twin8_command("bench", "gemm", f"--shape={shape}")
     assert re.search(r"--shape: (expected MxNxK|.* more than 2\*\*30)", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("op", "names"),
+    [
+        ("generate", ["bf16", "fp8", "fp8, FP8 cache", "int8", "int4"]),
+        ("decode-attention", ["bf16", "fp8", "sdpa"]),
+    ],
+)
+def test_decoding_is_checked_and_then_timed(twin8_command, tmp_path, monkeypatch, op, names):
+    pytest.importorskip("transformers")
+    assert twin8_command("bench", op, "--json", tmp_path / "r")[0] == 0
+    (row,) = json.loads((tmp_path / "r").read_text())["results"]
+    assert list(row["us"]) == names
+
+    right = decode_attention.reference
+    monkeypatch.setattr(decode_attention, "reference", lambda *given: -9 * right(*given))
+    status, _, err = twin8_command("bench", op)
+    assert status == 1
+    assert "is wrong" in err

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import twin8
 from tests.hf.checkpoint.support import TOKENS, in_one_process, llama
-from tests.nn.support import distance, gpt2_and_english, unemulated
+from tests.nn.support import distance, model_and_english, unemulated
 from tests.ops.attention.support import both_passes, errors, exact, in_float64, operands
 from tests.support import python
 from twin8.hf import attention as hf_attention
@@ -250,7 +250,7 @@ def test_importing_twin8_registers_it(order):
 
 @pytest.mark.heavy
 def test_gpt2s_real_operands(transformers, calls, monkeypatch):
-    model, tokens = gpt2_and_english(transformers)
+    model, tokens = model_and_english(transformers)
     with torch.no_grad():
         expected = model(tokens).logits.log_softmax(-1)
         model.set_attn_implementation("twin8")

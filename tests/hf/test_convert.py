@@ -14,7 +14,7 @@ from tests.nn.support import (
     assert_near,
     distance,
     each_recipe,
-    gpt2_and_english,
+    model_and_english,
     step,
     unemulated,
 )
@@ -119,7 +119,7 @@ def test_layers_under_accelerates_hooks_really_change(llama):
 
 @pytest.mark.heavy
 def test_gpt2_keeps_its_predictions(transformers):
-    plain, tokens = gpt2_and_english(transformers)
+    plain, tokens = model_and_english(transformers)
     with torch.no_grad():
         expected = plain(tokens).logits.log_softmax(-1)
         for recipe, most in MOST_DIVERGENCE.items():

@@ -130,12 +130,12 @@ def states_of(model):
     return [each for each in model.modules() if isinstance(each, twin8.DelayedScaling)]
 
 
-def gpt2_and_english(transformers):
-    """The pretrained model, and 512 tokens of Python's language reference."""
+def model_and_english(transformers, name="openai-community/gpt2"):
+    """A pretrained model in fp32, and 512 tokens of Python's language reference."""
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-        model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     except OSError as error:
-        unavailable(f"GPT-2 could not be fetched: {str(error)[:100]}")
+        unavailable(f"{name} could not be fetched: {str(error)[:100]}")
     english = re.sub(r"\s+", " ", topics["objects"])
     return model, tokenizer(english, return_tensors="pt").input_ids[:, :512]

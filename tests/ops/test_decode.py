@@ -39,7 +39,7 @@ def run(q, k, v, is_fp8, starts, length, window=None, softcap=None):
     if is_fp8:
         k8, v8 = (twin8.quantize(x, scaling="row") for x in (k, v))
         cache, k, v = (k8.data, v8.data, k8.scale, v8.scale), k8.dequantize(), v8.dequantize()
-    bounds = (q.new_tensor(each, dtype=torch.int32) for each in (starts, length))
+    bounds = (q.new_tensor(each, dtype=torch.int32) for each in (length, starts))
     options = scale, window, softcap
     return decode_attention(q, *cache, *bounds, *options), exact(q, k, v, starts, length, *options)
 
@@ -109,7 +109,7 @@ def test_one_graph_serves_every_length():
     )
     length, graph = q.new_ones((), dtype=torch.int32), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = decode_attention(q, k, v, None, None, None, length, 0.1, None, None)
+        out = decode_attention(q, k, v, None, None, length, None, 0.1, None, None)
     for count in (1, 999, 130):
         length.fill_(count)
         graph.replay()
@@ -119,17 +119,17 @@ def test_one_graph_serves_every_length():
 @pytest.mark.parametrize(
     ("place", "change", "message"),
     [
-        (0, lambda q: q[0], "q must have 3 dimensions"),
+        (0, lambda q: q[0], "does not suit q"),
         (0, lambda q: q[:, :3], "does not suit q"),
         (0, lambda q: q.half(), "must be FP8 or have q's dtype"),
         (3, lambda _: torch.ones(1), "k_scale must be None"),
-        (6, lambda length: length.long(), "length must be int32"),
+        (5, lambda length: length.long(), "length must be int32"),
         (8, lambda _: 0, "window must be positive"),
     ],
 )
 def test_wrong_argument(backend, place, change, message):
     q, k, v = inputs(backend, 1, (4, 2), 5)
-    arguments = [q, k, v, None, None, None, q.new_ones((), dtype=torch.int32), 1.0, None, None]
+    arguments = [q, k, v, None, None, q.new_ones((), dtype=torch.int32), None, 1.0, None, None]
     changed = change(arguments[place])
     arguments[place] = changed.to(backend.device) if torch.is_tensor(changed) else changed
     with pytest.raises((ValueError, TypeError), match=message):

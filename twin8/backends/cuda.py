@@ -213,6 +213,34 @@ class CudaRuntime:
             driver.cuCtxPopCurrent()
         self._check((driver.CUresult(status),), action)
 
+    def new_stream(self) -> int:
+        flag = self._driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+        return int(self._call("make a stream", self._driver.cuStreamCreate, flag.value))
+
+    def begin_capture(self, stream: int) -> None:
+        mode = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self._call("begin a capture", self._driver.cuStreamBeginCapture, stream, mode)
+
+    def end_capture(self, stream: int) -> Any:
+        nodes = self._call("capture a graph", self._driver.cuStreamEndCapture, stream)
+        try:
+            return self._call("instantiate a graph", self._driver.cuGraphInstantiate, nodes, 0)
+        finally:
+            self._driver.cuGraphDestroy(nodes)
+
+    def launch_graph(self, graph: Any, stream: int) -> None:
+        self._call("launch a graph", self._driver.cuGraphLaunch, graph, stream)
+
+    def destroy_graph(self, graph: Any) -> None:
+        self._call("destroy a graph", self._driver.cuGraphExecDestroy, graph)
+
+    def _call(self, action: str, function: Callable[..., Any], *arguments: object) -> Any:
+        self._check(self._driver.cuCtxPushCurrent(self._context), action)
+        try:
+            return self._check(function(*arguments), action)
+        finally:
+            self._driver.cuCtxPopCurrent()
+
     @functools.cached_property
     def _encoding(self) -> _TensorMapEncoding:
         return _TensorMapEncoding(self._library)  # not sooner, since older drivers have no TMA

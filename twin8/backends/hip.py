@@ -55,6 +55,33 @@ class HipRuntime:
 
         return launch
 
+    def new_stream(self) -> int:
+        with self._device_bound():
+            create = self._hip.hipStreamCreateWithFlags
+            return int(self._call("make a stream", create, self._hip.hipStreamNonBlocking))
+
+    def begin_capture(self, stream: int) -> None:
+        mode = self._hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed
+        with self._device_bound():
+            self._call("begin a capture", self._hip.hipStreamBeginCapture, stream, mode)
+
+    def end_capture(self, stream: int) -> Any:
+        hip = self._hip
+        with self._device_bound():
+            nodes = self._call("capture a graph", hip.hipStreamEndCapture, stream)
+            try:
+                return self._call("instantiate a graph", hip.hipGraphInstantiateWithFlags, nodes, 0)
+            finally:
+                hip.hipGraphDestroy(nodes)
+
+    def launch_graph(self, graph: Any, stream: int) -> None:
+        with self._device_bound():
+            self._call("launch a graph", self._hip.hipGraphLaunch, graph, stream)
+
+    def destroy_graph(self, graph: Any) -> None:
+        with self._device_bound():
+            self._call("destroy a graph", self._hip.hipGraphExecDestroy, graph)
+
     def _properties(self) -> Any:
         hip, action = self._hip, "read the device's properties"
         try:

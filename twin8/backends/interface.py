@@ -85,3 +85,20 @@ class Runtime(Protocol):
         It raises a KernelError, but CUDA's gives a status for `CudaRuntime.relaunch` instead. The
         emulator's takes the ranges of memory that the kernel may touch.
         """
+
+
+class GraphRuntime(Protocol):
+    """What a GPU's runtime adds. Streams are handles as PyTorch gives them."""
+
+    def new_stream(self) -> int:
+        """One that does not wait for the default stream, and is never destroyed."""
+
+    def begin_capture(self, stream: int) -> None:
+        """In the relaxed mode, which forbids nothing that leaves the stream alone."""
+
+    def end_capture(self, stream: int) -> Any:
+        """Gives an executable graph. It raises a KernelError if the capture was broken."""
+
+    def launch_graph(self, graph: Any, stream: int) -> None: ...
+
+    def destroy_graph(self, graph: Any) -> None: ...

@@ -70,6 +70,20 @@ def raw_allocator(device: torch.device) -> tuple[Callable[[int, int], int], Call
     return allocate, held.pop
 
 
+def begin_pool(gpu: int, pool: tuple[int, int]) -> None:
+    """Takes a reference to a private pool, and sends this thread's allocations there."""
+    _C._cuda_beginAllocateCurrentThreadToPool(gpu, pool)
+
+
+def end_pool(gpu: int, pool: tuple[int, int]) -> None:
+    _C._cuda_endAllocateToPool(gpu, pool)
+
+
+def release_pool(gpu: int, pool: tuple[int, int]) -> None:
+    """Drops a reference. After the last, the allocator may free the pool's memory."""
+    _C._cuda_releasePool(gpu, pool)
+
+
 def gpu_getters() -> tuple[Any, Any]:
     """Of the current GPU, and of a GPU's current stream. A build for the CPU has neither."""
     return getattr(_C, "_cuda_getDevice", None), _C._cuda_getCurrentRawStream
@@ -229,6 +243,16 @@ def hook_count(module: Module) -> int:
 def forward_hooks_of(module: Module) -> dict[int, Any]:
     """Those that follow its forward, by their handles' numbers."""
     return module._forward_hooks
+
+
+def pre_hooks_of(module: Module) -> dict[int, Any]:
+    """Those that precede its forward."""
+    return module._forward_pre_hooks
+
+
+def is_compiled_in_place(module: Module) -> bool:
+    """By `module.compile()`."""
+    return module._compiled_call_impl is not None
 
 
 def has_global_hooks() -> bool:

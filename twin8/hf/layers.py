@@ -32,6 +32,11 @@ def unwrapped(function: object, args: Sequence[Any], is_of_root: bool) -> tuple[
     return None
 
 
+def records_outputs(hook: object) -> bool:
+    """Such a hook does nothing unless a call asks for hidden states or attention weights."""
+    return bool(_closure_of(hook, "transformers", "output_capturing_hook"))
+
+
 def records_attention_weights(hook: object) -> bool:
     """The first call with `output_hidden_states=True` leaves one on each attention module."""
     own = _closure_of(hook, "transformers", "output_capturing_hook")

@@ -1,17 +1,22 @@
 """Plugs this folder into `twin8.nn` and into transformers, which takes seconds to import."""
 
+import functools
 import importlib
+import sys
+from collections.abc import Callable
 
 import torch
 
 from twin8.hf import attention, layers, loss, save_guard, sdpa
+from twin8.hf.generation import loop
 from twin8.hf.imports import alias_module, when_imported
 from twin8.nn import extensions
 
 
 def install() -> None:
     extensions.transposed_linears["transformers.pytorch_utils", "Conv1D"] = _fp8_conv1d
-    extensions.frozen_layer_hooks.append(save_guard.install)
+    extensions.frozen_layer_hooks += [save_guard.install, loop.install]
+    extensions.kv_caches["fp8"] = _fp8_cache
     extensions.reads_second_output.append(layers.records_attention_weights)
     extensions.call_wrappers.append(sdpa.with_few_lengths)
     extensions.unwrappers.append(layers.unwrapped)
@@ -24,3 +29,10 @@ def install() -> None:
 
 def _fp8_conv1d() -> type[torch.nn.Module]:
     return importlib.import_module("twin8.hf.conv1d").Conv1D  # type: ignore[no-any-return]
+
+
+def _fp8_cache(model: torch.nn.Module) -> Callable[[], None]:
+    if "transformers" not in sys.modules:
+        raise ValueError(f'kv_cache="fp8" needs a transformers model, got {type(model).__name__}')
+    fp8_cache = importlib.import_module("twin8.hf.generation.fp8_cache")
+    return functools.partial(fp8_cache.attach, fp8_cache.decoder_of(model))

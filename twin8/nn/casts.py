@@ -91,11 +91,6 @@ class Casts(NamedTuple):
         transposed = transposed or prologue.kind == "dbias"
         return self._of_tokens(grad, self.grad_fmt, state, transposed, prologue)
 
-    def unscaled(self, x: Tensor, prologue: Prologue) -> tuple[Tensor, Any]:
-        """The prologue's value in the GEMMs' output dtype, and its sum."""
-        cast = _cast([x], prologue, (self.dtype, False, ()))
-        return cast.q.data, cast.sum
-
     def weight(
         self, parts: Sequence[Tensor], transposed: bool = False
     ) -> tuple[Quantized, Quantized]:
@@ -159,6 +154,12 @@ CASTS = {
     recipe: {dtype: Casts(*settings, dtype) for dtype in INPUT_KERNEL_NAMES}
     for recipe, settings in RECIPES.items()
 }
+
+
+def unscaled(x: Tensor, prologue: Prologue, dtype: torch.dtype) -> tuple[Tensor, Any]:
+    """The prologue's value in a dtype that is wider than FP8, and its sum."""
+    cast = _cast([x], prologue, (dtype, False, ()))
+    return cast.q.data, cast.sum
 
 
 def _fp8(fmt: str, x: Tensor) -> torch.dtype:

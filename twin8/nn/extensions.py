@@ -25,6 +25,9 @@ unwrappers: list[Callable[[object, Sequence[Any], bool], tuple[Any, Any] | None]
 # Called with the model at the end of `convert`, if `fuse` is on and a layer was converted.
 fused_model_hooks: list[Callable[[torch.nn.Module], None]] = []
 
+# By the values of `kv_cache`. Each checks a model, and gives what makes it use such a cache.
+kv_caches: dict[str, Callable[[torch.nn.Module], Callable[[], None]]] = {}
+
 
 def is_transposed_linear(kind: type) -> bool:
     return (kind.__module__, kind.__name__) in transposed_linears

@@ -10,7 +10,7 @@ from twin8.common.tensor import describe
 from twin8.common.torch_compat import local_part, parameters_of
 from twin8.distributed import fsdp
 from twin8.nn import autotune as autotuning
-from twin8.nn import selection
+from twin8.nn import extensions, selection
 from twin8.nn.frozen import making
 from twin8.nn.joined import joined_sets
 from twin8.nn.replacement import Unit
@@ -26,6 +26,7 @@ def freeze(
     skip: selection.Skip = None,
     min_features: int = 0,
     autotune: tuple[Any, ...] | Mapping[str, Any] | torch.Tensor | None = None,
+    kv_cache: str | None = None,
 ) -> Report:
     """Quantizes the weights of a plain or converted model's linear layers once, in place.
 
@@ -40,8 +41,11 @@ def freeze(
         min_features: leaves a layer unless both of its sides are this large.
         autotune: example arguments of the model. Only layers that they show to be faster, in eager
             inference, are frozen.
+        kv_cache: "fp8" makes a transformers model keep its KV cache in e4m3, with no calibration.
     """
     fates = fates_of(model, scheme, skip, min_features)
+    check_kv_cache(kv_cache)
+    attach_cache = extensions.kv_caches[kv_cache](model) if kv_cache else None
     times: dict[str, Times] = {}
     if autotune is not None:
         with _in_eval_mode(model):
@@ -54,7 +58,15 @@ def freeze(
                 joined_sets(model),
             )
         fates |= losers
-    return freeze_chosen(model, scheme, fates, times)
+    report = freeze_chosen(model, scheme, fates, times)
+    if attach_cache:
+        attach_cache()
+    return report
+
+
+def check_kv_cache(kv_cache: object) -> None:
+    if not (kv_cache is None or (isinstance(kv_cache, str) and kv_cache in extensions.kv_caches)):
+        raise ValueError(f'kv_cache must be "fp8" or None, got {kv_cache!r}')
 
 
 def fates_of(
@@ -80,11 +92,11 @@ def freeze_chosen(
     progress: Callable[[Sequence[Unit]], Iterable[Unit]] = iter,
 ) -> Report:
     units = _units(model, fates)
-    fused = _apply(model, progress(units), scheme) if units else []
-    return Report(model, scheme, fates, fused, {}, times)
+    mlps, decoder_layers = _apply(model, progress(units), scheme) if units else ([], {})
+    return Report(model, scheme, fates, mlps, {}, times, decoder_layers)
 
 
-def _apply(model: Module, units: Iterable[Unit], scheme: str) -> list[str]:
+def _apply(model: Module, units: Iterable[Unit], scheme: str) -> tuple[list[str], dict[str, Any]]:
     for unit in units:
         making.freeze_layer(unit.module, scheme)
     return making.finish(model)

@@ -55,12 +55,12 @@ def check_first_order() -> None:
         )
 
 
-def as_result(bias: Tensor | None, casts: Casts) -> Tensor | None:
+def as_result(bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """The bias in the GEMM's output dtype, as under autocast."""
-    if bias is None or bias.dtype == casts.dtype:
+    if bias is None or bias.dtype == dtype:
         return bias
     check_input("the bias", bias)
-    return bias.to(casts.dtype)
+    return bias.to(dtype)
 
 
 def _linear(
@@ -75,7 +75,8 @@ def _linear(
     norm: str = "plain",
     eps: float | None = None,
 ) -> Results:
-    options, bias = (call.casts, keeps_x, keeps_weight, norm, eps), as_result(bias, call.casts)
+    options = call.casts, keeps_x, keeps_weight, norm, eps
+    bias = as_result(bias, call.casts.dtype)
     return run(passes.linear, options, x, weight, bias, gain, shift, *call.input_state)
 
 

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from twin8.common.torch_compat import children_of, has_global_hooks
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.fusion import patterns
-from twin8.nn.fusion.decoder import run_layer
+from twin8.nn.fusion.decoder import infers, run_layer
 from twin8.nn.fusion.formula import (
     ONE_TENSOR,
     Find,
@@ -111,11 +111,11 @@ class FusedLayer(Fused):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and (usable := self._formula(signature_of(args, kwargs))):
-            formula, objects = usable
-            if can_join(formula.layers(objects)):
-                result = run_layer(cast(Any, formula.found), objects, [*args, *kwargs.values()])
-                if result is not None:
-                    return result
+            (formula, objects), arguments = usable, [*args, *kwargs.values()]
+            found, layers = cast(Any, formula.found), formula.layers(objects)
+            may_fuse = can_join(layers) or infers(layers, arguments[found.x])
+            if may_fuse and (result := run_layer(found, objects, arguments)) is not None:
+                return result
         return self._own_class.forward(self, *args, **kwargs)
 
 

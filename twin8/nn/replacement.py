@@ -8,6 +8,8 @@ import torch
 from twin8.common.torch_compat import has_global_hooks
 from twin8.distributed import fsdp
 from twin8.nn import extensions, fusing
+from twin8.nn.frozen import joining
+from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.fusion.blocks import LoneMlp
 from twin8.nn.gated import GatedMLP, can_join
 from twin8.nn.layer import Fp8Layer, Recipe
@@ -81,23 +83,33 @@ def replace(units: Iterable[Unit], recipe: Recipe, fp8_all_gather: bool = False)
 
 
 def fuse_layers(model: Module) -> dict[str, str | None]:
-    """For each decoder layer with a converted part: None, or why it does not run fused."""
+    """For each decoder layer with a converted or frozen part: None, or why it is not fused."""
     fates, names = dict[str, str | None](), {each: name for name, each in model.named_modules()}
     for module, name in names.items():
-        if not (
-            fusing.has_attention(module) and any(isinstance(m, Fp8Layer) for m in module.modules())
-        ):
+        parts = (isinstance(each, Fp8Layer | FrozenLinear) for each in module.modules())
+        if not (fusing.has_attention(module) and any(parts)):
             continue
         formula, objects = fusing.examine(module, fusing.FusedLayer)
         layers, fates[name] = formula.layers(objects), formula.obstacle
         if has_foreign_forward(module):
             fates[name] = "its forward has been replaced"
-        elif odd := [names.get(each) for each in layers if not can_join([layers[0], each])]:
-            fates[name] = f"{odd[0]} is not converted, or has another recipe"
+        elif odd := [(names.get(each), why) for each in layers if (why := _oddity(each, layers))]:
+            fates[name] = "{} {}".format(*odd[0])
         elif formula.found:  # it runs fused as soon as any hook or patch is gone
             fusing.fuse(module, fusing.FusedLayer)
             rebind_forward(module)
+            for projection in formula.projections() if type(layers[0]) is FrozenLinear else ():
+                joining.gemms_of([objects[slot] for slot in projection.layers])  # moves them now
     return fates
+
+
+def _oddity(layer: Any, layers: list[Any]) -> str | None:
+    """Why it keeps its decoder layer from being fused."""
+    if FrozenLinear not in map(type, layers):
+        return None if can_join([layers[0], layer]) else "is not converted, or has another recipe"
+    if type(layer) is not FrozenLinear:
+        return "is not frozen"
+    return None if layer._can_fuse() else "treats its input in a way that is not fused"
 
 
 def _replace_layer(layer: Any, recipe: Recipe, fp8_all_gather: bool) -> None:

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from twin8.common.formats import ENCODINGS, INPUT_KERNEL_NAMES, resolve_format
+from twin8.common.formats import INPUT_KERNEL_NAMES, resolve_format
 from twin8.common.target import Target, computes_in_fnuz
-from twin8.common.tensor import BY_ROW, ceil_div, describe
-from twin8.ops.cast.launches import encoding
-from twin8.ops.cast.reference import quantize
+from twin8.common.tensor import ceil_div
+from twin8.ops.kv_cache import MOST_KEYS, KvCache, check_counts, random_cache
 from twin8.ops.views import aligned
 from twin8.runtime.conformance import Case, noise
 from twin8.runtime.op import Op
@@ -18,8 +17,6 @@ from twin8.runtime.symbols import bucket
 
 Tensor = torch.Tensor
 
-HEAD_SIZES = (64, 128, 256)
-_MOST_KEYS = 2**30  # positions and their sums are 32-bit in the kernel
 _WAVES, _BLOCKS_PER_CU, _LEAST_KEYS_A_SPLIT = 4, 4, 128
 _MOST_ROWS, _MOST_SUMS = 16, 2048  # a block's query heads: an MMA's rows, and what fits in LDS
 _MERGING_THREADS = 256
@@ -27,12 +24,12 @@ _MERGING_THREADS = 256
 
 class Arguments(NamedTuple):
     q: Any  # [batch, heads, head size]
-    k: Any  # [batch, KV heads, capacity, head size], in q's dtype or in FP8
+    k: Any  # from here to the length, a KvCache
     v: Any
-    k_scale: Any  # with FP8, fp32 [batch, KV heads, capacity, 1]
+    k_scale: Any
     v_scale: Any
+    length: Any
     starts: Any  # int32 [batch]: each sequence's first key, after its left padding; or None
-    length: Any  # int32, one element: how much of the capacity is filled, with the new token
     scale: float
     window: int | None  # only that many of the last keys are seen
     softcap: float | None
@@ -40,24 +37,13 @@ class Arguments(NamedTuple):
 
 def _checked(*arguments: Any) -> Arguments:
     given = Arguments(*arguments)
-    q, k, v = given[:3]
-    if (q.ndim, k.ndim) != (3, 4) or (k.shape, k.dtype) != (v.shape, v.dtype):
-        found = ", ".join(map(describe, (q, k, v)))
-        raise ValueError(f"q must have 3 dimensions, and k and v must be alike with 4; got {found}")
-    (batch, heads, size), (of_k, kv_heads, capacity, size_of_k) = q.shape, k.shape
-    if (batch, size) != (of_k, size_of_k) or not kv_heads or heads % kv_heads:
+    q, k, *_ = given
+    KvCache(*given[1:6]).check(q.dtype)
+    batch, kv_heads, _, size = k.shape
+    if q.ndim != 3 or q.shape[::2] != (batch, size) or not kv_heads or q.shape[1] % kv_heads:
         raise ValueError(f"a cache of shape {list(k.shape)} does not suit q of {list(q.shape)}")
-    if size not in HEAD_SIZES or capacity > _MOST_KEYS:
-        raise ValueError(f"a cache has heads of {HEAD_SIZES} and at most 2**30 keys: {describe(k)}")
-    if k.dtype != q.dtype and k.dtype not in ENCODINGS:
-        raise TypeError(f"the cache must be FP8 or have q's dtype, {q.dtype}; got {k.dtype}")
-    of_scales = (torch.float32, (batch, kv_heads, capacity, 1)) if k.dtype in ENCODINGS else None
-    for name, scale in ("k_scale", given.k_scale), ("v_scale", given.v_scale):
-        if (None if scale is None else (scale.dtype, tuple(scale.shape))) != of_scales:
-            raise ValueError(f"{name} must be {of_scales} for this cache, got {describe(scale)}")
-    for name, each, count in ("starts", given.starts, batch), ("length", given.length, 1):
-        if each is not None and (each.dtype != torch.int32 or each.numel() != count):
-            raise ValueError(f"{name} must be int32 with {count} elements, got {describe(each)}")
+    if given.starts is not None:
+        check_counts("starts", given.starts, batch)
     for name, limit in ("window", given.window), ("softcap", given.softcap):
         if limit is not None and not limit > 0:
             raise ValueError(f"{name} must be positive or None, got {limit}")
@@ -66,11 +52,11 @@ def _checked(*arguments: Any) -> Arguments:
 
 def _plan(target: Target, out: Any, *arguments: Any) -> Steps:
     given = _checked(*arguments)
-    (q, k, *_), window = given, min(given.window or _MOST_KEYS, _MOST_KEYS)
+    (q, k, *_), window = given, min(given.window or MOST_KEYS, MOST_KEYS)
     if q.dtype == torch.float32 or not k.numel():
         raise NothingToLaunchError
     (batch, heads, size), kv_heads = map(int, q.shape), int(k.shape[1])
-    group, is_fp8 = heads // kv_heads, k.dtype in ENCODINGS
+    group = heads // kv_heads
     rows = min(group, _MOST_ROWS, _MOST_SUMS // size)
     unsplit = batch * kv_heads * ceil_div(group, rows)
     most_splits = ceil_div(min(bucket(k.shape[2]), window), _LEAST_KEYS_A_SPLIT)
@@ -82,8 +68,8 @@ def _plan(target: Target, out: Any, *arguments: Any) -> Steps:
     for name, tensor in zip(given._fields, given[:7], strict=False):
         d[name] = tensor and (yield from aligned(tensor))
     dtype = INPUT_KERNEL_NAMES[q.dtype]
-    defines = encoding(k.dtype if is_fp8 else torch.float8_e4m3fn, target)
-    defines |= {"INPUT": dtype, "HEAD": size, "ROWS": rows, "IS_FP8": is_fp8}
+    defines = KvCache(*given[1:6]).encoding(target)
+    defines |= {"INPUT": dtype, "HEAD": size, "ROWS": rows}
     defines |= {"SOFTCAP": given.softcap is not None, "WAVES_PER_SIMD": 2}
     blocks, threads = unsplit * splits, _WAVES * target.wave
     yield launch(target, "decode/decode_attention.cu", blocks, threads, defines, {"d": d})
@@ -94,9 +80,9 @@ def _plan(target: Target, out: Any, *arguments: Any) -> Steps:
 
 
 def _reference(*arguments: Any) -> Tensor:
-    q, k, v, k_scale, v_scale, starts, length, scale, window, softcap = _checked(*arguments)
+    q, k, v, k_scale, v_scale, length, starts, scale, window, softcap = _checked(*arguments)
     keys, end = torch.arange(k.shape[2], device=q.device), length.flatten().clamp(max=k.shape[2])
-    seen = (keys < end) & (keys >= end.long() - (window or _MOST_KEYS))
+    seen = (keys < end) & (keys >= end.long() - (window or MOST_KEYS))
     seen = (seen if starts is None else seen & (keys >= starts.view(-1, 1))).view(-1, 1, len(keys))
     k, v = (
         (x.float() if its_scale is None else x.float() * its_scale).where(seen[..., None], 0)
@@ -122,16 +108,10 @@ class _Inputs(NamedTuple):
 
     def __call__(self) -> Arguments:
         q = noise(2, self.gqa_group, self.head_size).asinh().to(self.dtype)
-        k, v = (noise(2, 1, 300, self.head_size, seed=seed).asinh() for seed in (1, 2))
-        k_scale = v_scale = None
-        if self.cache_dtype in ENCODINGS:
-            fmt = resolve_format(self.cache_dtype, False)
-            (k, k_scale), (v, v_scale) = (quantize(x, fmt, block=BY_ROW) for x in (k, v))
-        else:
-            k, v = k.to(self.dtype), v.to(self.dtype)
-        starts, length = (q.new_tensor(each, dtype=torch.int32) for each in ([3, 190], 291))
-        limits = 270, 3.0 if self.has_softcap else None
-        return Arguments(q, k, v, k_scale, v_scale, starts, length, self.head_size**-0.5, *limits)
+        cache = random_cache((2, 1, 300, self.head_size), self.cache_dtype, 291)
+        starts = q.new_tensor([3, 190], dtype=torch.int32)
+        softcap = 3.0 if self.has_softcap else None
+        return Arguments(q, *cache, starts, self.head_size**-0.5, 270, softcap)
 
 
 def _of_16_bit_weights(got: Tensor, want: Tensor) -> Tensor:
@@ -152,7 +132,7 @@ def _cases(target: Target) -> Iterator[Case]:
 # A sequence that sees no key gives zeros. What it does not see has no effect, even if it is NaN.
 decode_attention = Op(
     "decode_attention(Tensor q, Tensor k, Tensor v, Tensor? k_scale, Tensor? v_scale, "
-    "Tensor? starts, Tensor length, float scale, int? window, float? softcap) -> Tensor",
+    "Tensor length, Tensor? starts, float scale, int? window, float? softcap) -> Tensor",
     results=lambda q, *_: q.new_empty(q.shape),
     plan=_plan,
     reference=_reference,

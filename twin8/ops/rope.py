@@ -26,8 +26,8 @@ from twin8.runtime.plan import Steps, launch
 Tensor = torch.Tensor
 
 LARGEST_HEAD = 512  # the backward pass sums a norm's gradients in shared memory
-_THREADS, _BLOCKS_PER_SM, _WIDEST_VECTOR = 256, 4, 8
-_SHARED_SCHEMA = (
+THREADS, _BLOCKS_PER_SM, _WIDEST_VECTOR = 256, 4, 8
+ROTATION_SCHEMA = (
     "Tensor cos, Tensor sin, Tensor? q_weight, Tensor? k_weight, float? eps, bool zero_centred"
 )
 
@@ -47,8 +47,8 @@ class Rotation(NamedTuple):
         return self.q_weight.dtype if are_alike else torch.float32
 
 
-def _shared(target: Target, parts: list[Any], rotation: Rotation) -> Steps:
-    """Gives the constants and `Rope` of head.cuh, and the blocks that cover each head once."""
+def head_arguments(target: Target, parts: list[Any], rotation: Rotation) -> Steps:
+    """Gives head.cuh's constants and `Rope`, the blocks for all heads, and `example`'s settings."""
     (batch, _, length, _), head_dim = parts[0].shape, int(parts[0].shape[3])
     # On AMD, a norm's backward pass would need too many registers for _BLOCKS_PER_SM.
     widest = _WIDEST_VECTOR // (2 if target.is_amd and rotation.q_weight else 1)
@@ -74,8 +74,14 @@ def _shared(target: Target, parts: list[Any], rotation: Rotation) -> Steps:
         "angle_batch_stride": 0 if cos.shape[0] == 1 else length * head_dim,
         **{"head_count": batch * length * sum(heads), "length": length, "eps": eps},
     }
-    yield from _cases_of(*dtypes.values(), tuple(heads), head_dim, bool(q_weight), zero_centred)
-    return defines, p, ceil_div(p["head_count"], _THREADS // lanes)
+    settings = *dtypes.values(), tuple(heads), head_dim, bool(q_weight), zero_centred
+    return defines, p, ceil_div(p["head_count"], THREADS // lanes), settings
+
+
+def _shared(target: Target, parts: list[Any], rotation: Rotation) -> Steps:
+    *arguments, settings = yield from head_arguments(target, parts, rotation)
+    yield from _cases_of(*settings)
+    return arguments
 
 
 def _empty_heads(joined: Any, heads: Any, cos: Any, *_: Any) -> tuple[Any, ...]:
@@ -90,7 +96,7 @@ def _empty_heads(joined: Any, heads: Any, cos: Any, *_: Any) -> tuple[Any, ...]:
 def _plan(target: Target, parts: Any, joined: Any, _: Any, *rest: Any) -> Steps:
     defines, p, blocks = yield from _shared(target, parts, Rotation(*rest))
     arguments = {"joined": (yield from aligned(joined)), "p": p}
-    yield launch(target, "rope/rope.cu", blocks, _THREADS, defines, arguments)
+    yield launch(target, "rope/rope.cu", blocks, THREADS, defines, arguments)
 
 
 def _split(joined: Tensor, heads: Any, size: int) -> tuple[Tensor, ...]:
@@ -139,7 +145,7 @@ def _plan_gradients(target: Target, results: Any, *arguments: Any) -> Steps:
         partials = of_joined.new_empty((blocks, *of_weights.shape), dtype=torch.float32)
     given = {"joined": joined and (yield from aligned(joined)), "grad_joined": of_joined}
     given |= {"weight_sums": partials, "p": p, "blocks": blocks}
-    yield launch(target, "rope/rope_gradients.cu", blocks, _THREADS, defines, given)
+    yield launch(target, "rope/rope_gradients.cu", blocks, THREADS, defines, given)
     if of_weights:
         yield sum_columns(partials, of_weights, target)
 
@@ -160,7 +166,7 @@ def _reference_gradients(*arguments: Any) -> tuple[Any, Any]:
     return of_joined, sums
 
 
-def _inputs(backward: bool, *settings: Any) -> tuple[Any, ...]:
+def example(backward: bool, *settings: Any) -> tuple[Any, ...]:
     dtype, angle_dtype, weight_dtype, heads, size, has_norm, zero_centred = settings
     joined, grad = (noise(2, 5, sum(heads) * size, seed=seed).asinh().to(dtype) for seed in (1, 2))
     angles = noise(2, 1 + has_norm, 5, size, seed=3).sin().to(angle_dtype)
@@ -174,7 +180,7 @@ def _inputs(backward: bool, *settings: Any) -> tuple[Any, ...]:
 @functools.cache  # a partial equals only itself, and an equal case is not checked again
 def _cases_of(*settings: Any) -> tuple[Case, ...]:
     return tuple(
-        Case(functools.partial(_inputs, op != "rope", *settings), rounded, "rope", op)
+        Case(functools.partial(example, op != "rope", *settings), rounded, "rope", op)
         for op in ("rope", "rope_gradients")
     )
 
@@ -187,7 +193,7 @@ def _cases(target: Target) -> Iterator[Case]:
 
 
 rope = Op(
-    f"rope(Tensor joined, int[] heads, {_SHARED_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    f"rope(Tensor joined, int[] heads, {ROTATION_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     results=_empty_heads,
     plan=_plan,
     reference=_reference,
@@ -197,7 +203,7 @@ rope = Op(
 # It takes the gradients of q, k and v. Its second result is [q_weight's gradient | k_weight's].
 rope_gradients = Op(
     "rope_gradients(Tensor q, Tensor k, Tensor v, Tensor? joined, bool of_weights, "
-    f"{_SHARED_SCHEMA}) -> (Tensor, Tensor)",
+    f"{ROTATION_SCHEMA}) -> (Tensor, Tensor)",
     results=_empty_gradients,
     plan=_plan_gradients,
     reference=_reference_gradients,

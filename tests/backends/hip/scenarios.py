@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import twin8
-from tests.backends.hip.machine import Machine
+from tests.backends.hip.machine import STREAMS, Machine
 from tests.support import KERNELS, hex_of
 from twin8.backends import devices, rocm
 from twin8.backends.devices import device_for
@@ -94,6 +94,25 @@ def first_use(machine, library):
     os.environ["TWIN8_KERNELS"] = "0"
     assert open_gpu(1) is None
     assert twin8.get_format("e4m3", "cuda:1").dtype == torch.float8_e4m3fnuz
+
+
+def graphs(machine, library):
+    def counter(name):
+        return ctypes.c_int.in_dll(machine.library, name)
+
+    runtime = open_gpu(1).runtime
+    runtime.begin_capture(stream := runtime.new_stream())
+    graph = runtime.end_capture(stream)
+    for each in STREAMS:
+        runtime.launch_graph(graph, each)
+    assert (counter("graph_launches").value, counter("live_handles").value) == (2, 1)
+    runtime.destroy_graph(graph)
+    assert counter("live_handles").value == 0
+
+    counter("capture_error").value = 901
+    with pytest.raises(KernelError, match="hipErrorStreamCaptureInvalidated"):
+        runtime.end_capture(stream)
+    assert (machine.library.hipPeekAtLastError(), machine.current_device) == (0, 0)
 
 
 def two_runtimes(machine, library):

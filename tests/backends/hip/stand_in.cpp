@@ -60,4 +60,24 @@ int hipModuleLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsi
   return remember(on_launch(function, shape, stream, extra[1], *(std::size_t*)extra[3]));
 }
 
+// Graphs. Each handle has its own value, and a call that gets another fails.
+static void *const kStream = (void*)0x7000'0000'3000, *const kNodes = (void*)16, *const kGraph = (void*)32;
+int live_handles, graph_launches, capture_error;
+
+int hipStreamCreateWithFlags(void** stream, unsigned flags) { return *stream = kStream, remember(flags != 1); }
+int hipStreamBeginCapture(void* stream, int mode) { return remember(stream != kStream || mode != 2); }
+
+int hipStreamEndCapture(void* stream, void** nodes) {
+  if (capture_error || stream != kStream) return remember(capture_error ? capture_error : 1);
+  return *nodes = kNodes, ++live_handles, 0;
+}
+
+int hipGraphInstantiateWithFlags(void** graph, void* nodes, unsigned long long) {
+  return *graph = kGraph, ++live_handles, remember(nodes != kNodes);
+}
+
+int hipGraphLaunch(void* graph, void*) { return ++graph_launches, remember(graph != kGraph); }
+int hipGraphDestroy(void* nodes) { return --live_handles, remember(nodes != kNodes); }
+int hipGraphExecDestroy(void* graph) { return --live_handles, remember(graph != kGraph); }
+
 }  // extern "C"

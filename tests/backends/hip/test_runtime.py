@@ -43,6 +43,7 @@ def environment(request, libraries):
     ("scenario", "library"),
     [
         ("everyday_use", LIBRARIES[0]),
+        ("graphs", LIBRARIES[0]),
         ("two_runtimes", LIBRARIES[0]),
         ("another_runtime_first_on_the_path", LIBRARIES[1]),
     ],

@@ -13,7 +13,9 @@ from twin8.cli.bench import (
     attention,
     autotune,
     cast,
+    decode_attention,
     gemm,
+    generate,
     host,
     int_gemm,
     layer,
@@ -39,12 +41,14 @@ _OPS = (
     "gemm",
     "int-gemm",
     "attention",
+    "decode-attention",
     "portable",
     "mlp",
     "layer",
     "llama",
     "autotune",
     "serving",
+    "generate",
     "loading",
     "host",
 )
@@ -107,6 +111,10 @@ def run(options: argparse.Namespace) -> int:
         results, table = autotune.measure(where)
     elif options.op == "serving":
         results, table = serving.measure(where)
+    elif options.op == "generate":
+        results, table = generate.measure(where, options.full)
+    elif options.op == "decode-attention":
+        results, table = decode_attention.measure(where)
     elif options.op == "loading":
         results, table = loading.measure()
     elif options.op == "host":

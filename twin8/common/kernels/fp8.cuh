@@ -74,6 +74,11 @@ TWIN8_DEVICE Words<N / 4> encode(Scaled scaled) {
   return codes;
 }
 
+// The measured scale of values whose largest magnitude is `peak`. A NaN stays.
+TWIN8_DEVICE float scale_of_peak(float peak, float max) {
+  return from_bits(larger(to_bits(peak), to_bits(0x1p-100f))) / max;
+}
+
 // Brings real values into the encoding's range, at one scale.
 class Scaler {
  public:

@@ -15,6 +15,8 @@ from twin8.common.tensor_files import Entry
 from twin8.hf.checkpoint import limits, methods, names, skeleton, unread
 from twin8.hf.checkpoint.names import Stored
 from twin8.hf.checkpoint.source import ADAPTER_CONFIG, MODELOPT_CONFIG, Source
+from twin8.nn import extensions
+from twin8.nn.freeze import check_kv_cache
 from twin8.nn.frozen import making
 from twin8.nn.frozen.stored import LayerReader, Scheme
 
@@ -25,7 +27,12 @@ _PLAIN_FLOATS = (*INPUT_KERNEL_NAMES, torch.float64)
 _OF_QUANTIZED = ("weight_packed", "weight_scale", "weight_scale_inv", "qweight")
 
 
-def load(source: str | os.PathLike[str], device: torch.device | str | int = "cpu") -> Any:
+def load(
+    source: str | os.PathLike[str],
+    device: torch.device | str | int = "cpu",
+    *,
+    kv_cache: str | None = None,
+) -> Any:
     """A transformers model in eval mode, whose quantized layers are frozen ones.
 
     It reads compressed-tensors, `fbgemm_fp8` and `fp8` checkpoints, and plain ones, a tensor at a
@@ -34,7 +41,9 @@ def load(source: str | os.PathLike[str], device: torch.device | str | int = "cpu
     Args:
         source: a folder, or a model's name on the Hugging Face hub.
         device: where the model goes, on either vendor.
+        kv_cache: as for `freeze`. A checkpoint does not record it.
     """
+    check_kv_cache(kv_cache)
     device = checked_device(device)
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise ValueError(
@@ -45,6 +54,8 @@ def load(source: str | os.PathLike[str], device: torch.device | str | int = "cpu
     with files.unchanged():
         told = config_of(files)
         model, passed_over = read_model(files, told, device)
+    if kv_cache:
+        extensions.kv_caches[kv_cache](model)()
     unread.warn(model, passed_over, told)
     return model
 

@@ -1,12 +1,12 @@
 """The GEMMs of a frozen layer. Gradients pass straight through each rounding."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from twin8.common.tensor import BY_ROW, Block, scaling_of, unchecked
-from twin8.nn.casts import Casts, Prologue, State
+from twin8.nn.casts import Casts, Prologue, State, unscaled
 from twin8.ops import checks
 from twin8.ops.activation import activate, derivative
 from twin8.ops.checks import requires_grad
@@ -23,9 +23,39 @@ Tensor = torch.Tensor
 FP8_INPUTS: dict[str, Block] = {"row": BY_ROW, "block": (1, 128), "tensor": (), "static": ()}
 
 
+class Method(NamedTuple):
+    """How a layer multiplies in a plan: by integer weights, or with both operands in FP8."""
+
+    layout: Layout | None
+    inputs: str = ""  # from here on, for FP8
+    w_block: Block = ()
+    encoding: torch.dtype | None = None
+
+    def operand(
+        self, x: Tensor, prologue: Prologue, input_scale: Tensor | None, dtype: torch.dtype
+    ) -> tuple[Any, Any]:
+        """The prologue's value, as FP8 codes and their scale or as one tensor; and its sum."""
+        if self.layout is None:
+            cast = Casts(FP8_INPUTS[self.inputs], "e4m3", dtype).input
+            q, _, _, total = cast(x, State(input_scale), False, prologue)
+            return q, total
+        x, total = (x, None) if prologue.kind == "plain" else unscaled(x, prologue, dtype)
+        return (x,), total
+
+    def multiply(self, x: Any, codes: Any, scale: Any, bias: Any, dtype: torch.dtype) -> Any:
+        if self.layout is not None:
+            return int_linear(*x, codes, scale, bias, self.layout, None, dtype, None)
+        blocks, weight = (FP8_INPUTS[self.inputs], self.w_block), (codes.view(self.encoding), scale)
+        return fp8_linear(*x, *weight, bias, *blocks, None, dtype, False, None, False)
+
+
 def check(features: Any, x: Tensor, bias: Tensor | None, codes: Tensor) -> None:
-    """`features` is `(out_features, in_features)`."""
     checks.check_input("the input", x)
+    check_weight(features, x, bias, codes)
+
+
+def check_weight(features: Any, x: Tensor, bias: Tensor | None, codes: Tensor) -> None:
+    """`features` is `(out_features, in_features)`."""
     if x.ndim == 0 or x.shape[-1] != features[1]:
         raise ValueError(f"the input must have shape [..., {features[1]}], got {list(x.shape)}")
     checks.check_device("the weight", codes, x.device)
@@ -41,9 +71,7 @@ def fp8_gemm(options: tuple[Any, ...], x: Tensor, up: Tensor | None, *parts: Any
 
 
 def _fp8_pass(
-    inputs: str,
-    w_block: Block,
-    encoding: torch.dtype,
+    method: Method,
     autocast: torch.dtype | None,
     act: str | None,
     x: Tensor,
@@ -54,11 +82,10 @@ def _fp8_pass(
     input_scale: Tensor | None,
 ) -> Any:
     check(codes.shape, x, bias, codes)
-    x_block, dtype = FP8_INPUTS[inputs], x.dtype if autocast is None else autocast
+    dtype = x.dtype if autocast is None else autocast
     prologue = Prologue() if up is None else Prologue(up=up, kind="glu", act=act)
-    q = Casts(x_block, "e4m3", dtype).input(x, State(input_scale), False, prologue).q
-    weight = codes.view(encoding), scale
-    return fp8_linear(*q, *weight, bias, x_block, w_block, None, dtype, False, None, False)
+    q, _ = method.operand(x, prologue, input_scale, dtype)
+    return method.multiply(q, codes, scale, bias, dtype)
 
 
 class _WithGradients(torch.autograd.Function):
@@ -70,8 +97,8 @@ class _WithGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (gate, up, codes, scale), (_, w_block, encoding, _, act) = ctx.saved_tensors, ctx.options
-        weight = unchecked(codes.view(encoding), scale, scaling_of(w_block))
+        (gate, up, codes, scale), (method, _, act) = ctx.saved_tensors, ctx.options
+        weight = unchecked(codes.view(method.encoding), scale, scaling_of(method.w_block))
         grad_x = grad @ weight.dequantize(grad.dtype)
         grad_up = grad_bias = None
         if up is not None:
@@ -93,7 +120,7 @@ def int_gemm(layout: Layout, x: Tensor, bias: Tensor | None, codes: Tensor, scal
 
 def _int_pass(layout: Layout, x: Tensor, bias: Tensor | None, codes: Tensor, scale: Any) -> Any:
     check(layout, x, bias, codes)
-    return int_linear(x, codes, scale, bias, layout, None, x.dtype, None)
+    return Method(layout).multiply((x,), codes, scale, bias, x.dtype)
 
 
 def _in_two_terms(x: Tensor, weight: IntWeight, bias: Tensor | None) -> Tensor:

@@ -15,7 +15,7 @@ from twin8.common.torch_compat import (
     replace_tables,
 )
 from twin8.nn import extensions
-from twin8.nn.frozen import gemm, stored
+from twin8.nn.frozen import gemm, joining, stored
 from twin8.nn.frozen.stored import Quantized, Scheme
 from twin8.nn.frozen.view import WeightView, refuse_write
 from twin8.nn.operands import autocast_dtype
@@ -93,6 +93,15 @@ class FrozenLinear(torch.nn.Linear):
     def _can_gate(self) -> bool:
         return self._layout is None and self._inputs is not None and self._bound is None
 
+    def _can_fuse(self) -> bool:
+        """Whether its `forward` does no more than `_method` says."""
+        return self._bound is None and (self._layout is None) != (self._inputs is None)
+
+    def _method(self) -> gemm.Method:
+        if self._layout is not None:
+            return gemm.Method(self._layout)
+        return gemm.Method(None, self._inputs or "", self._block, self._fp8_dtype)
+
     def _gated(self, gate: Tensor, up: Tensor, act: str | None) -> Tensor:
         """`self(act(gate) * up)`, with the gating fused into the cast to FP8."""
         checks.check_beside("up_proj's output", up, gate.shape, gate)
@@ -100,7 +109,7 @@ class FrozenLinear(torch.nn.Linear):
 
     def _in_fp8(self, x: Tensor, up: Tensor | None, act: str | None) -> Tensor:
         held = buffers_of(self)
-        options = self._inputs, self._block, self._fp8_dtype, autocast_dtype(x), act
+        options = self._method(), autocast_dtype(x), act
         parts = self.bias, held["_codes"], held["_scale"], held["_input_scale"]
         return gemm.fp8_gemm(options, x, up, *parts)
 
@@ -146,7 +155,8 @@ class FrozenLinear(torch.nn.Linear):
         return self
 
     def _stored(self) -> dict[str, Tensor]:
-        return stored.tensors_of(self.quantized_weight, buffers_of(self)["_input_scale"])
+        tensors = stored.tensors_of(self.quantized_weight, buffers_of(self)["_input_scale"])
+        return {name: joining.on_own_storage(each) for name, each in tensors.items()}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: tensor for name, tensor in self._stored().items()})

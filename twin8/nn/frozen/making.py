@@ -12,7 +12,7 @@ from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.frozen.stored import Quantized
 from twin8.nn.gated import GatedMLP
 from twin8.nn.layer import LayerScaling
-from twin8.nn.replacement import rebind_forward
+from twin8.nn.replacement import fuse_layers, rebind_forward
 from twin8.nn.selection import has_foreign_forward, shape_of, weight_is_flipped
 from twin8.ops.cast.api import quantize
 from twin8.ops.int_gemm.quantize import quantize_weight
@@ -62,8 +62,8 @@ def install(
     rebind_forward(layer)
 
 
-def finish(model: Module) -> list[str]:
-    """Call it after freezing the layers. Returns the names of the MLPs with the fused path."""
+def finish(model: Module) -> tuple[list[str], dict[str, str | None]]:
+    """Call it after freezing the layers. It gives the fused MLPs, and what `fuse_layers` does."""
     fine_tuning.watch(model)
     fused = []
     for name, module in model.named_modules():
@@ -76,4 +76,4 @@ def finish(model: Module) -> list[str]:
             rebind_forward(module)
         if isinstance(module, GatedMLP):
             fused.append(name)
-    return fused
+    return fused, fuse_layers(model)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from twin8.nn.casts import State
+from twin8.nn.casts import State, unscaled
 from twin8.nn.functions import Call, check_first_order, needs_gradient
 from twin8.nn.fusion.context import Backward, Forward, Gathered, Settings
 from twin8.nn.fusion.stages import Mlp, Norm, Projection
@@ -53,25 +53,30 @@ class BeforeAttention(NamedTuple):
 
     def forward(self, f: Forward) -> Results:
         x, cos, sin = f.take(3)
+        joined, norm_weight, weights = self.project(f, x)
+        f.save(x, norm_weight, joined if self.head_norms else None, cos, sin, *weights)
+        heads = tuple(width // self.head_dim for width in f.widths[0])
+        return x, *rope(joined, heads, cos, sin, *weights, *self.head_norm())
+
+    def project(self, f: Forward, x: Tensor) -> tuple[Tensor, Any, list[Any]]:
+        """It gives [q | k | v], the norm's weight, and those of the QK-norms."""
         norm = self.norm.prologue(f, x)
         joined, _ = self.qkv.forward(f, x, norm)
         weights: list[Any] = f.take(2) if self.head_norms else [None, None]
         for weight in weights if self.head_norms else ():
             checks.check_beside("a QK-norm's weight", weight, (self.head_dim,), x)
-        f.save(x, norm.weight, joined if self.head_norms else None, cos, sin, *weights)
-        heads = tuple(width // self.head_dim for width in f.widths[0])
-        return x, *rope(joined, heads, cos, sin, *weights, *self._head_norm())
+        return joined, norm.weight, weights
 
     def backward(self, b: Backward, through: Tensor, *grads: Tensor) -> None:
         x, weight, joined, *rotation = b.restore(7)
         at = b.take(len(self.head_norms))
         of_weights = b.wants(at, len(self.head_norms))
-        grad, both = rope_gradients(*grads, joined, of_weights, *rotation, *self._head_norm())
+        grad, both = rope_gradients(*grads, joined, of_weights, *rotation, *self.head_norm())
         if of_weights:
             b.give(at, *(both.narrow(0, i * self.head_dim, self.head_dim) for i in range(2)))
         b.give(0, self.norm.backward(b, self.qkv.backward(b, grad), [x, weight], through))
 
-    def _head_norm(self) -> tuple[float, bool]:
+    def head_norm(self) -> tuple[float, bool]:
         first = self.head_norms[0] if self.head_norms else None
         return (first.eps, first.zero_centred) if first else (0.0, False)
 
@@ -91,12 +96,14 @@ class AfterAttention(NamedTuple):
                 stage.gather(into)
 
     def forward(self, f: Forward) -> Results:
-        x, attended = f.take(2)
+        return (self.finish(f, *f.take(2)),)
+
+    def finish(self, f: Forward, x: Tensor, attended: Tensor) -> Any:
         branch = _ended(f, self.after_out, self.out.forward(f, attended)[0], x)
         norm = self.norm.prologue(f, x, branch)
-        branch, x = self.mlp.forward(f, x, norm)
+        y, x = self.mlp.forward(f, x, norm, adds_sum=self.after_mlp is None)
         f.save(x, norm.weight)
-        return (add_residual(x, _ended(f, self.after_mlp, branch, x)),)
+        return y if self.after_mlp is None else add_residual(x, _ended(f, self.after_mlp, y, x))
 
     def backward(self, b: Backward, through: Tensor) -> None:
         grad = self.after_mlp.backward(b, through, b.restore(2)) if self.after_mlp else through
@@ -115,7 +122,7 @@ def _ended(f: Forward, norm: Norm | None, branch: Tensor, x: Tensor) -> Tensor:
         return branch
     prologue = norm.prologue(f, branch)
     f.save(branch, prologue.weight)
-    return f.casts.unscaled(branch, prologue)[0]
+    return unscaled(branch, prologue, f.dtype)[0]
 
 
 def apply(block: Any, modules: Any, dtype: torch.dtype, *inputs: Tensor) -> Results:
@@ -125,7 +132,8 @@ def apply(block: Any, modules: Any, dtype: torch.dtype, *inputs: Tensor) -> Resu
     tensors, calls, widths = gathered.tensors, gathered.calls, tuple(gathered.widths)
     if needs_gradient(*tensors):
         return _Node.apply(block, calls, widths, *tensors)  # type: ignore[no-any-return,no-untyped-call]
-    settings = Settings(calls[0][0].casts, False, (False,) * len(tensors), widths)
+    casts, wanted = calls[0][0].casts if calls else None, (False,) * len(tensors)
+    settings = Settings(dtype, casts, False, wanted, widths, tuple(gathered.methods))
     return _run_forward(block, settings, calls, tensors)[0]  # type: ignore[no-any-return]
 
 
@@ -133,7 +141,8 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, block: Any, calls: list[list[Call]], widths: Any, *tensors: Any) -> Any:
         keeps_weights = False not in [call.keeps_weight for joined in calls for call in joined]
-        settings = Settings(calls[0][0].casts, keeps_weights, ctx.needs_input_grad[3:], widths)
+        casts = calls[0][0].casts
+        settings = Settings(casts.dtype, casts, keeps_weights, ctx.needs_input_grad[3:], widths)
         outputs, saved = _run_forward(block, settings, calls, tensors)
         ctx.block, ctx.settings, ctx.calls = block, settings, calls
         ctx.save_for_backward(*saved)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from twin8.nn.casts import Casts, Quantized, State
+from twin8.nn.frozen.gemm import Method
 from twin8.nn.functions import Call
 
 Tensor = torch.Tensor
@@ -23,22 +24,28 @@ class Gathered:
         self.tensors: list[Any] = [*inputs]
         self.calls: list[list[Call]] = []  # of each projection's layers
         self.widths: list[tuple[int, ...]] = []  # of their outputs
+        self.methods: list[tuple[Method, ...]] = []  # of each frozen projection's GEMMs
 
 
 class Settings(NamedTuple):
     """With a block, these decide its plans."""
 
-    casts: Casts
+    dtype: torch.dtype  # of every GEMM's output
+    casts: Any  # None if the layers are frozen
     keeps_weights: bool
     wanted: tuple[bool, ...]  # for each operand, whether it needs a gradient
     widths: tuple[tuple[int, ...], ...]
+    methods: tuple[tuple[Method, ...], ...] = ()
 
 
 class Forward:
     """`states` is the tensors of each projection's `State`, in one list."""
 
     def __init__(self, settings: Settings, tensors: Sequence[Any], states: Sequence[Any]) -> None:
-        self.casts, self.keeps_weights, self._wanted, self.widths = settings
+        self.dtype, self.keeps_weights = settings.dtype, settings.keeps_weights
+        self.casts: Casts = settings.casts
+        self._wanted, self.widths = settings.wanted, settings.widths
+        self._projections = zip(settings.methods, settings.widths, strict=True)
         self._tensors, self._states, self._taken = tensors, list(states), 0
         self.saved: list[Any] = []
 
@@ -48,6 +55,10 @@ class Forward:
 
     def take_state(self) -> State:
         return State(self._states.pop(0), self._states.pop(0), self._states.pop(0))
+
+    def take_frozen(self) -> tuple[tuple[Method, ...], tuple[int, ...]]:
+        """The methods and the widths of a frozen projection."""
+        return next(self._projections)
 
     def wants_next(self, count: int) -> bool:
         return True in self._wanted[self._taken : self._taken + count]
@@ -63,7 +74,8 @@ class Forward:
 
 class Backward:
     def __init__(self, settings: Settings, saved: Sequence[Any], states: Sequence[Any]) -> None:
-        self.casts, _, self._wanted, widths = settings
+        self.casts: Casts = settings.casts
+        self.dtype, self._wanted, widths = settings.dtype, settings.wanted, settings.widths
         self._saved, self._states, self._widths = list(saved), list(states), list(widths)
         self._left = len(self._wanted)
         self._grads: list[Any] = [None] * self._left

@@ -6,11 +6,27 @@ from typing import Any
 import torch
 
 from twin8.common.formats import INPUT_KERNEL_NAMES
+from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.fusion import blocks
+from twin8.nn.fusion.decoding import DecodeCache, DecodeStep
 from twin8.nn.fusion.patterns import Argument, DecoderLayer
 from twin8.nn.operands import autocast_dtype, result_dtype
 
 Tensor = torch.Tensor
+
+
+def infers(layers: list[Any], x: Any) -> bool:
+    """Whether they are all frozen in ways that can be fused, and no gradient is wanted.
+
+    Reentrant checkpointing's first pass has no gradients, but must equal its second. Its x tells.
+    """
+    if torch.is_grad_enabled() or not _is_plain(x) or x.requires_grad:
+        return False
+    is_wide = x.is_cuda and (autocast_dtype(x) or x.dtype) == torch.float32
+    for layer in layers:
+        if type(layer) is not FrozenLinear or not layer._can_fuse() or (is_wide and layer._layout):
+            return False  # no integer kernel takes fp32
+    return True
 
 
 def run_layer(layer: DecoderLayer, objects: Mapping[int, Any], arguments: list[Any]) -> Any:
@@ -18,16 +34,23 @@ def run_layer(layer: DecoderLayer, objects: Mapping[int, Any], arguments: list[A
     x, angles = arguments[layer.x], [_given(each, arguments) for each in layer.angles]
     if not (_is_plain(x) and x.ndim == 3 and _suit(angles, x, layer.before.head_dim)):
         return None
-    weight = objects[layer.before.qkv.layers[0]].weight
-    if x.dtype != weight.dtype and autocast_dtype(x) is None:
+    first = objects[layer.before.qkv.layers[0]]
+    is_frozen = type(first) is FrozenLinear
+    own_dtype, autocast = first._dtype if is_frozen else first.weight.dtype, autocast_dtype(x)
+    if x.dtype != own_dtype and autocast is None:
         return None  # the model's own norm may cast to the weights' dtype
-    dtype = result_dtype(x, weight)
+    dtype = (autocast or x.dtype) if is_frozen else result_dtype(x, first.weight)
     last_norms = (norm for norm in (layer.after.after_out, layer.after.after_mlp) if norm)
     branches = dtype, *(norm.weight(objects).dtype for norm in last_norms)
     if x.dtype != torch.float32 and any(each != x.dtype for each in branches):
         return None  # the residual stream might change its dtype
+    if layer.cached and isinstance(cache := arguments[layer.cached.cache], DecodeCache):
+        scores, tensors = cache.operands(layer.cached.call(arguments, objects), dtype)
+        step = DecodeStep(layer.before, scores, layer.after)
+        return blocks.apply(step, objects, dtype, x, *angles, *tensors)[0]
     x, *heads = blocks.apply(layer.before, objects, dtype, x, *angles)
     attended = layer.attention.run([*arguments, *heads], objects)
+    attended = attended.to(dtype) if is_frozen else attended  # an integer GEMM has no cast
     return blocks.apply(layer.after, objects, dtype, x, attended)[0]
 
 

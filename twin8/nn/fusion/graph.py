@@ -1,6 +1,6 @@
 """The ops that a trace records, patterns to find in them, and a way to run the others again."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ _PARAMETERS = {
     **{"dropout": ("p", "training", "inplace"), "rms_norm": ("normalized_shape", "weight", "eps")},
 }
 _COMMUTATIVE = ("add", "mul")
+FACTS = ("input", "tensor", "size", "dtype", "device", "has_three_dims")  # they compute nothing
 
 
 class Slot(NamedTuple):
@@ -51,6 +52,19 @@ def nodes_in(value: object) -> Iterator[Node]:
     elif isinstance(value, tuple | list | dict):
         for each in value.values() if isinstance(value, dict) else value:
             yield from nodes_in(each)
+
+
+def reached(
+    values: Iterable[Any], ends: Collection[Node] = (), through_facts: bool = False
+) -> set[Node]:
+    """The nodes that they are computed from, themselves included, as far back as the ends."""
+    found, waiting = set[Node](), list(nodes_in(list(values)))
+    while waiting:
+        if (node := waiting.pop()) not in found and node not in ends:
+            found.add(node)
+            if through_facts or node.term[0] not in FACTS:
+                waiting += node.operands()
+    return found
 
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -120,10 +134,11 @@ class Replay(NamedTuple):
     result: Value
 
     @classmethod
-    def of(cls, nodes: Sequence[Node], given: Mapping[Node, int], result: Node) -> "Replay":
-        """`given` has the place of each node whose value `run` takes."""
-        start = max(given.values()) + 1
-        places = {**given, **{node: start + i for i, node in enumerate(nodes)}}
+    def of(
+        cls, nodes: Sequence[Node], given: Mapping[Node, int], result: Node, count: int
+    ) -> "Replay":
+        """`given` has the places of nodes among the `count` values that `run` takes."""
+        places = {**given, **{node: count + i for i, node in enumerate(nodes)}}
 
         def placed(leaf: object) -> object:
             return Value(places[leaf]) if isinstance(leaf, Node) else leaf

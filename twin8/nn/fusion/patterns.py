@@ -1,12 +1,25 @@
 """Finds the stages of an MLP or of a decoder layer in a trace, working back from its result."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.fusion.blocks import AfterAttention, BeforeAttention, LoneMlp
-from twin8.nn.fusion.graph import Hole, Node, Replay, Term, matches, nodes_in, uncast
+from twin8.nn.fusion.cached_attention import CachedAttention, cached_attention_in
+from twin8.nn.fusion.frozen import FrozenProjection
+from twin8.nn.fusion.graph import (
+    FACTS,
+    Hole,
+    Node,
+    Replay,
+    Term,
+    matches,
+    nodes_in,
+    reached,
+    uncast,
+)
 from twin8.nn.fusion.stages import Adapter, Mlp, Norm, Projection
 from twin8.nn.fusion.trace import Graph
 from twin8.nn.selection import shape_of
@@ -36,7 +49,6 @@ _ROPE = Term(
     Term("mul", _TURNED, Term("unsqueeze", SIN, 1)),
 )
 _HEADS = Term("view", X, (Term("size", Y, 0), Term("size", Z, 1), Hole("heads"), NUMBER))
-_FACTS = ("input", "tensor", "size", "dtype", "device", "has_three_dims")  # they compute nothing
 
 
 class MismatchError(Exception):
@@ -56,13 +68,14 @@ class DecoderLayer(NamedTuple):
     before: BeforeAttention
     attention: Replay  # it takes the arguments, then q, k and v
     after: AfterAttention
+    cached: CachedAttention | None  # if that is just a cache's update and a call
 
 
 def mlp_in(graph: Graph, objects: Objects) -> LoneMlp:
     mlp, x = _mlp(graph.result, objects)
-    others = set(graph.nodes) - _reached([graph.result])
+    others = set(graph.nodes) - reached([graph.result])
     down = uncast(graph.result) if not mlp.down.adapters else _base_of(graph.result)
-    is_alone = x is graph.inputs[0] and all(node.term[0] in _FACTS for node in others)
+    is_alone = x is graph.inputs[0] and all(node.term[0] in FACTS for node in others)
     _require(is_alone and _dtype_sources(graph.result) == {down}, _NOT_GATED)
     return LoneMlp(mlp)
 
@@ -73,11 +86,12 @@ def decoder_layer_in(graph: Graph, objects: Objects) -> DecoderLayer:
     sources = _dtype_sources(graph.result)
     _require(x in sources and "fp32" not in sources, "its residual stream changes dtype")
     before, angles, normed, heads = _before_attention(graph, x, objects)
-    ahead = _reached(heads, {x, *angles})
-    behind = _reached([graph.result], {x, attended})
+    ahead = reached(heads, {x, *angles})
+    behind = reached([graph.result], {x, attended})
     places = tuple(_argument(each, graph) for each in angles)
     attention = _attention(graph, (x, normed), heads, attended, ahead, behind)
-    return DecoderLayer(graph.inputs.index(x), places, before, attention, after)
+    cached = cached_attention_in(graph, heads, attended)
+    return DecoderLayer(graph.inputs.index(x), places, before, attention, after, cached)
 
 
 def _require(holds: object, otherwise: str) -> None:
@@ -126,7 +140,8 @@ def _projection(values: Sequence[Any], objects: Objects, otherwise: str) -> tupl
         layers.append(found[MODULE].number)
         inputs.append(found[X])
     _require(len(set(inputs)) == 1, otherwise)
-    return Projection(tuple(layers), tuple(adapters)), inputs[0]
+    kind = FrozenProjection if type(objects[layers[0]]) is FrozenLinear else Projection
+    return kind(tuple(layers), tuple(adapters)), inputs[0]
 
 
 _NOT_GATED = "its MLP is not just down(act(gate) * up), with SiLU, ReLU or tanh GELU"
@@ -146,7 +161,7 @@ def _mlp(value: Any, objects: Objects) -> tuple[Mlp, Any]:
 def _residual(value: Any) -> tuple[Any, Any]:
     """The stream and the branch of `stream + branch`, where the branch is computed from it."""
     for found in matches(Term("add", X, Y), value):
-        if found[X] in _reached([found[Y]]):
+        if found[X] in reached([found[Y]]):
             return found[X], found[Y]
     raise MismatchError("it is not two plain residual connections, one after the other")
 
@@ -184,7 +199,7 @@ def _before_attention(graph: Graph, x: Node, objects: Objects) -> tuple[Any, ...
     _require(len(ropes) == 2 and len(angles) == 1, not_rope)
     turned = [found[X] for found in ropes.values()]
     _require(all(each.term[0] != "getitem" for each in turned), not_rope)
-    behind_rope = _reached(turned)
+    behind_rope = reached(turned)
     values = [
         node
         for node in graph.nodes
@@ -242,32 +257,20 @@ def _attention(
             node.args = x, *operands[1:]
         _require(op != "has_three_dims" or uncast(operands[0]) in like_x, is_more)
 
-    pure = (*_FACTS, "pair", "getitem")
+    pure = (*FACTS, "pair", "getitem")
     own = [node for node in graph.nodes if node not in fused and node.term[0] not in pure]
-    steps = _reached([attended, *own], given, through_facts=True)
+    steps = reached([attended, *own], given, through_facts=True)
     used = {attended, *(each for step in steps for each in step.operands())}
     last_ahead = max(map(graph.nodes.index, ahead))
     for step in steps:
         reads_x = x in step.operands() or step in fused
-        _require(step.function and (step.term[0] in _FACTS or not reads_x), is_more)
+        _require(step.function and (step.term[0] in FACTS or not reads_x), is_more)
     for node in own:
         # A result that nothing uses may have been compared with None, which no symbol can see.
         is_used = node in used or node.term[0] == "hook"
         _require(is_used and graph.nodes.index(node) > last_ahead, is_more)
-    return Replay.of([node for node in graph.nodes if node in steps], given, attended)
-
-
-def _reached(
-    values: Iterable[Any], ends: Collection[Node] = (), through_facts: bool = False
-) -> set[Node]:
-    """The nodes that they are computed from, themselves included, as far back as the ends."""
-    reached, waiting = set[Node](), list(nodes_in(list(values)))
-    while waiting:
-        if (node := waiting.pop()) not in reached and node not in ends:
-            reached.add(node)
-            if through_facts or node.term[0] not in _FACTS:
-                waiting += node.operands()
-    return reached
+    in_order = [node for node in graph.nodes if node in steps]
+    return Replay.of(in_order, given, attended, len(graph.inputs) + len(heads))
 
 
 def _dtype_sources(value: Any) -> set[Any]:

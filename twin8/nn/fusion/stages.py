@@ -4,17 +4,19 @@ A stage is plain data, which names modules by their slots in the trace. A `backw
 and gives None, once no operand up to its own needs a gradient.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from twin8.nn.casts import DBIAS, PLAIN, Prologue, Quantized
+from twin8.nn.casts import DBIAS, PLAIN, Prologue, Quantized, unscaled
 from twin8.nn.functions import as_result
 from twin8.nn.fusion.context import Backward, Forward, Gathered
 from twin8.nn.operands import check_vector, check_weight
 from twin8.ops import checks
 from twin8.ops.adapter import adapter_gradients, add_adapter
 from twin8.ops.norm import norm_gradients
+from twin8.ops.residual import add_residual
 
 Tensor = torch.Tensor
 
@@ -73,11 +75,11 @@ class Projection(NamedTuple):
         calls = [layers[i]._call(x, weight, into.dtype) for i, weight in enumerate(weights)]
         into.calls.append(calls)
         into.widths.append(tuple([weight.shape[0] for weight in weights]))
-        biases = [layer.bias for layer in layers]
-        if x.is_cpu:  # its autocast cannot join the 16-bit dtype that is not its own
-            biases = [as_result(bias, calls[0].casts) for bias in biases]
-        bias = _joined_bias(biases, weights)
-        into.tensors += [*weights, as_result(bias, calls[0].casts)]
+        into.tensors += [*weights, joined_bias(layers, into.widths[-1], into)]
+        self._gather_adapters(into)
+
+    def _gather_adapters(self, into: Gathered) -> None:
+        x = into.x
         for adapter in self.adapters:
             down, kept = into.modules[adapter.down].weight, None
             if adapter.dropout:
@@ -88,9 +90,8 @@ class Projection(NamedTuple):
     def forward(self, f: Forward, x: Tensor, prologue: Prologue = PLAIN) -> tuple[Tensor, Any]:
         """Of the prologue's value. It also gives the prologue's sum."""
         of_x, of_weights = f.wants_earlier(), f.wants_next(len(self.layers))
-        weights, (bias,), total = f.take(len(self.layers)), f.take(1), None
-        if self.adapters and prologue.kind != "plain":  # they read it before it is rounded to FP8
-            (x, total), prologue = f.casts.unscaled(x, prologue), PLAIN
+        weights, (bias,) = f.take(len(self.layers)), f.take(1)
+        x, prologue, total = self._for_adapters(f, x, prologue)
         cast = f.casts.input(x, f.take_state(), of_weights, prologue)
         for weight in weights:
             check_weight(cast.q.data, weight)
@@ -98,17 +99,34 @@ class Projection(NamedTuple):
         check_vector("the bias", bias, sum(widths), x)
         w, w_t = f.casts.weight(weights, of_x and f.keeps_weights)
         y = f.casts.fprop(cast.q, w, bias)
-
-        of_adapters = [x] if self.adapters else []
-        for adapter in self.adapters:
-            operands = f.take(3)
-            _check_adapter(x, widths[adapter.part], *operands[:2])
-            own = y.narrow(-1, sum(widths[: adapter.part]), widths[adapter.part])
-            of_adapters += [add_adapter(own, x, *operands, adapter.scale), *operands]
+        of_adapters = self._add_adapters(f, y, x, widths)
         if w_t.data is not None or not of_x:
             weights = [w_t.data] + [None] * (len(weights) - 1)
         f.save(*cast.flipped, w_t.scale if of_x else None, *weights, *of_adapters)
         return y, cast.sum if total is None else total
+
+    def added_to(self, stream: Tensor, f: Forward, x: Tensor, prologue: Prologue) -> Any:
+        """The residual stream plus the output."""
+        branch, _ = self.forward(f, x, prologue)
+        checks.check_beside("a residual branch", branch, stream.shape, stream)
+        return add_residual(stream, branch)
+
+    def _for_adapters(self, f: Forward, x: Tensor, prologue: Prologue) -> tuple[Any, Prologue, Any]:
+        """They read the prologue's value before it is rounded to FP8. It also gives the sum."""
+        if not self.adapters or prologue.kind == "plain":
+            return x, prologue, None
+        x, total = unscaled(x, prologue, f.dtype)
+        return x, PLAIN, total
+
+    def _add_adapters(self, f: Forward, y: Tensor, x: Tensor, widths: Sequence[int]) -> list[Any]:
+        """It gives what their backward pass needs."""
+        saved = [x] if self.adapters else []
+        for adapter in self.adapters:
+            operands = f.take(3)
+            _check_adapter(x, widths[adapter.part], *operands[:2])
+            own = y.narrow(-1, sum(widths[: adapter.part]), widths[adapter.part])
+            saved += [add_adapter(own, x, *operands, adapter.scale), *operands]
+        return saved
 
     def backward(self, b: Backward, grad: Any, prologue: Prologue = PLAIN) -> Any:
         """The prologue's value is the output's gradient. It gives the input's."""
@@ -120,7 +138,7 @@ class Projection(NamedTuple):
         first, (widths, state) = b.take(parts + 1 + 3 * count), b.take_projection()
         of_x, of_weights, of_bias = b.wants_earlier(), b.wants(first, parts), b.wants(first + parts)
         if count and prologue.kind != "plain":
-            grad, prologue = b.casts.unscaled(grad, prologue)[0], PLAIN
+            grad, prologue = unscaled(grad, prologue, b.dtype)[0], PLAIN
 
         grad_x = None
         if of_x or of_weights or of_bias:
@@ -137,12 +155,16 @@ class Projection(NamedTuple):
         return grad_x
 
 
-def _joined_bias(biases: list[Any], weights: list[Tensor]) -> Tensor | None:
+def joined_bias(layers: Sequence[Any], widths: Sequence[int], into: Gathered) -> Tensor | None:
+    biases = [layer.bias for layer in layers]
+    if into.x.is_cpu:  # its autocast cannot join the 16-bit dtype that is not its own
+        biases = [as_result(bias, into.dtype) for bias in biases]
     present = [bias for bias in biases if bias is not None]
     if len(biases) == 1 or not present:
-        return present[0] if present else None
-    pairs = zip(biases, weights, strict=True)
-    return torch.cat([present[0].new_zeros(len(w)) if bias is None else bias for bias, w in pairs])
+        return as_result(biases[0], into.dtype)
+    pairs = zip(biases, widths, strict=True)
+    joined = torch.cat([present[0].new_zeros(n) if bias is None else bias for bias, n in pairs])
+    return as_result(joined, into.dtype)
 
 
 def _check_adapter(x: Tensor, width: int, down: Tensor, up: Tensor) -> None:
@@ -163,9 +185,14 @@ class Mlp(NamedTuple):
         if len(set(widths := into.widths[-2])) > 1:
             raise ValueError(f"gate and up must have the same width, got {list(widths)}")
 
-    def forward(self, f: Forward, x: Tensor, prologue: Prologue = PLAIN) -> tuple[Tensor, Any]:
+    def forward(
+        self, f: Forward, x: Tensor, prologue: Prologue = PLAIN, adds_sum: bool = False
+    ) -> tuple[Tensor, Any]:
+        """It also gives the prologue's sum, which `adds_sum` adds to the output."""
         both, total = self.gate_and_up.forward(f, x, prologue)
         f.save(both)
+        if adds_sum:
+            return self.down.added_to(total, f, both, Prologue("glu", self.act)), total
         return self.down.forward(f, both, Prologue("glu", self.act))[0], total
 
     def backward(self, b: Backward, grad: Any) -> Any:

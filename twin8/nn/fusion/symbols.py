@@ -76,7 +76,7 @@ class Method(NamedTuple):
         return getattr(owner, self.name)(*args, **kwargs)
 
 
-class _WithKeywords(NamedTuple):
+class WithKeywords(NamedTuple):
     """A call that also takes `**keywords`, a dict that an earlier call may have changed."""
 
     function: Any
@@ -85,7 +85,7 @@ class _WithKeywords(NamedTuple):
         return self.function(owner, *args, **kwargs, **keywords)
 
 
-def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_wrapped(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     for wrapped in extensions.call_wrappers:
         function = wrapped(function)
     return function(*args, **kwargs)
@@ -145,11 +145,11 @@ class Recorder:
         if name == "size" and not (args or kwargs):
             return self._attribute(owner, "shape")
         args, kwargs = tuple(map(self._lent, args)), {k: self._lent(v) for k, v in kwargs.items()}
-        function = _call if name == "__call__" else Method(name)
+        function = call_wrapped if name == "__call__" else Method(name)
         if _LENT not in kwargs:
             return self.record(name, function, owner, *args, **kwargs)
         keywords = _take_lent(kwargs)
-        return self.record("call", _WithKeywords(function), owner, keywords, *args, **kwargs)
+        return self.record("call", WithKeywords(function), owner, keywords, *args, **kwargs)
 
     def _lent(self, value: Any) -> Any:
         """A paged KV cache changes the keywords that attention gets, so a replay has one dict."""

@@ -188,6 +188,7 @@ def _of_decoder_layers(fmt: Format) -> Iterator[Inputs]:
         (_F32, Recipe(fmt, (1, 128), True, gemma, True), (37, 136)),
         (_BF16, Recipe(fmt, BY_ROW, False, gemma), (3, 4096)),
         (_F32, Recipe(wide, (), False, _RMS), RAGGED),
+        (_BF16, Recipe(wide, (), False, _RMS), (3, 4096)),
     ):
         yield Inputs(dtype, recipe, shape=shape, weight_dtype=dtype, branch_dtype=_BF16)
     for shape in ((131, 256), RAGGED):

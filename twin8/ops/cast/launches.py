@@ -122,9 +122,11 @@ def by_rows(task: str, cast: Cast, view: View) -> Launch:
     config = row_config(ceil_div(cols, chunk), fusion.operands, fusion.is_norm, least_lanes, target)
     resident = config.lanes * config.chunks * chunk >= cols
     exact = view.is_aligned(WIDEST_LOAD) and cols % chunk == 0
+    dtype, casts = cast.recipe.fmt.dtype, task not in ("kMeasure", "kUnscaled")
     defines: dict[str, Any] = {
         **_reading(cast, view, WIDEST_LOAD),
-        **encoding(torch.float8_e4m3fn if task == "kMeasure" else cast.recipe.fmt.dtype, target),
+        **encoding(dtype if casts else torch.float8_e4m3fn, target),
+        **({"OUTPUT": INPUT_KERNEL_NAMES[dtype]} if task == "kUnscaled" else {}),
         **{"PROLOGUE": _prologue(cast), "TASK": task, "RESIDENT": resident, "EXACT": exact},
         **{"LANES": config.lanes, "CHUNKS": config.chunks},
         **(_leaving_room(config.threads) if exact else {}),

@@ -139,8 +139,10 @@ def _plain_with_one_scale(cast: Cast) -> Steps:
 def _norm(cast: Cast, view: View) -> Steps:
     """No tile can be normalized before its whole rows have been read."""
     (_, block, transpose, *_), (q, _, qt, *_) = cast.recipe, cast.results
-    if not cast.is_measured or (block in _ROW_TASKS and not transpose):
-        yield launches.by_rows(_ROW_TASKS.get(block, "kByTensor"), cast, view)
+    is_scaled = cast.recipe.is_scaled
+    if not (is_scaled and cast.is_measured) or (block in _ROW_TASKS and not transpose):
+        task = _ROW_TASKS.get(block, "kByTensor") if is_scaled else "kUnscaled"
+        yield launches.by_rows(task, cast, view)
         if transpose:
             yield launches.transpose(q, qt, cast.target)
         return None

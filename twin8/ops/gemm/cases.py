@@ -52,6 +52,7 @@ class Inputs(NamedTuple):
     bias_dtype: torch.dtype | None = None
     shape: tuple[int, int, int] = (133, 272, 528)  # M, N, K: more K tiles than a ring holds
     is_far: bool = False
+    has_residual: bool = False
 
     def case(self) -> Case:
         return Case(self, of_a_sum, f"linear, {self.kernel.partition('-')[0]}", "linear")
@@ -60,7 +61,8 @@ class Inputs(NamedTuple):
         rows = 2 if self.is_far else self.shape[0]
         x, x_scale = self._operand(rows, self.dtypes[0], self.options.x_block, seed=1)
         w = self._operand(self.shape[1], self.dtypes[1], self.options.w_block, seed=2)
-        bias = noise(self.shape[1], seed=3).to(self.bias_dtype) if self.bias_dtype else None
+        of_bias = (rows, self.shape[1]) if self.has_residual else self.shape[1:2]
+        bias = noise(*of_bias, seed=3).to(self.bias_dtype) if self.bias_dtype else None
         x = far_apart(x) if self.is_far else x
         return x, x_scale, *w, bias, *self.options[:5], self.kernel, False
 
@@ -80,6 +82,7 @@ def like(gemm: Gemm, variant: Variant) -> Case:
     inputs = Inputs(
         name, (x.dtype, w.dtype), Options(*gemm.options[:5]), getattr(bias, "dtype", None)
     )
+    inputs = inputs._replace(has_residual=gemm.tensors.has_residual)
     return inputs._replace(is_far=is_far(gemm, variant)).case()
 
 
@@ -100,6 +103,10 @@ def every(target: Target) -> Iterator[Case]:
         yield Inputs(str(variant._replace(splits=splits)), dtypes, options, bias).case()
     if variants:
         yield Inputs(str(variants[0]), (fp8[0], fp8[0]), is_far=True).case()
+    for family, splits in itertools.product(own_families("linear", target), (1, 2)):
+        name = str(min(family.variants(), key=lambda v: v[1:3])._replace(splits=splits))
+        yield Inputs(name, (fp8[0], fp8[0]), bias_dtype=_BF16, has_residual=True).case()
     library = next(f for f in families_of("linear") if f.calls_library and f.runs_on(target))
     for options, wide, bias in _OF_LIBRARIES:
         yield Inputs(library.name, tuple(fp8[each] for each in wide), options, bias).case()
+    yield Inputs(library.name, (fp8[0], fp8[0]), bias_dtype=_BF16, has_residual=True).case()

@@ -104,9 +104,10 @@ class Hopper(GemmFamily):
 
     def mainloop(self, gemm: Gemm, variant: Variant, defines: Defines, p: Any) -> Launch:
         (_, rows, cols, pingpong, (down, across), *_), (_, options, target, m, n, k) = variant, gemm
-        groups, has_bias = rows // self._WARPGROUP_ROWS, p["bias"] is not None
+        groups, has_bias = rows // self._WARPGROUP_ROWS, bool(p["bias_dtype"])
         # Results leave by TMA where they are aligned rows of 16-bit numbers.
         staged = p["out"].itemsize == 2 and n % 8 == cols % 64 == 0 and p["partials"] is None
+        staged = staged and not gemm.tensors.has_residual
         terms = (groups if pingpong else 1) * 4 * ((1 + has_bias) * cols + rows) + 512
         rest = staged * 2 * rows * cols + ceil_div(terms, 1024) * 1024  # see `Shared`
         stage = (rows + cols) * K_TILE + 2 * self._scale_bytes(options, rows, cols)

@@ -69,6 +69,7 @@ def _epilogue(gemm: Gemm, partial: bool) -> Defines:
     x_block, w_block, act, out_dtype, *_ = gemm.options
     return {
         **{"X_BLOCKS": has_blocks(x_block), "W_BLOCKS": has_blocks(w_block), "PARTIAL": partial},
+        "RESIDUAL": gemm.tensors.has_residual and not partial,
         "ACTIVATION": ACTIVATIONS[None if partial else act],
         "OUTPUT": INPUT_KERNEL_NAMES[torch.float32 if partial else out_dtype],
     }
@@ -77,6 +78,7 @@ def _epilogue(gemm: Gemm, partial: bool) -> Defines:
 def argument(gemm: Gemm, variant: Variant, out: Any, partials: Any) -> dict[str, Any]:
     """`Gemm` in gemm.cuh."""
     (_, x_scale, _, w_scale, bias), (x_block, w_block, *_) = gemm.tensors, gemm.options
+    bias = None if gemm.tensors.has_residual else bias
     return {
         **gemm.tensors._asdict(),
         **dict(zip(("x_pitch", "w_pitch"), pitches(gemm), strict=True)),

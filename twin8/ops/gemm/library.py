@@ -60,7 +60,11 @@ def _multiply(fast: bool, out: Tensor, x: Tensor, x_scale: Tensor, w: Tensor, *r
     if x_scale.ndim:
         x_scale, w_scale = x_scale.view(-1, 1), w_scale.view(1, -1)
     try:
-        scaled_mm(x, w.t(), x_scale, w_scale, bias, None, out.dtype, fast, out=out)
+        if bias is not None and bias.ndim > 1:
+            scaled_mm(x, w.t(), x_scale, w_scale, None, None, out.dtype, fast, out=out)
+            out += bias.view_as(out)
+        else:
+            scaled_mm(x, w.t(), x_scale, w_scale, bias, None, out.dtype, fast, out=out)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError) as error:

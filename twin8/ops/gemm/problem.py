@@ -26,7 +26,11 @@ class Tensors(NamedTuple):
     x_scale: Any
     w: Any
     w_scale: Any
-    bias: Any
+    bias: Any  # or a residual, which is dense and has the result's shape and dtype
+
+    @property
+    def has_residual(self) -> bool:
+        return self.bias is not None and self.bias.ndim > 1
 
 
 class Options(NamedTuple):

@@ -20,7 +20,9 @@ def linear(tensors: Tensors, options: Options, of_w: Terms | None = None) -> Ten
     sums = x_terms.new_empty(len(x_terms), len(w_terms))
     torch.mm(x_terms, w_terms.T, out=sums)  # autocast leaves alone what has `out`
     real = sums * (of_row * of_column.T)
-    real = activation(options.act, real if bias is None else real + bias.float())
+    if bias is not None:
+        real = real + (bias.reshape(real.shape) if tensors.has_residual else bias).float()
+    real = activation(options.act, real)
     # Detached, since autograd forbids writing to a view that was made without it.
     return real.to(options.out_dtype).view(*x.shape[:-1], len(w_terms)).detach()
 

@@ -37,6 +37,7 @@ class Inputs(NamedTuple):
     act: str | None = None
     bias_dtype: torch.dtype | None = None
     is_far: bool = False
+    has_residual: bool = False
 
     def case(self) -> Case:
         family = f"int_linear, {self.kernel.partition('-')[0]}"
@@ -54,9 +55,10 @@ class Inputs(NamedTuple):
         weight = blocks, None if self.group else scale[:, 0].contiguous()
         if not self.kernel:
             return *weight, layout, self.out_dtype
-        bias = noise(_N, seed=3).to(self.bias_dtype) if self.bias_dtype else None
         x = noise(_M, _K, seed=1).to(self.dtype)
         x = far_apart(x[:2]) if self.is_far else x
+        of_bias = (len(x), _N) if self.has_residual else (_N,)
+        bias = noise(*of_bias, seed=3).to(self.bias_dtype) if self.bias_dtype else None
         return x, *weight, bias, layout, self.act, self.out_dtype, self.kernel
 
 
@@ -64,7 +66,7 @@ def like(gemm: Gemm, variant: Variant) -> Case:
     (x, *_, bias), options = gemm.tensors, gemm.options
     name = str(variant._replace(splits=min(variant.splits, 2)))
     epilogue = options.out_dtype, options.act, getattr(bias, "dtype", None), is_far(gemm, variant)
-    return Inputs(*options.ints[2:], name, x.dtype, *epilogue).case()  # type: ignore[call-arg]
+    return Inputs(*options.ints[2:], name, x.dtype, *epilogue, gemm.tensors.has_residual).case()  # type: ignore[call-arg]
 
 
 def of_dequantize(target: Target) -> Iterator[Case]:
@@ -80,3 +82,6 @@ def of_gemm(target: Target) -> Iterator[Case]:
     for tile, (bits, group, zeros), (splits, *rest) in turns:
         name, group = str(tile._replace(splits=splits)), group * tile.family.takes_groups(tile)
         yield Inputs(bits, group, zeros, packing.ORDERS[target.wave], name, *rest).case()  # type: ignore[arg-type]
+    for family in own_families("int_linear", target):
+        inputs = Inputs(4, 128, 1, packing.ORDERS[target.wave], str(family.variants()[0]))
+        yield inputs._replace(bias_dtype=_BF16, has_residual=True).case()

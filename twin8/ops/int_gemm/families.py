@@ -147,6 +147,7 @@ def _multiply_real(options: Any, out: Any, x: Any, _: None, blocks: Any, *rest: 
     if bias is None:
         torch.mm(rows, w.T, out=sums)  # autocast leaves alone what has `out`
     else:
+        bias = bias.view_as(sums) if bias.ndim > 1 else bias
         torch.addmm(bias.to(x.dtype), rows, w.T, out=sums)
     if options.act:
         out.copy_(activate(options.act, out))

@@ -1,5 +1,5 @@
 // Casts that need a whole row before they can round any of it: norms, and scales by row.
-// Parameter: TASK.
+// Parameters: TASK; with kUnscaled, OUTPUT.
 #include "row.cuh"
 #include "scale.cuh"
 
@@ -10,6 +10,7 @@ enum Task {
   kByTensor,   // at a given scale
   kByRow,
   kBySegment,  // blocks of one row by kSegmentCols
+  kUnscaled,   // to a wider dtype
 };
 
 constexpr int kSegmentCols = 128;
@@ -55,6 +56,15 @@ cast_rows(Tensors t, Residual residual, View view, ScaleRule rule, float eps, in
   const RowStatistics statistics = statistics_of<Prologue>(row, view.cols(), eps);
   Results results(row, statistics);
   const bool leads_row = row.exists() && Row::lane() == 0;
+
+#if defined(OUTPUT)
+  results.for_each([&](const Values& values, Column col) {
+    auto* out = reinterpret_cast<OUTPUT::Bits*>(t.q) + row.number() * view.cols() + col;
+    const auto words = packed<OUTPUT, kChunkElements>([&](int c) { return values.at[c]; });
+    if (row.exists() && col < row.cols()) store_first(out, words, view.cols() - col);
+  });
+#endif
+  if constexpr (TASK == kUnscaled) return;
 
   if constexpr (TASK == kMeasure) {
     const Words<2> both = {to_bits(statistics.mean), to_bits(statistics.inverse_deviation)};

@@ -27,7 +27,7 @@ TWIN8_DEVICE void await_scale(const ScaleRule& rule) {
 }
 
 TWIN8_DEVICE float measured_scale(float peak, const ScaleRule& rule) {
-  return Maximum::of(peak, 0x1p-100f) / rule.max;
+  return scale_of_peak(peak, rule.max);
 }
 
 TWIN8_DEVICE float delayed_scale(const float* partials, const ScaleRule& rule) {

@@ -4,7 +4,8 @@
 // rows of w. The mainloop walks K in steps of kTileK.
 //
 // Parameters: X_BLOCKS and W_BLOCKS, if that operand's scale changes with each K step; ACTIVATION;
-// OUTPUT; PARTIAL, for split-K, where the kernel writes fp32 partial sums for gemm_finish.cu.
+// OUTPUT; PARTIAL, for split-K, where the kernel writes fp32 partial sums for gemm_finish.cu;
+// RESIDUAL, if the bias is a dense matrix like the result, and there is no activation.
 #pragma once
 
 #include "../activation.cuh"
@@ -81,23 +82,28 @@ TWIN8_DEVICE float finished(float sum, float row_scale, const ColumnTerms& colum
   return ACTIVATION::value(multiply_add(sum, scale, column.bias));
 }
 
+TWIN8_DEVICE float with_residual(const Gemm& p, float result, int row, int col) {
+  if constexpr (!RESIDUAL) return result;
+  const i64 at = i64(row) * p.cols + smaller(col, p.cols - 1);
+  return result + OUTPUT::value(load<OUTPUT::Bits>(static_cast<const OUTPUT::Bits*>(p.bias) + at), 0);
+}
+
 // Runs the epilogue on N neighbouring accumulators of one row, and writes those that are in bounds.
 template <int N>
 TWIN8_DEVICE void write_outputs(const Gemm& p, int split, int row, int col, const float* acc,
                                 float row_scale, const ColumnTerms* columns) {
   if (row >= p.rows) return;
   const i64 at = (i64(split) * p.rows + row) * p.cols + col;
+  const auto result = [&](int i) {
+    return PARTIAL ? acc[i] : with_residual(p, finished(acc[i], row_scale, columns[i]), row, col + i);
+  };
   if constexpr (N == 1) {
     const auto out = static_cast<OUTPUT::Bits*>(PARTIAL ? p.partials : p.out) + at;
-    const float result = PARTIAL ? acc[0] : finished(acc[0], row_scale, columns[0]);
-    if (col < p.cols) store(out, OUTPUT::rounded(result));
+    if (col < p.cols) store(out, OUTPUT::rounded(result(0)));
   } else if constexpr (PARTIAL) {
-    const auto bits = packed<F32, N>([&](int i) { return acc[i]; });
-    store_first(reinterpret_cast<u32*>(p.partials) + at, bits, p.cols - col);
+    store_first(reinterpret_cast<u32*>(p.partials) + at, packed<F32, N>(result), p.cols - col);
   } else {
-    const auto results =
-        packed<OUTPUT, N>([&](int i) { return finished(acc[i], row_scale, columns[i]); });
-    store_first(static_cast<OUTPUT::Bits*>(p.out) + at, results, p.cols - col);
+    store_first(static_cast<OUTPUT::Bits*>(p.out) + at, packed<OUTPUT, N>(result), p.cols - col);
   }
 }
 

@@ -1,0 +1,159 @@
+"""The decode steps of one call of `generate`.
+
+Their graph lives only as long as the call. A capture takes about as long as one eager step, and in
+return no graph can outlast the weights, adapters, batch or cache that it was captured for.
+"""
+
+import os
+import warnings
+import weakref
+from typing import Any, cast
+
+import torch
+from transformers.cache_utils import DynamicCache
+
+from twin8.backends.devices import device_of
+from twin8.common.errors import first_line
+from twin8.hf.generation.fp8_cache import CACHE_KEYWORDS
+from twin8.hf.generation.plain import is_plain
+from twin8.hf.generation.storage import Storage, UnsuitedError
+from twin8.runtime.graphs import Graph, Pool
+
+Tensor = torch.Tensor
+
+_MOST_ROOM = 256  # the tokens that a cache grows by. Each time costs a copy and a capture
+_LEAST_REPLAYS = 3  # that pay for a capture
+_VARYING = "input_ids", "position_ids"
+_SETTINGS = "use_cache", "logits_to_keep", "return_dict"
+
+_pools: "weakref.WeakKeyDictionary[torch.nn.Module, Pool]" = weakref.WeakKeyDictionary()
+
+
+class Steps:
+    """`most_steps` is how many the call may take."""
+
+    def __init__(self, model: Any, most_steps: int) -> None:
+        self._model, self._steps_left = model, most_steps
+        self._is_suited, self._may_capture = True, os.environ.get("TWIN8_GRAPHS") != "0"
+        self._storage: Storage | None = None
+        self._graph: Graph | None = None
+        self._inputs: dict[str, Any] = {}  # of every step on this storage
+        self._weights: list[Any] = []
+
+    def take(self, inputs: dict[str, Any]) -> Any:
+        """As `model(**inputs)`."""
+        if self._is_suited:
+            try:
+                return self._fused(inputs)
+            except UnsuitedError:
+                self.close()
+        return self._model(**inputs)
+
+    def close(self) -> None:
+        self._drop_graph()
+        self._is_suited, self._storage, self._inputs = False, None, {}
+
+    def _fused(self, inputs: dict[str, Any]) -> Any:
+        keyword, storage = _cache_keyword(inputs), self._storage
+        if storage is None or not (storage.holds(inputs[keyword]) and self._are_alike(inputs)):
+            del storage  # so that each layer's old memory is freed as it is copied
+            storage = self._start(inputs, keyword)
+            outputs = self._graph.warm_up(self._forward) if self._graph else self._forward()
+        else:
+            for name in _VARYING:
+                self._inputs[name].copy_(inputs[name])
+            outputs = self._replayed()
+        # A replay overwrites its logits. All of this overlaps the GPU's work.
+        logits = outputs.logits.clone() if self._graph else outputs.logits
+        storage.advance()
+        self._steps_left -= 1
+        name = next(name for name, each in outputs.items() if each is storage)
+        return type(outputs)(**{"logits": logits, name: storage.cache})
+
+    def _are_alike(self, inputs: dict[str, Any]) -> bool:
+        return all(inputs[name].shape == self._inputs[name].shape for name in _VARYING)
+
+    def _start(self, inputs: dict[str, Any], keyword: str) -> Storage:
+        model, cache, tokens = self._model, inputs[keyword], inputs["input_ids"]
+        self._drop_graph()
+        self._storage, self._inputs = None, {}
+        if type(cache) is not DynamicCache or not is_plain(model):
+            raise UnsuitedError
+        room = self._steps_left if 0 < self._steps_left < _MOST_ROOM else _MOST_ROOM
+        starts = _starts(inputs.get("attention_mask"), len(tokens), cache.get_seq_length() + 1)
+        self._storage = storage = Storage(cache, starts, _windows(model.config), room)
+        self._inputs = inputs | {name: inputs[name].clone() for name in _VARYING}
+        self._inputs |= {keyword: storage, "attention_mask": storage.mask}
+        if room > _LEAST_REPLAYS and self._may_capture:
+            self._graph = _new_graph(model, tokens)
+        return storage
+
+    def _forward(self) -> Any:
+        outputs = cast(Storage, self._storage).serve(lambda: self._model(**self._inputs))
+        others = [each for name, each in outputs.items() if name != "logits"]
+        if len(others) != 1 or others[0] is not self._storage:
+            raise UnsuitedError
+        return outputs
+
+    def _replayed(self) -> Any:
+        if self._graph is not None and not self._graph.is_captured:
+            try:
+                self._graph.capture(self._forward)
+            except RuntimeError as error:
+                self._may_capture = False
+                self._drop_graph()
+                warnings.warn(
+                    f"generate is decoding without a graph, which is slower, since a step of this "
+                    f"{type(self._model).__name__} cannot be captured: {first_line(error)}",
+                    stacklevel=1,
+                )
+        if self._graph is None:
+            return self._forward()
+        outputs = self._graph.replay()
+        if not self._weights:  # a callback or another thread could free them under the graph
+            tensors = *self._model.parameters(), *self._model.buffers()
+            self._weights = [each.untyped_storage() for each in tensors]
+        return outputs
+
+    def _drop_graph(self) -> None:
+        if self._graph is not None:
+            self._graph.close()
+        self._graph, self._weights = None, []
+
+
+def _new_graph(model: torch.nn.Module, tokens: Tensor) -> Graph | None:
+    if not tokens.is_cuda or device_of(tokens) is None:
+        return None
+    if (pool := _pools.get(model)) is None or pool.where != tokens.device:
+        pool = _pools[model] = Pool(tokens.device)
+    return Graph(pool)
+
+
+def _cache_keyword(inputs: dict[str, Any]) -> str:
+    """It also checks that the step is of one token, and asks for nothing unusual."""
+    given = {name: each for name, each in inputs.items() if each is not None and each is not False}
+    keywords = given.keys() - {*_VARYING, "attention_mask", *_SETTINGS}
+    if len(keywords) != 1 or not keywords <= {*CACHE_KEYWORDS}:
+        raise UnsuitedError
+    if any(isinstance(given.get(name), Tensor) for name in _SETTINGS):
+        raise UnsuitedError
+    if not all(name in given and given[name].shape[1:] == (1,) for name in _VARYING):
+        raise UnsuitedError
+    return keywords.pop()
+
+
+def _starts(mask: Any, batch: int, length: int) -> Tensor | None:
+    """The kernel hides only the padding on the left."""
+    if mask is None:
+        return None
+    if not isinstance(mask, Tensor) or mask.shape != (batch, length):
+        raise UnsuitedError
+    is_seen = mask.bool()
+    if (is_seen[:, :-1] > is_seen[:, 1:]).any():
+        raise UnsuitedError
+    return (~is_seen).sum(1, dtype=torch.int32)
+
+
+def _windows(config: Any) -> list[int | None]:
+    """The model's masks follow its config, whichever cache it is given."""
+    return [getattr(each, "sliding_window", None) for each in DynamicCache(config=config).layers]
