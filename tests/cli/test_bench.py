@@ -266,4 +266,4 @@ def test_decoding_is_checked_and_then_timed(twin8_command, tmp_path, monkeypatch
     monkeypatch.setattr(decode_attention, "reference", lambda *given: -9 * right(*given))
     status, _, err = twin8_command("bench", op)
     assert status == 1
-    assert "is wrong" in err
+    assert "wrong result from" in err
