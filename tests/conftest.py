@@ -34,7 +34,7 @@ def private_folders(tmp_path_factory):
     shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("TWIN8_CACHE_DIR", str(shared_by_workers / "cache"))
     os.environ["TWIN8_TUNING_DIR"] = str(base / "no-tuning")
-    for switch in ("TWIN8_TUNED", "TWIN8_KERNELS", "TWIN8_PDL"):
+    for switch in ("TWIN8_TUNED", "TWIN8_KERNELS", "TWIN8_PDL", "TWIN8_GRAPHS"):
         os.environ.pop(switch, None)
 
 
