@@ -9,9 +9,8 @@ TWIN8_KERNEL(kThreads) rope(const INPUT::Bits* joined, Rope p) {
   await_earlier_kernels();
   start_next_kernel();
 
-  rotate(joined, p, place, [&](auto real) {
-    if (index == place.index) Head<INPUT>::write(p.apart(place), real);
-  });
+  const Rotated head(joined, p, place);
+  if (index == place.index) Head<INPUT>::write(p.apart(place), head);
 }
 
 }  // namespace twin8
