@@ -61,7 +61,7 @@ def warn(model: Any, passed_over: Collection[Stored], config: dict[str, Any]) ->
     if methods.has_kv_cache_scheme(config) or any(map(_OF_KV_CACHE.search, names)):
         warnings.warn(
             "the checkpoint's KV-cache scales are unused: twin8 keeps the cache in the model's own "
-            "dtype, which is more accurate.",
+            'dtype, or with kv_cache="fp8" measures a scale for each key and value.',
             stacklevel=3,
         )
     if others := [name for name in names if not _OF_KV_CACHE.search(name)]:
