@@ -20,7 +20,6 @@ _SUMS_PER_CYCLE = 32  # each a K tile deep
 _SHARED_ROW = 0.22  # a K tile, for each row of both operands' tiles
 _L2_BYTES_PER_CYCLE = 27000  # not its rate, but what its traffic adds to a K tile
 _MEMORY_BYTES_PER_CYCLE = 1400
-_PREFETCHED_BYTES = 2**16
 _EPILOGUE = 0.13  # an element
 _SPLIT, _PARTIAL_BYTES_PER_CYCLE = 3200, 930
 
@@ -120,7 +119,6 @@ class Hopper(GemmFamily):
             **{"CLUSTER_ROWS": down, "CLUSTER_COLS": across, "BLOCKS_PER_SM": 1},
             **{"STAGES": stages, "STAGED_OUTPUT": staged, "SHARED_BYTES": shared_bytes},
             "HAS_BIAS": has_bias,
-            "PREFETCHED_BYTES": _PREFETCHED_BYTES,
             "WGMMA_N": cols // self._fragments(gemm, variant),
         }
         arguments = {

@@ -229,7 +229,6 @@ gemm_hopper(const __grid_constant__ sm90::TensorMap x, const __grid_constant__ s
     w.prefetch();
     memory().set_up_barriers();
   }
-  if (wave == 1) prefetch_weights(p);
   if constexpr (kCluster > 1) publish_barriers_to_cluster();
   block_barrier();
   await_earlier_kernels();

@@ -119,18 +119,6 @@ TWIN8_DEVICE void load_part(const TensorMap& map, u8 (&rows)[kRows][kBoxBytes], 
   map.load_multicast(kRanks << first_rank, rows[row], first_row + row, k, landed);
 }
 
-// Run by one wave, before the PDL wait. In decoding, the previous kernel is a small one, and memory
-// would be idle while it runs. An L2 prefetch is safe even if that kernel writes the weights.
-TWIN8_DEVICE void prefetch_weights(const Gemm& p) {
-  if constexpr (TILE_ROWS > kWgmmaRows || kCluster > 1) return;
-  constexpr int kSteps = PREFETCHED_BYTES / (TILE_COLS * kTileK);
-  const Work work = p.scheduler.work(block_index(), TILE_ROWS, TILE_COLS);
-  const int k = work.first_step * kTileK, bytes = smaller(smaller(work.steps, kSteps) * kTileK, p.k - k);
-  for (int col = work.col + lane(); col < smaller(work.col + TILE_COLS, p.cols) && bytes > 0; col += kWave) {
-    prefetch_bytes(p.w + col * p.w_pitch + k, bytes);
-  }
-}
-
 // Run by one wave, which fills the ring of stages.
 TWIN8_DEVICE void fetch_operands(const Gemm& p, const TensorMap& x, const TensorMap& w) {
   // TMA is slow to zero-fill missing rows, so if M is less than the tile's height, so is x's box.
