@@ -73,7 +73,7 @@ def formula_of(
     if places := _names_of(tracer.running, module):
         obstacle = f"{obstacle}, in {places[-1]}"
     objects, tracer.objects, tracer.intercepted, tracer.running = tracer.objects, {}, [], []
-    return Formula(tracer.guard, found, obstacle), objects
+    return Formula(tracer.guard(), found, obstacle), objects
 
 
 def _found(tracer: Tracer, find: Find, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -1,12 +1,13 @@
 """What a trace read, and the check, on each call, that none of it has changed."""
 
 import functools
+from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
 
-from twin8.common.torch_compat import children_of, forward_hooks_of, hook_count
+from twin8.common.torch_compat import children_of, forward_hooks_of, hook_count, parameters_of
 
 Module = torch.nn.Module
 
@@ -40,62 +41,89 @@ class Reads:
         self.children: tuple[str, ...] | None = None  # of a container of modules
         self.interception: tuple[int, ...] | None = None  # of a module that was called
 
-    def hold_for(self, owner: Any, found: dict[int, Any]) -> bool:
-        """It also puts each object that it visits into `found`, by its slot."""
-        found[self.slot] = owner
-        for name, traced in self.values.items():
-            now = attribute_of(owner, name) if self.kind is dict else getattr(owner, name, ABSENT)
-            if not (now is traced or (isinstance(now, _COMPARED) and now == traced)):
-                return False
-        for name, shape in self.shapes.items():
-            if getattr(attribute_of(owner, name), "shape", None) != shape:
-                return False
-        for name in self.methods:
-            if name in owner.__dict__:
-                return False
-        if self.kind is functools.partial and len(owner.args) > 0:
-            return False
-        if self.children is not None and tuple(children_in(owner)) != self.children:
-            return False
-        if self.interception is not None and interception_of(owner) != self.interception:
-            return False
-        for name, reads in self.objects.items():
-            inner = attribute_of(owner, name)
-            if type(inner) is not reads.kind or not reads.hold_for(inner, found):
-                return False
-        return True
+
+def names_in(container: Any) -> tuple[str, ...]:
+    return tuple(container if type(container) is dict else children_of(container))
 
 
-def children_in(container: Any) -> dict[str, Any]:
-    return container if type(container) is dict else children_of(container)
+def _count_arguments(partial: "functools.partial[Any]") -> int:
+    return len(partial.args)
 
 
-def attribute_of(owner: Any, name: str) -> Any:
-    """Or a dict's item. `getattr` would take ten times as long to find a module's child."""
+def attribute_of(owner: Any, name: str, default: object = ABSENT) -> Any:
+    """Or a dict's item. `getattr` would take ten times as long to find a child or a parameter."""
     if type(owner) is dict:
-        return owner.get(name, ABSENT)
-    if isinstance(owner, Module) and name in children_of(owner) and name not in owner.__dict__:
-        return children_of(owner)[name]
-    return getattr(owner, name, ABSENT)
+        return owner.get(name, default)
+    if isinstance(owner, Module) and name not in owner.__dict__:
+        if name in (children := children_of(owner)):
+            return children[name]
+        if name in (parameters := parameters_of(owner)):
+            return parameters[name]
+    return getattr(owner, name, default)
+
+
+def _shape_of(owner: Any, name: str, default: object) -> Any:
+    return getattr(attribute_of(owner, name), "shape", default)
+
+
+def _override_of(owner: Any, name: str, default: object) -> Any:
+    return owner.__dict__.get(name, default)
 
 
 class Guard:
-    """All that a trace read. It names no module of the model, so it also serves a replica."""
+    """All that a trace read. It names no module of the model, so it also serves a replica.
 
-    def __init__(self, kind: type) -> None:
-        self.own = Reads(kind, 0)
-        self.shared: list[tuple[object, Reads]] = []  # classes, Python modules, globals, closures
-        self.code: list[tuple[FunctionType, CodeType]] = []  # a notebook's autoreload replaces it
+    It is checked on every call of every layer, so it keeps the reads in flat lists.
+
+    Args:
+        shared: classes, Python modules, globals and closures.
+        code: of each function that ran. A notebook's autoreload replaces it.
+    """
+
+    def __init__(
+        self,
+        own: Reads,
+        shared: list[tuple[object, Reads]],
+        code: list[tuple[FunctionType, CodeType]],
+    ) -> None:
+        self._shared, self._code = {reads.slot: owner for owner, reads in shared}, code
+        self._links: list[tuple[int, str, int, type]] = []  # from a slot to another, of that type
+        self._values: list[tuple[int, Callable[[Any, str, Any], Any], str, object]] = []
+        self._facts: list[tuple[int, Callable[[Any], Any], object]] = []
+        for reads in own, *(reads for _, reads in shared):
+            self._add(reads)
+
+    def _add(self, reads: Reads) -> None:
+        slot, has_tables = reads.slot, issubclass(reads.kind, dict | Module)
+        read = attribute_of if has_tables else getattr
+        self._values += [(slot, read, *each) for each in reads.values.items()]
+        self._values += [(slot, _shape_of, *each) for each in reads.shapes.items()]
+        self._values += [(slot, _override_of, name, ABSENT) for name in reads.methods]
+        if reads.kind is functools.partial:
+            self._facts.append((slot, _count_arguments, 0))
+        if reads.children is not None:
+            self._facts.append((slot, names_in, reads.children))
+        if reads.interception is not None:
+            self._facts.append((slot, interception_of, reads.interception))
+        for name, inner in reads.objects.items():
+            self._links.append((slot, name, inner.slot, inner.kind))
+            self._add(inner)
 
     def objects_of(self, module: Module) -> dict[int, Any] | None:
         """By their slots. It is None if something has changed."""
-        found: dict[int, Any] = {}
-        if not self.own.hold_for(module, found):
-            return None
-        for owner, reads in self.shared:
-            if not reads.hold_for(owner, found):
+        found = {0: module, **self._shared}
+        for slot, name, inner, kind in self._links:
+            found[inner] = attribute_of(found[slot], name)
+            if type(found[inner]) is not kind:
                 return None
-        for function, code in self.code:
+        for slot, read, name, traced in self._values:
+            now = read(found[slot], name, ABSENT)
+            if not (now is traced or (isinstance(now, _COMPARED) and now == traced)):
+                return None
+        for slot, describe, traced in self._facts:
+            if describe(found[slot]) != traced:
+                return None
+        for function, code in self._code:
             if function.__code__ is not code:
                 return None
         return found

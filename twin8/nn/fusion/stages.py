@@ -12,6 +12,7 @@ import torch
 from twin8.nn.casts import DBIAS, PLAIN, Prologue, Quantized, unscaled
 from twin8.nn.functions import as_result
 from twin8.nn.fusion.context import Backward, Forward, Gathered
+from twin8.nn.fusion.guards import attribute_of
 from twin8.nn.operands import check_vector, check_weight
 from twin8.ops import checks
 from twin8.ops.adapter import adapter_gradients, add_adapter
@@ -30,7 +31,7 @@ class Norm(NamedTuple):
     zero_centred: bool
 
     def weight(self, modules: Any) -> Any:
-        return getattr(modules[self.module], self.name)
+        return attribute_of(modules[self.module], self.name)
 
     def gather(self, into: Gathered) -> None:
         into.tensors.append(self.weight(into.modules))
@@ -156,12 +157,13 @@ class Projection(NamedTuple):
 
 
 def joined_bias(layers: Sequence[Any], widths: Sequence[int], into: Gathered) -> Tensor | None:
-    biases = [layer.bias for layer in layers]
-    if into.x.is_cpu:  # its autocast cannot join the 16-bit dtype that is not its own
-        biases = [as_result(bias, into.dtype) for bias in biases]
+    biases = [attribute_of(layer, "bias") for layer in layers]
     present = [bias for bias in biases if bias is not None]
     if len(biases) == 1 or not present:
         return as_result(biases[0], into.dtype)
+    if into.x.is_cpu:  # its autocast cannot join the 16-bit dtype that is not its own
+        biases = [as_result(bias, into.dtype) for bias in biases]
+        present = [bias for bias in biases if bias is not None]
     pairs = zip(biases, widths, strict=True)
     joined = torch.cat([present[0].new_zeros(n) if bias is None else bias for bias, n in pairs])
     return as_result(joined, into.dtype)

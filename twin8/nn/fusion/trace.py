@@ -11,7 +11,7 @@ import enum
 import functools
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +27,8 @@ from twin8.nn.fusion.guards import (
     Guard,
     Reads,
     attribute_of,
-    children_in,
     interception_of,
+    names_in,
 )
 from twin8.nn.fusion.symbols import Recorder, StandIn, as_function, meaning_of, refuse
 from twin8.nn.linear import Linear
@@ -77,13 +77,14 @@ class Graph(NamedTuple):
 
 
 class Tracer:
-    """Traces the `forward` that `kind` defines. `guard` and `objects` grow with each run."""
+    """Traces the `forward` that `kind` defines. Each run adds to the reads and to `objects`."""
 
     def __init__(self, module: Module, kind: type[Module]) -> None:
-        self.guard, self.objects = Guard(kind), {0: module}
+        self._own, self.objects = Reads(kind, 0), {0: module}
         self.intercepted: list[Module] = []  # they were called as if they had no hook or patch
         self.running: list[Module] = []  # after an error, the last is where it was raised
-        self._shared: dict[int, Reads] = {}
+        self._shared: dict[int, tuple[object, Reads]] = {}
+        self._code: list[tuple[FunctionType, CodeType]] = []
         self._stand_ins: dict[int, Any] = {}
         self._recorder, self._root = Recorder(False), None
 
@@ -93,10 +94,9 @@ class Tracer:
         given = [*args, *kwargs.values()]
         given = [recorder.record("input", None) if each is SYMBOL else each for each in given]
         inputs = [meaning_of(each) if type(each) is StandIn else None for each in given]
-        own = self.guard.own
         try:
-            self._root = self._of_object(self.objects[0], own)
-            forward = self._method(self._root, own.kind, "forward")
+            self._root = self._of_object(self.objects[0], self._own)
+            forward = self._method(self._root, self._own.kind, "forward")
             result = forward(
                 *given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True))
             )
@@ -105,6 +105,9 @@ class Tracer:
         recorder.finish()
         return Graph(inputs, recorder.nodes, meaning_of(result), recorder.compared_dtypes)
 
+    def guard(self) -> Guard:
+        return Guard(self._own, [*self._shared.values()], self._code)
+
     def _new_reads(self, value: object) -> Reads:
         self.objects[slot := len(self.objects)] = value  # type: ignore[assignment]
         return Reads(type(value), slot)
@@ -112,9 +115,8 @@ class Tracer:
     def _reads_of(self, owner: object, key: object = None) -> Reads:
         """Of an object that copies of the module share."""
         if (identity := id(owner if key is None else key)) not in self._shared:
-            self._shared[identity] = self._new_reads(owner)
-            self.guard.shared.append((owner, self._shared[identity]))
-        return self._shared[identity]
+            self._shared[identity] = owner, self._new_reads(owner)
+        return self._shared[identity][1]
 
     def _read(self, owner: object, reads: Reads, name: str) -> Any:
         value = attribute_of(owner, name)
@@ -159,7 +161,7 @@ class Tracer:
         """Of objects, by their names. Any other container of objects allows no use."""
 
         def names() -> tuple[str, ...]:
-            reads.children = tuple(children_in(value))
+            reads.children = names_in(value)
             return reads.children
 
         if not isinstance(value, dict | torch.nn.ModuleDict):
@@ -255,8 +257,8 @@ class Tracer:
             or function.__globals__.get("__name__") in _OP_MODULES
         ):
             refuse(f"calls {getattr(function, '__name__', type(function).__name__)}")
-        if (function, function.__code__) not in self.guard.code:
-            self.guard.code.append((function, function.__code__))
+        if (function, function.__code__) not in self._code:
+            self._code.append((function, function.__code__))
         namespace = _Namespace()
         namespace.__dict__ = function.__globals__
         scope = _Scope(self, namespace, self._reads_of(namespace, function.__globals__))
