@@ -73,6 +73,10 @@ def test_hidden_keys_have_no_effect(backend, is_fp8, length, starts, window):
     assert_close(*run(q, k, v, is_fp8, starts, length, window))
 
 
+def test_more_splits_than_the_merge_loads_at_once(backend):
+    assert_close(*run(*inputs(backend, 1, (2, 1), 2500, 256), False, [0], 2490))
+
+
 @each_cache
 def test_softcap(backend, is_fp8):
     q, k, v = inputs(backend, 1, (3, 1), 150)

@@ -17,7 +17,7 @@ from twin8.runtime.symbols import bucket
 
 Tensor = torch.Tensor
 
-_WAVES, _BLOCKS_PER_CU, _LEAST_KEYS_A_SPLIT = 4, 4, 128
+_WAVES, _LEAST_KEYS_A_SPLIT = 4, 64
 _MOST_ROWS, _MOST_SUMS = 16, 2048  # a block's query heads: an MMA's rows, and what fits in LDS
 _MERGING_THREADS = 256
 
@@ -60,7 +60,9 @@ def _plan(target: Target, out: Any, *arguments: Any) -> Steps:
     rows = min(group, _MOST_ROWS, _MOST_SUMS // size)
     unsplit = batch * kv_heads * ceil_div(group, rows)
     most_splits = ceil_div(min(bucket(k.shape[2]), window), _LEAST_KEYS_A_SPLIT)
-    splits = max(min(_BLOCKS_PER_CU * target.multiprocessors // unsplit, most_splits), 1)
+    # All blocks run at once. On NVIDIA, FP8 leaves the registers for a third on each SM.
+    per_cu = 3 if k.itemsize == 1 and size <= 128 and not target.is_amd else 2
+    splits = max(min(per_cu * target.multiprocessors // unsplit, most_splits), 1)
     partials = q.new_empty((batch, heads, splits, size + 4), dtype=torch.float32)  # StoredPartial
 
     d = {"partials": partials, "capacity": k.shape[2], "window": window, "splits": splits}
@@ -73,7 +75,7 @@ def _plan(target: Target, out: Any, *arguments: Any) -> Steps:
     defines |= {"SOFTCAP": given.softcap is not None, "WAVES_PER_SIMD": 2}
     blocks, threads = unsplit * splits, _WAVES * target.wave
     yield launch(target, "decode/decode_attention.cu", blocks, threads, defines, {"d": d})
-    defines = {"OUTPUT": dtype, "HEAD": size}
+    defines = {"OUTPUT": dtype, "HEAD": size, "BLOCKS_PER_SM": 4}  # registers for all its loads
     merged = {"partials": partials, "out": out, "splits": splits}
     yield launch(target, "decode/decode_merge.cu", batch * heads, _MERGING_THREADS, defines, merged)
     yield _Inputs(size, group, q.dtype, k.dtype, given.softcap is not None).case()

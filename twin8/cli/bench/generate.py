@@ -25,8 +25,7 @@ _FROZEN = {  # the scheme and the cache
     "int8": ("int8", None),
     "int4": ("int4", None),
 }
-# Random weights amplify each rounding that goes the other way, and FP8 rounds every input.
-_MOST_ERROR = {"fp8": 0.5, "int8": 0.15, "int4": 0.15}
+_MOST_ERROR = {"fp8": 0.12, "int8": 0.04, "int4": 0.04}  # FP8 rounds every input
 
 
 class Work(NamedTuple):
@@ -50,6 +49,9 @@ def measure(where: torch.device, full: bool) -> tuple[dict[str, Any], str]:
     works, rounds = (_WORKS, 3) if on_gpu else (_ON_A_CPU, 1)
     plain, _ = build(shape._replace(batch=1, length=1), where)
     plain.generation_config.update(use_cache=True, eos_token_id=None, pad_token_id=0)
+    # Random layers amplify each rounding that goes the other way, unless the embedding is as large
+    # as the sum of their outputs.
+    plain.get_input_embeddings().weight.normal_(std=2 * shape.layers**0.5)
     frozen = {}
     for name, (scheme, kv_cache) in _FROZEN.items():
         frozen[name] = copy.deepcopy(plain)

@@ -209,7 +209,7 @@ TWIN8_KERNEL(kThreads) decode_attention(Decode d) {
     const int row = i / kQuads, quad = i % kQuads;
     Partial partial;
     TWIN8_UNROLL
-    for (const auto& of_wave : shared<OfWaves>().at) of_wave[row].merge_into(partial, quad);
+    for (const auto& of_wave : shared<OfWaves>().at) partial.merge(of_wave[row].read(quad));
     const i64 place = (share.first_query + row) * d.splits + share.split;
     static_cast<StoredPartial*>(d.partials)[place].write(partial, quad);
   }

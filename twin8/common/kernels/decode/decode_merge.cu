@@ -4,6 +4,7 @@
 namespace twin8 {
 
 constexpr int kTeams = kThreads / kQuads;  // each merges every kTeams-th split
+constexpr int kInFlight = 8;               // loads, whose latency is most of this kernel's time
 
 struct OfTeams {
   StoredPartial at[kTeams];
@@ -16,13 +17,23 @@ TWIN8_KERNEL(kThreads) decode_merge(const void* partials, OUTPUT::Bits* out, int
   start_next_kernel();
 
   Partial partial;
-  for (int split = team; split < splits; split += kTeams) of_query[split].merge_into(partial, quad);
+  TWIN8_ROLLED
+  for (int first = 0; first < splits; first += kInFlight * kTeams) {
+    Partial loaded[kInFlight];
+    TWIN8_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const int split = first + i * kTeams + team;
+      if (split < splits) loaded[i] = of_query[split].read(quad);
+    }
+    TWIN8_UNROLL
+    for (const Partial& each : loaded) partial.merge(each);
+  }
   shared<OfTeams>().at[team].write(partial, quad);
   block_barrier();
   if (team > 0) return;
 
   TWIN8_UNROLL
-  for (int other = 1; other < kTeams; ++other) shared<OfTeams>().at[other].merge_into(partial, quad);
+  for (int other = 1; other < kTeams; ++other) partial.merge(shared<OfTeams>().at[other].read(quad));
   const float total = partial.weighting.total, to_mean = total == 0.0f ? 0.0f : 1.0f / total;
   store(out + i64(block_index()) * HEAD + 4 * quad,
         packed<OUTPUT, 4>([&](int c) { return partial.sums[c] * to_mean; }));

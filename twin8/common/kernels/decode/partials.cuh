@@ -20,12 +20,12 @@ struct Partial {
   Weighting weighting = {kLowest, 0.0f};
   float sums[4] = {};
 
-  TWIN8_DEVICE void merge(const Weighting& other, const Words<4>& its_sums) {
-    const float peak = larger_number(weighting.peak, other.peak);
-    const float own = fast_exp2(weighting.peak - peak), its = fast_exp2(other.peak - peak);
-    weighting = {peak, multiply_add(weighting.total, own, other.total * its)};
+  TWIN8_DEVICE void merge(const Partial& other) {
+    const float peak = larger_number(weighting.peak, other.weighting.peak);
+    const float own = fast_exp2(weighting.peak - peak), its = fast_exp2(other.weighting.peak - peak);
+    weighting = {peak, multiply_add(weighting.total, own, other.weighting.total * its)};
     TWIN8_UNROLL
-    for (int c = 0; c < 4; ++c) sums[c] = multiply_add(sums[c], own, from_bits(its_sums.word[c]) * its);
+    for (int c = 0; c < 4; ++c) sums[c] = multiply_add(sums[c], own, other.sums[c] * its);
   }
 };
 
@@ -34,8 +34,12 @@ struct alignas(16) StoredPartial {
   float sums[HEAD];
   Weighting weighting;
 
-  TWIN8_DEVICE void merge_into(Partial& partial, int quad) const {
-    partial.merge(load<Weighting>(&weighting), load_words<4>(sums + 4 * quad));
+  TWIN8_DEVICE Partial read(int quad) const {
+    const Words<4> words = load_words<4>(sums + 4 * quad);
+    Partial partial = {load<Weighting>(&weighting)};
+    TWIN8_UNROLL
+    for (int c = 0; c < 4; ++c) partial.sums[c] = from_bits(words.word[c]);
+    return partial;
   }
 
   TWIN8_DEVICE void write(const Partial& partial, int quad) {
