@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -67,6 +68,24 @@ def test_joined_weights_are_held_once_whatever_happens_to_the_model(scheme, tmp_
         assert sum(storages(each).values()) == sum(b.nbytes for b in each.model.layers.buffers())
         assert len(storages(each)) == 2 * 4 * (1 if scheme == "int4" else 2)
         assert_fusing_changes_nothing(each, most=0.02)
+
+
+def test_a_pickle_holds_joined_weights_once():
+    model = frozen(scheme="fp8")
+    copied = pickle.loads(pickle.dumps(model))
+    assert sum(storages(copied).values()) == sum(storages(model).values())
+
+
+def test_shared_memory_is_kept_and_leaves_a_state_dict_whole():
+    model = frozen(scheme="fp8")
+    state, before = model.state_dict(), storages(model)
+    held = [each.untyped_storage() for each in model.model.layers.buffers()]
+    model.share_memory()
+    assert {each.data_ptr() for each in held} == before.keys()  # which the state_dict points into
+    assert_fusing_changes_nothing(model, most=0.02)
+    assert all(each.is_shared() for each in model.buffers())
+    for name, each in model.state_dict().items():
+        assert torch.equal(each.view(torch.uint8), state[name].view(torch.uint8))
 
 
 def test_loading_in_place_keeps_the_addresses_that_a_users_graph_reads():

@@ -67,7 +67,8 @@ def _spanned(held: list[dict[str, Any]]) -> list[Any] | None:
 @torch.inference_mode(False)  # or no backward pass could save them
 def _join(held: list[dict[str, Any]]) -> list[Any] | None:
     kinds = {(own["_codes"].device, own["_codes"].shape[1:]) for own in held}
-    if len(kinds) > 1 or len({*map(id, held)}) < len(held):
+    is_shared = held[0]["_codes"].is_cpu and held[0]["_codes"].is_shared()  # among processes
+    if is_shared or len(kinds) > 1 or len({*map(id, held)}) < len(held):
         return None
     with _joining:
         for name in () if _spanned(held) else _PARTS:

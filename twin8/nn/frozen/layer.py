@@ -146,6 +146,8 @@ class FrozenLinear(torch.nn.Linear):
 
         def moved(tensor: Tensor) -> Tensor:
             probe = fn(tensor.new_empty(0))
+            if probe.is_cpu and probe.is_shared() and not tensor.is_shared():
+                tensor = tensor.clone()  # a joined storage must not move under a state_dict
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
         own = [each for name in _BUFFERS if (each := buffers_of(self)[name]) is not None]
@@ -201,7 +203,11 @@ class FrozenLinear(torch.nn.Linear):
         """Without the private layout, so that it loads on either vendor and in later releases."""
         state = {k: v for k, v in super().__getstate__().items() if k not in _DEVICE_BOUND}  # type: ignore[no-untyped-call]
         state[BUFFERS_KEY] = {k: v for k, v in buffers_of(self).items() if k not in _BUFFERS}
-        return state | {"_frozen": (_STATE_VERSION, self.quantized_weight, self._input_scale)}
+        weight = self.quantized_weight
+        if isinstance(weight, Fp8Tensor):  # or pickle would write a joined storage for each layer
+            data, scale = map(joining.on_own_storage, (weight.data, weight.scale))
+            weight = unchecked(data, scale, weight.scaling)
+        return state | {"_frozen": (_STATE_VERSION, weight, self._input_scale)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         version, *parts = state["_frozen"]
