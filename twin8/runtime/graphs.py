@@ -43,6 +43,17 @@ class Pool:
                 release_pool(*self._key)
 
 
+@contextlib.contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """A graph would go on reading a cached cast, which is freed when any thread leaves autocast."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
 class Graph:
     """Holds one captured function at a time, and a stream of its own until it is closed."""
 
@@ -73,7 +84,7 @@ class Graph:
     def capture(self, function: Callable[[], Any]) -> None:
         """It runs none of the function's kernels."""
         handle = self._stream.cuda_stream
-        with self._pool.filling(), torch.cuda.stream(self._stream):
+        with self._pool.filling(), torch.cuda.stream(self._stream), _without_autocast_cache():
             self._runtime.begin_capture(handle)
             try:
                 result = function()

@@ -14,6 +14,7 @@ from tests.hf.generation.support import (
     WIDER,
     assert_right,
     cache_in,
+    cache_keyword,
     error_of,
     frozen,
     generate,
@@ -67,6 +68,7 @@ def test_other_searches_and_families_use_it(family, options):
         assert_right(model, made, most=0.1)
 
 
+@torch.no_grad()
 def test_its_layers_are_reordered_and_cropped_as_plain_ones_are(transformers):
     caches = [cache_in(frozen(kv_cache=each)(PROMPT)) for each in (None, "fp8")]
     for cache in caches:
@@ -112,6 +114,7 @@ def test_a_cache_from_the_other_vendor_goes_on(emulator):
         assert_right(model, generate(model, new=3, cache=cache), most=0.1)
 
 
+@torch.no_grad()
 def test_the_stored_sample_opens():
     saved = torch.load(SAMPLES / "fp8-kv-cache-v1.pt", weights_only=False)
     layer = saved["layer"]
@@ -124,9 +127,44 @@ def test_the_stored_sample_opens():
         layer.__setstate__({"version": 2})
 
 
+@torch.no_grad()
 def test_training_gets_no_cache_made_for_it():
     model = frozen(kv_cache="fp8").train()
     assert not hasattr(cache_in(model(PROMPT)).layers[0], "codes")
+
+
+def test_gradients_flow_through_a_cache_that_is_filled_with_them_on(transformers):
+    def gradient(kv_cache):
+        model, cache = frozen(kv_cache=kv_cache).requires_grad_(False), transformers.DynamicCache()
+        first = model.get_input_embeddings()(PROMPT).detach().requires_grad_()
+        model(inputs_embeds=first, **{cache_keyword(model): cache})
+        model(PROMPT, **{cache_keyword(model): cache}).logits.sum().backward()
+        return first.grad
+
+    assert gradient(None).any()
+    assert torch.equal(gradient("fp8"), gradient(None))
+
+
+def test_gradients_into_a_cache_that_is_in_fp8_get_a_warning():
+    model = frozen(kv_cache="fp8")
+    cache = cache_in(generate(model))
+    with pytest.warns(UserWarning, match="no gradient flows back"):
+        model(PROMPT, **{cache_keyword(model): cache})
+
+
+def test_a_layer_of_another_kind_gets_a_warning(transformers):
+    model = frozen(kv_cache="fp8")
+    cache = transformers.DynamicCache(config=model.config)
+    cache.layers[1].__class__ = type("OddLayer", (type(cache.layers[1]),), {})
+    with pytest.warns(UserWarning, match="leaves this model's OddLayer alone"):
+        generate(model, cache=cache)
+
+
+def test_both_parts_of_a_layer_record_their_past_or_neither():
+    layer = cache_in(generate(frozen("mistral", kv_cache="fp8"))).layers[0]
+    for value in (True, False):
+        layer.record_past = value
+        assert layer.codes.record_past is layer.scales.record_past is value
 
 
 def test_a_wrong_request_changes_nothing(transformers):

@@ -1,6 +1,7 @@
 """`generate` after `freeze`: each step's logits, and what users may do around and between steps."""
 
 import copy
+import functools
 import gc
 import threading
 import weakref
@@ -21,8 +22,10 @@ from tests.hf.generation.support import (
     frozen,
     generate,
 )
+from twin8.runtime import graphs
 
 pytestmark = in_one_process
+BF16 = torch.bfloat16
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -166,6 +169,21 @@ def with_own_forward(model, calls):
     model.get_input_embeddings().__class__ = Counting
 
 
+def test_a_mask_that_a_subclass_changes_is_followed(where, counts):
+    model = frozen(where=where)
+
+    class Forgetful(type(model)):
+        @functools.wraps(type(model).prepare_inputs_for_generation)
+        def prepare_inputs_for_generation(self, *args, **kwargs):
+            kwargs["attention_mask"] = kwargs["attention_mask"].clone()
+            kwargs["attention_mask"][:, :-8] = 0
+            return super().prepare_inputs_for_generation(*args, **kwargs)
+
+    model.__class__ = Forgetful
+    assert error_of(model, generate(model, mask=PADDING), PADDING) > 0.1
+    assert not counts
+
+
 @pytest.mark.parametrize(
     "change",
     [*map(with_hook, ["", "lm_head", "model.layers.1", "model.layers.0.mlp"]), with_own_forward],
@@ -183,21 +201,23 @@ HOLE = torch.tensor([[1] * 7, [1, 1, 0, 0, 1, 1, 1]])
 
 
 @pytest.mark.parametrize(
-    ("changes", "options"),
+    ("changes", "options", "reason"),
     [
-        ({}, {"mask": HOLE}),
-        ({}, {"use_cache": False}),
-        ({}, {"cache_implementation": "static", "disable_compile": True}),
-        ({}, {"output_hidden_states": True}),
-        ({"attention": "eager"}, {"output_attentions": True}),
-        ({"head_dim": 32}, {}),
-        ({"family": "olmo2"}, {}),
+        ({}, {"mask": HOLE}, "not all on the left"),
+        ({}, {"use_cache": False}, "no cache"),
+        ({}, {"cache_implementation": "static", "disable_compile": True}, "not a DynamicCache"),
+        ({}, {"output_hidden_states": True}, "given output_hidden_states"),
+        ({"attention": "eager"}, {"output_attentions": True}, "given output_attentions"),
+        ({"head_dim": 32}, {}, "a size of 32"),
+        ({"family": "olmo2"}, {}, "not fused"),
     ],
     ids=str,
 )
-def test_what_a_fused_step_cannot_serve_is_right(where, counts, changes, options):
+def test_what_a_fused_step_cannot_serve_is_right(where, counts, caplog, changes, options, reason):
     model = frozen(where=where, **changes)
-    made = generate(model, **options)
+    with caplog.at_level("INFO", "twin8"):
+        made = generate(model, **options)
+    assert reason in caplog.text
     assert_right(model, made, options.get("mask"))
     assert not counts
     assert all(len(made[name]) == 8 for name in ("hidden_states", "attentions") if name in made)
@@ -278,6 +298,25 @@ def test_under_autocast(where, counts):
         made = generate(model)
     assert_right(model, made, most=0.04)
     assert counts["replays"] == 6
+
+
+@pytest.mark.gpu
+def test_a_graph_reads_no_cast_that_autocast_has_cached():
+    def clear(ids, scores):
+        torch.clear_autocast_cache()  # as when another thread leaves autocast
+        for stream in (torch.cuda.current_stream(), *streams):
+            with torch.cuda.stream(stream):
+                held.extend(scores.new_full(size, torch.nan, dtype=BF16) for _ in range(64))
+        torch.cuda.current_stream().wait_stream(stream)
+        return scores
+
+    model, held = frozen(where="cuda", dtype=torch.float32), []
+    with torch.autocast("cuda", BF16):
+        generate(model)
+        size, streams = model.lm_head.weight.shape, [*graphs._idle_streams[model.device]]
+        late = [lambda ids, scores: clear(ids, scores) if ids.shape[1] > 9 else scores]
+        made = generate(model, logits_processor=late)
+    assert_right(model, made, most=0.04)
 
 
 def test_threads_sample_at_once(where, counts, little_room):

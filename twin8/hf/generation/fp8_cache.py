@@ -67,6 +67,10 @@ class Fp8Layer(CacheLayerMixin):  # type: ignore[misc]
         found = getattr(self.codes, name)
         return _of_both(name).__get__(self) if name == "activate_past_recording" else found
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        for owner in (self.codes, self.scales) if name == "record_past" else (super(),):
+            owner.__setattr__(name, value)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] != _STATE_VERSION:
             raise ValueError(
@@ -96,6 +100,9 @@ class Fp8Layer(CacheLayerMixin):  # type: ignore[misc]
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
         """It gives the new tokens as they came, so a prompt's attention loses nothing."""
         new = key_states, value_states
+        if key_states.requires_grad or value_states.requires_grad:
+            message = "no gradient flows back through an FP8 KV cache; use torch.no_grad()"
+            warnings.warn(message, stacklevel=1)
         if not self.get_seq_length():
             self.lazy_initialization(*new)
         codes, scales = zip(*map(self._quantized, new), strict=True)
@@ -115,6 +122,9 @@ class Fp8Layer(CacheLayerMixin):  # type: ignore[misc]
 
     def get_max_length(self) -> Any:
         return self.codes.get_max_length()
+
+    def get_max_cache_shape(self) -> Any:  # its name in earlier releases of transformers
+        return self.codes.get_max_cache_shape()
 
     def _quantized(self, real: Tensor) -> tuple[Tensor, Tensor]:
         fmt = resolve_format("e4m3", self.is_fnuz)
@@ -150,6 +160,8 @@ def _keyword_of(module: torch.nn.Module) -> str | None:
 
 def use_fp8_cache(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A forward pre-hook. Saved models name it, so it must stay here."""
+    if torch.is_grad_enabled():  # a cache may then carry gradients, as in prefix tuning
+        return None
     given = (each for each in (*args, *kwargs.values()) if isinstance(each, Cache))
     if (cache := next(given, None)) is None:
         if any(kwargs.get(name) is not None for name in CACHE_KEYWORDS):
@@ -167,4 +179,9 @@ def use_fp8_cache(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     cache.layers[:] = [Fp8Layer(e) if type(e) in PLAIN_LAYERS else e for e in cache.layers]
     if cache.layer_class_to_replicate is DynamicLayer:
         cache.layer_class_to_replicate = Fp8Layer
+    others = [each for each in cache.layers if type(each) is not Fp8Layer]
+    has_none = len(others) == len(cache.layers)
+    if left := [each for each in others if has_none or hasattr(each, "keys")]:
+        message = f'kv_cache="fp8" leaves this model\'s {type(left[0]).__name__} alone'
+        warnings.warn(message, stacklevel=1)
     return args, kwargs

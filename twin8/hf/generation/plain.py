@@ -20,20 +20,21 @@ _KNOWN_PACKAGES = {"torch", "transformers", "peft", "kernels", "twin8"}
 _HARMLESS_OPTIONS = {"scaling", "sliding_window", "softcap", "position_ids", "use_cache"}
 
 
-def is_plain(model: torch.nn.Module) -> bool:
+def is_plain(model: Any) -> bool:
     """A replay runs no Python, so it would miss a hook, a patch or a user's own `forward`."""
     if torch_compat.has_global_hooks() or torch_compat.has_dispatch_mode():
         return False
     modules = list(model.modules())
-    if not all(map(_has_known_forward, {*map(type, modules)})):
-        return False
-    return not any(map(_is_intercepted, modules))
+    kinds: set[Any] = {*map(type, modules)}
+    forwards = (getattr(kind, "_own_class", kind).forward for kind in kinds)
+    # These two make each step's mask, which is read only when the cache grows.
+    makers = model.prepare_inputs_for_generation, model._update_model_kwargs_for_generation
+    return all(map(_is_known, (*forwards, *makers))) and not any(map(_is_intercepted, modules))
 
 
-def _has_known_forward(kind: type[torch.nn.Module]) -> bool:
+def _is_known(function: Any) -> bool:
     """A wrapper may copy a function's name and module, but not its globals."""
-    forward = getattr(kind, "_own_class", kind).forward
-    scopes = (getattr(each, "__globals__", {}) for each in (forward, inspect.unwrap(forward)))
+    scopes = (getattr(each, "__globals__", {}) for each in (function, inspect.unwrap(function)))
     return {scope.get("__name__", "").partition(".")[0] for scope in scopes} <= _KNOWN_PACKAGES
 
 

@@ -4,6 +4,7 @@ Their graph lives only as long as the call. A capture takes about as long as one
 return no graph can outlast the weights, adapters, batch or cache that it was captured for.
 """
 
+import logging
 import os
 import warnings
 import weakref
@@ -16,14 +17,14 @@ from twin8.backends.devices import device_of
 from twin8.common.errors import first_line
 from twin8.hf.generation.fp8_cache import CACHE_KEYWORDS
 from twin8.hf.generation.plain import is_plain
-from twin8.hf.generation.storage import Storage, UnsuitedError
+from twin8.hf.generation.storage import Storage, UnsuitedError, require
 from twin8.runtime.graphs import Graph, Pool
 
 Tensor = torch.Tensor
 
 _MOST_ROOM = 256  # the tokens that a cache grows by. Each time costs a copy and a capture
 _LEAST_REPLAYS = 3  # that pay for a capture
-_VARYING = "input_ids", "position_ids"
+_VARYING = "input_ids", "position_ids", "cache_position"  # later releases do not have the last
 _SETTINGS = "use_cache", "logits_to_keep", "return_dict"
 
 _pools: "weakref.WeakKeyDictionary[torch.nn.Module, Pool]" = weakref.WeakKeyDictionary()
@@ -45,7 +46,8 @@ class Steps:
         if self._is_suited:
             try:
                 return self._fused(inputs)
-            except UnsuitedError:
+            except UnsuitedError as reason:
+                logging.getLogger("twin8").info("generate takes ordinary steps: %s", str(reason))
                 self.close()
         return self._model(**inputs)
 
@@ -60,7 +62,7 @@ class Steps:
             storage = self._start(inputs, keyword)
             outputs = self._graph.warm_up(self._forward) if self._graph else self._forward()
         else:
-            for name in _VARYING:
+            for name in inputs.keys() & _VARYING:
                 self._inputs[name].copy_(inputs[name])
             outputs = self._replayed()
         # A replay overwrites its logits. All of this overlaps the GPU's work.
@@ -71,18 +73,19 @@ class Steps:
         return type(outputs)(**{"logits": logits, name: storage.cache})
 
     def _are_alike(self, inputs: dict[str, Any]) -> bool:
-        return all(inputs[name].shape == self._inputs[name].shape for name in _VARYING)
+        return all(inputs[n].shape == self._inputs[n].shape for n in inputs.keys() & _VARYING)
 
     def _start(self, inputs: dict[str, Any], keyword: str) -> Storage:
         model, cache, tokens = self._model, inputs[keyword], inputs["input_ids"]
         self._drop_graph()
         self._storage, self._inputs = None, {}
-        if type(cache) is not DynamicCache or not is_plain(model):
-            raise UnsuitedError
+        is_usual = type(cache) is DynamicCache and not cache.offloading
+        require(is_usual, "its cache is not a DynamicCache, or is offloaded")
+        require(is_plain(model), "it has a hook, a patch, or code from another package")
         room = self._steps_left if 0 < self._steps_left < _MOST_ROOM else _MOST_ROOM
         starts = _starts(inputs.get("attention_mask"), len(tokens), cache.get_seq_length() + 1)
         self._storage = storage = Storage(cache, starts, _windows(model.config), room)
-        self._inputs = inputs | {name: inputs[name].clone() for name in _VARYING}
+        self._inputs = inputs | {name: inputs[name].clone() for name in inputs.keys() & _VARYING}
         self._inputs |= {keyword: storage, "attention_mask": storage.mask}
         if room > _LEAST_REPLAYS and self._may_capture:
             self._graph = _new_graph(model, tokens)
@@ -91,8 +94,8 @@ class Steps:
     def _forward(self) -> Any:
         outputs = cast(Storage, self._storage).serve(lambda: self._model(**self._inputs))
         others = [each for name, each in outputs.items() if name != "logits"]
-        if len(others) != 1 or others[0] is not self._storage:
-            raise UnsuitedError
+        is_usual = len(others) == 1 and others[0] is self._storage
+        require(is_usual, "it returns more than its logits and its cache")
         return outputs
 
     def _replayed(self) -> Any:
@@ -133,12 +136,12 @@ def _cache_keyword(inputs: dict[str, Any]) -> str:
     """It also checks that the step is of one token, and asks for nothing unusual."""
     given = {name: each for name, each in inputs.items() if each is not None and each is not False}
     keywords = given.keys() - {*_VARYING, "attention_mask", *_SETTINGS}
-    if len(keywords) != 1 or not keywords <= {*CACHE_KEYWORDS}:
-        raise UnsuitedError
-    if any(isinstance(given.get(name), Tensor) for name in _SETTINGS):
-        raise UnsuitedError
-    if not all(name in given and given[name].shape[1:] == (1,) for name in _VARYING):
-        raise UnsuitedError
+    unusual = {name for name in _SETTINGS if isinstance(given.get(name), Tensor)}
+    unusual |= keywords - {*CACHE_KEYWORDS}
+    require(not unusual, f"it is given {', '.join(sorted(unusual))}")
+    require(len(keywords) == 1, "it has no cache")
+    is_one = all(name in given and given[name].shape[1:] == (1,) for name in _VARYING[:2])
+    require(is_one, "it is not given one token and its position")
     return keywords.pop()
 
 
@@ -146,11 +149,10 @@ def _starts(mask: Any, batch: int, length: int) -> Tensor | None:
     """The kernel hides only the padding on the left."""
     if mask is None:
         return None
-    if not isinstance(mask, Tensor) or mask.shape != (batch, length):
-        raise UnsuitedError
-    is_seen = mask.bool()
-    if (is_seen[:, :-1] > is_seen[:, 1:]).any():
-        raise UnsuitedError
+    fits = isinstance(mask, Tensor) and mask.shape == (batch, length)
+    require(fits, "its mask is not [batch, length]")
+    is_seen: Tensor = mask.bool()
+    require(not (is_seen[:, :-1] > is_seen[:, 1:]).any(), "its padding is not all on the left")
     return (~is_seen).sum(1, dtype=torch.int32)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from transformers.cache_utils import DynamicCache
 
 from twin8.hf.generation.fp8_cache import PLAIN_LAYERS, Fp8Layer
 from twin8.hf.generation.plain import scores_of
@@ -18,14 +17,17 @@ from twin8.ops.kv_cache import HEAD_SIZES
 
 Tensor = torch.Tensor
 
+_ODD_CACHE = "its cache does not just hold each layer's keys and values"
+_NOT_FUSED = "one of its decoder layers is not fused"
+
 
 class UnsuitedError(Exception):
-    """The step must be an ordinary call of the model. The cache still has the same contents."""
+    """Says why a step must be an ordinary call of the model. The cache's contents are unchanged."""
 
 
-def _require(holds: object) -> None:
+def require(holds: object, otherwise: str) -> None:
     if not holds:
-        raise UnsuitedError
+        raise UnsuitedError(otherwise)
 
 
 def _parts_of(layer: Any) -> list[Any]:
@@ -66,10 +68,11 @@ class Storage(DecodeCache):
     """
 
     def __init__(self, cache: Any, starts: Any, windows: list[int | None], room: int) -> None:
-        _require(type(cache) is DynamicCache and not cache.offloading)
-        _require(len(cache.layers) == len(windows) > 0 and (length := cache.get_seq_length()))
+        length = cache.get_seq_length()
+        require(len(cache.layers) == len(windows) > 0 and length, _ODD_CACHE)
         for layer, window in zip(cache.layers, windows, strict=True):
-            _require(_suits(_parts_of(layer)[0], length, window))
+            require(_suits(part := _parts_of(layer)[0], length, window), _ODD_CACHE)
+            require((size := part.keys.shape[3]) in HEAD_SIZES, f"its heads have a size of {size}")
         self.cache, self.room, self.length, self._windows = cache, room, length, windows
         self._layers, self._attended = [*cache.layers], list[int]()
         # A layer with a window has dropped its first tokens, and counts from those that it holds.
@@ -94,7 +97,7 @@ class Storage(DecodeCache):
             return getattr(self.cache, name)
         if name.startswith("_"):
             raise AttributeError(name)
-        raise UnsuitedError
+        raise UnsuitedError(_NOT_FUSED)
 
     def holds(self, cache: Any) -> bool:
         """Whether it has room, and nobody else has changed the cache."""
@@ -103,12 +106,12 @@ class Storage(DecodeCache):
 
     def operands(self, call: AttentionCall, dtype: torch.dtype) -> tuple[Scores, tuple[Any, ...]]:
         if (scores := scores_of(call)) is None or call.mask is not self.mask:
-            raise UnsuitedError
-        _require(call.layer in range(len(self._layers)))
+            raise UnsuitedError("its attention is not one that twin8 can stand in for")
+        require(call.layer in range(len(self._layers)), _ODD_CACHE)
         k, _, k_scale, *_ = tensors = self._operands[call.layer]
-        _require(scores.window == self._windows[call.layer])
-        _require(k_scale is not None or k.dtype == dtype)
-        _require(k.is_cpu or dtype != torch.float32)  # the kernel multiplies in 16 bits
+        require(scores.window == self._windows[call.layer], "its window differs from its config's")
+        require(k_scale is not None or k.dtype == dtype, "its cache has another dtype")
+        require(k.is_cpu or dtype != torch.float32, "it is in fp32, which the kernel does not take")
         self._attended.append(call.layer)
         return scores, tensors
 
@@ -116,7 +119,7 @@ class Storage(DecodeCache):
         """Calls the model, which must attend once with each layer."""
         self._attended = []
         outputs = forward()
-        _require(sorted(self._attended) == [*range(len(self._layers))])
+        require(sorted(self._attended) == [*range(len(self._layers))], _NOT_FUSED)
         return outputs
 
     def advance(self) -> None:
@@ -134,4 +137,4 @@ def _suits(layer: Any, length: int, window: int | None) -> bool:
         return False
     k, v = layer.keys, layer.values
     is_whole = k.ndim == 4 and k.shape[2] >= min(length, (window or length + 1) - 1)
-    return is_whole and (k.shape, k.dtype) == (v.shape, v.dtype) and k.shape[3] in HEAD_SIZES
+    return is_whole and (k.shape, k.dtype) == (v.shape, v.dtype)
