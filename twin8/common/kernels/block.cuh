@@ -33,6 +33,22 @@ TWIN8_DEVICE float across_lanes<Maximum, kWave, 1>(float value) {
   return from_bits(wave_max(to_bits(value)));
 }
 
+// An inclusive scan: each lane gets the total of its own value and those of the lanes before it.
+template <class Combine>
+TWIN8_DEVICE int scan_lanes(int value, Combine combine) {
+  const int lane = thread_index() % kWave;
+  TWIN8_UNROLL
+  for (int distance = 1; distance < kWave; distance *= 2) {
+    const int earlier = from_lane(value, lane - distance);
+    value = lane >= distance ? combine(earlier, value) : value;
+  }
+  return value;
+}
+
+TWIN8_DEVICE int sum_of_lanes_so_far(int value) {
+  return scan_lanes(value, [](int a, int b) { return a + b; });
+}
+
 // Lives in shared memory, one for each Use. Every thread contributes; after a barrier any may take
 // the result.
 template <class Total, class Use = void>

@@ -62,7 +62,9 @@ class Hopper(GemmFamily):
         found = []
         for tile in self.variants():
             down, clusters = ceil_div(gemm.m, tile.rows), [(1, 1)]
-            if down > 1:  # pairs of tiles share w, which is usually the larger
+            if gemm.options.groups:  # a pair of tiles across wastes no rows at a group's end
+                clusters += [(2, 1), (1, 2)]
+            elif down > 1:  # pairs of tiles share w, which is usually the larger
                 clusters = [(2, 1)] + clusters * (down % 2)
             for cluster in clusters:
                 whole = tile._replace(cluster=cluster, panel=PANEL_COLS // tile.cols)
@@ -121,12 +123,15 @@ class Hopper(GemmFamily):
             "HAS_BIAS": has_bias,
             "WGMMA_N": cols // self._fragments(gemm, variant),
         }
+        later, strides = options.groups.count - 1 if options.groups else 0, p["of_group"]
+        w_shape = n + later * strides["w_rows"], k + later * strides["w_k"]
+        out_rows = m * p["scheduler"]["splits"]
         arguments = {
             "x": TensorMap(
                 p["x"], m, k, p["x_pitch"], rows // across if across > 1 else min(rows, m)
             ),
-            "w": TensorMap(p["w"], n, k, p["w_pitch"], cols // down),
-            "out": TensorMap(p["out"], m, n, 2 * n, min(rows, m)) if staged else None,
+            "w": TensorMap(p["w"], *w_shape, p["w_pitch"], cols // down),
+            "out": TensorMap(p["out"], out_rows, n, 2 * n, min(rows, m)) if staged else None,
             "p": p,
         }
         blocks = min(cut(gemm, variant).pieces, self._resident(gemm, variant)) * down * across

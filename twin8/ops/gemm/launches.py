@@ -66,9 +66,10 @@ def finish(gemm: Gemm, variant: Variant, out: Any, partials: Any) -> Launch:
 
 
 def _epilogue(gemm: Gemm, partial: bool) -> Defines:
-    x_block, w_block, act, out_dtype, *_ = gemm.options
+    x_block, w_block, act, out_dtype, *_, groups = gemm.options
     return {
         **{"X_BLOCKS": has_blocks(x_block), "W_BLOCKS": has_blocks(w_block), "PARTIAL": partial},
+        "GROUPING": "kDense" if not groups else "kByRows" if groups.stacks else "kByK",
         "RESIDUAL": gemm.tensors.has_residual and not partial,
         "ACTIVATION": ACTIVATIONS[None if partial else act],
         "OUTPUT": INPUT_KERNEL_NAMES[torch.float32 if partial else out_dtype],
@@ -87,4 +88,16 @@ def argument(gemm: Gemm, variant: Variant, out: Any, partials: Any) -> dict[str,
         "bias_stride": bias and bias.stride(0),
         "bias_dtype": _BIAS_DTYPES.index(bias and bias.dtype),
         "scheduler": scheduler_of(gemm, variant),
+        **_of_groups(gemm),
     }
+
+
+def _of_groups(gemm: Gemm) -> dict[str, Any]:
+    """The stacks start where the first group's tensors do, and tell the emulator their ends."""
+    groups, names = gemm.options.groups, ("w", "w_scale", "bias")
+    stacks = dict(zip(names, groups.stacks, strict=False)) if groups else {}
+    strides = dict.fromkeys(names, 0)
+    for name, stack in stacks.items():
+        strides[name] = stack and stack.stride(0) * (stack.itemsize if name == "bias" else 1)
+    w_rows, w_k = groups.tma_strides(pitches(gemm)[1]) if groups else (0, 0)
+    return stacks | {"of_group": strides | {"w_rows": w_rows, "w_k": w_k}}

@@ -59,7 +59,7 @@ def plan(gemm: Gemm, out: Any, request: str | None, case_like: CaseLike, rerun: 
     )
     if own is None:
         if may_give_way:
-            _say_once(f"{target.card} has no FP8 tensor cores, so twin8.linear dequantizes")
+            say_once(f"{target.card} has no FP8 tensor cores, so twin8.linear dequantizes")
         yield from (*steps, case_like(gemm, variant))
     else:
         ((multiply, arguments),), case = steps, case_like(gemm, variant)
@@ -151,7 +151,7 @@ def _unless_library_fails(
             except (VendorError, MismatchError) as error:
                 fault = getattr(error, "fault", None)
                 told = f"the vendor's GEMM failed its first check: {fault}" if fault else error
-                _say_once(f"{told}. twin8.linear uses its own kernel for it")
+                say_once(f"{told}. twin8.linear uses its own kernel for it")
                 _refused_by_vendor.add(key)
                 forget_plans()
         out.copy_(own(Tensors(*tensors)))
@@ -168,5 +168,5 @@ def _keep_true_values(out: Tensor, exact: Tensor, x: Tensor, w: Tensor) -> None:
 
 
 @functools.cache
-def _say_once(message: str) -> None:
+def say_once(message: str) -> None:
     warnings.warn(f"{message}.", stacklevel=1)

@@ -33,6 +33,19 @@ class Tensors(NamedTuple):
         return self.bias is not None and self.bias.ndim > 1
 
 
+class Groups(NamedTuple):
+    """Of a grouped GEMM. If its rows are grouped, its `Tensors` are those of the first group."""
+
+    count: int
+    offsets: Any
+    stacks: tuple[Any, ...] = ()  # of all groups: w, its scale and the bias. Empty if K is grouped
+
+    def tma_strides(self, pitch: int) -> tuple[int, int]:
+        """The rows and the elements along K from one group's w to the next's."""
+        stride = self.stacks[0].stride(0) if self.stacks and self.count > 1 else 0
+        return int(stride) // int(pitch), int(stride) % int(pitch)
+
+
 class Options(NamedTuple):
     x_block: Block
     w_block: Block
@@ -41,6 +54,7 @@ class Options(NamedTuple):
     fast_accum: bool
     over_tokens: bool = False  # K counts tokens, as in a wgrad, and so varies in place of M
     ints: Any = None  # the Layout of w, if it is integers
+    groups: Groups | None = None
 
     @property
     def op(self) -> str:
@@ -89,14 +103,14 @@ def readable(tensors: Tensors, options: Options, target: Target, recodes: bool =
             f"M, N and K may each be at most 2**30, got x {list(x.shape)} and w {w_shape}; "
             "split the GEMM"
         )
-    of_x, of_w = (recodes and _is_foreign(each, target) for each in (x, w))
-    x, x_scale = yield from _readable(x, x_scale, options.x_block, of_x)
+    of_x, of_w = (recodes and is_foreign(each, target) for each in (x, w))
+    x, x_scale = yield from readable_operand(x, x_scale, options.x_block, of_x)
     if not options.ints:
-        w, w_scale = yield from _readable(w, w_scale, options.w_block, of_w)
+        w, w_scale = yield from readable_operand(w, w_scale, options.w_block, of_w)
     return Tensors(x, x_scale, w, w_scale, bias)
 
 
-def _readable(data: Any, scale: Any, block: Block, recodes: bool) -> Steps:
+def readable_operand(data: Any, scale: Any, block: Block, recodes: bool) -> Steps:
     if recodes:
         twin = data.new_empty(data.shape, dtype=ENCODINGS[data.dtype].twin)
         given, data, scale = (data, scale), twin, scale.new_empty(scale.shape)
@@ -124,10 +138,10 @@ def _pad(padded: Tensor, data: Tensor) -> None:
 
 def recoding_may_change(data: Any, target: Target) -> bool:
     """Only e4m3fn has no value that its twin lacks."""
-    return _is_foreign(data, target) and data.dtype != torch.float8_e4m3fn
+    return is_foreign(data, target) and data.dtype != torch.float8_e4m3fn
 
 
-def _is_foreign(data: Any, target: Target) -> bool:
+def is_foreign(data: Any, target: Target) -> bool:
     return data.dtype in ENCODINGS and ENCODINGS[data.dtype].fnuz != computes_in_fnuz(target.arch)
 
 

@@ -10,7 +10,7 @@ from twin8.ops.gemm.problem import K_TILE, Gemm
 class Cut(NamedTuple):
     """How a kernel divides a problem."""
 
-    down: int  # tiles, or clusters of them
+    down: int  # tiles, or clusters of them. With groups, the most that they all may have
     across: int
     splits: int
     steps_per_split: int
@@ -25,18 +25,27 @@ def cut(gemm: Gemm, variant: Variant) -> Cut:
     steps = ceil_div(gemm.k, K_TILE)
     if not variant.rows:
         return Cut(1, 1, 1, steps)
-    steps_per_split = ceil_div(steps, variant.splits)
-    return Cut(
-        ceil_div(gemm.m, variant.rows * variant.cluster[0]),
+    height, across = (
+        variant.rows * variant.cluster[0],
         ceil_div(gemm.n, variant.cols * variant.cluster[1]),
-        ceil_div(steps, steps_per_split) if variant.splits > 1 else 1,
-        steps_per_split,
     )
+    if (groups := gemm.options.groups) and groups.stacks:
+        ragged = ceil_div(gemm.m + (height - 1) * (groups.count - 1), height)
+        return Cut(min(ragged, gemm.m), across, 1, steps)
+    if groups:
+        return Cut(
+            groups.count * ceil_div(gemm.m, height), across, 1, ceil_div(steps, groups.count)
+        )
+    steps_per_split = ceil_div(steps, variant.splits)
+    splits = ceil_div(steps, steps_per_split) if variant.splits > 1 else 1
+    return Cut(ceil_div(gemm.m, height), across, splits, steps_per_split)
 
 
 def scheduler_of(gemm: Gemm, variant: Variant) -> dict[str, Any]:
     """`Scheduler` in scheduler.cuh."""
     down, across, splits, steps_per_split = cut(gemm, variant)
+    if (groups := gemm.options.groups) and not groups.stacks:
+        down, splits = down // groups.count, groups.count
     panel = min(ceil_div(variant.panel, variant.cluster[1]), across)
     return {
         "order": {"down": down, "across": across, "panel": panel},
@@ -44,4 +53,5 @@ def scheduler_of(gemm: Gemm, variant: Variant) -> dict[str, Any]:
         "steps_per_split": steps_per_split,
         "steps": ceil_div(gemm.k, K_TILE),
         "xcds": gemm.target.xcds,
+        "groups": groups and groups.offsets,
     }

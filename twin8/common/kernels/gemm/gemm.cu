@@ -99,16 +99,16 @@ class Mainloop {
   StepOperand x_[kDown], w_[kAcross];
 };
 
-TWIN8_KERNEL(kThreads) gemm(Gemm p) {
-  const Work work = p.scheduler.work(block_index(), TILE_ROWS, TILE_COLS);
-  await_earlier_kernels();
-  start_next_kernel();
-
+TWIN8_DEVICE void multiply_tile(const Gemm& p, const Work& work) {
   Mainloop mainloop(p, work);
   Accumulator acc;
   TWIN8_ROLLED
   for (int step = 0; step < work.steps; ++step) mainloop.add_step(acc);
   acc.write(p, work);
+}
+
+TWIN8_KERNEL(kThreads) gemm(Gemm p) {
+  with_own_tile(p, [](const Gemm& own, const Work& work) { multiply_tile(own, work); });
 }
 
 }  // namespace twin8

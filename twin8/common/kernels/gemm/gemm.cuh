@@ -13,8 +13,6 @@
 
 namespace twin8 {
 
-constexpr int kTileK = 128;  // the K of a scale block, and the most that tensor cores sum accurately
-
 // Strides count elements, and are 0 where a scale is shared.
 struct ScaleGrid {
   i64 row_stride, step_stride;
@@ -27,6 +25,13 @@ struct ScaleGrid {
 
 enum BiasDtype : int { kNoBias, kBiasF32, kBiasF16, kBiasBF16 };
 
+// From one group's operands to the next's.
+struct GroupStrides {
+  i64 w, bias;      // in bytes
+  i64 w_scale;      // in elements
+  int w_rows, w_k;  // that of w again, for TMA, which sees all the groups as one matrix
+};
+
 struct Gemm {
   const u8 *x, *w;  // every row starts at a multiple of 16 bytes, and K is such a multiple too
   const float *x_scale, *w_scale;
@@ -38,6 +43,21 @@ struct Gemm {
   int rows, cols, k;  // M, N and K
   BiasDtype bias_dtype;
   Scheduler scheduler;
+  GroupStrides of_group;
+
+  // The dense GEMM that a tile is part of. Its rows still count from the first group's.
+  TWIN8_DEVICE decltype(auto) of(const Work& work) const {
+    if constexpr (GROUPING == kByRows) {
+      Gemm own = *this;
+      own.w += work.group * of_group.w;
+      own.w_scale += work.group * of_group.w_scale;
+      own.bias = static_cast<const u8*>(bias) + work.group * of_group.bias;
+      own.rows = work.end_row;
+      return own;
+    } else {
+      return (*this);
+    }
+  }
 
   // Past the edges of the result, these two repeat the last row and column.
   TWIN8_DEVICE const float* scale_of_row(int row, int step = 0) const {

@@ -41,11 +41,7 @@ class WeightLoader {
   StepScalesLoader scales_;
 };
 
-TWIN8_KERNEL(kThreads) gemm_skinny(Gemm p) {
-  const Work work = p.scheduler.work(block_index(), TILE_ROWS, TILE_COLS);
-  await_earlier_kernels();
-  start_next_kernel();
-
+TWIN8_DEVICE void multiply_tile(const Gemm& p, const Work& work) {
   Accumulator acc;
   stream<X>(p, work, WeightLoader(p, work), [&](const Weights& w, int copy) {
     const StepScales scales = w.scales.arrived();
@@ -59,6 +55,10 @@ TWIN8_KERNEL(kThreads) gemm_skinny(Gemm p) {
     }
   });
   acc.write(p, work);
+}
+
+TWIN8_KERNEL(kThreads) gemm_skinny(Gemm p) {
+  with_own_tile(p, [](const Gemm& own, const Work& work) { multiply_tile(own, work); });
 }
 
 }  // namespace twin8

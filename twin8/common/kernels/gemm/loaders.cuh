@@ -10,6 +10,20 @@
 
 namespace twin8 {
 
+// Does the PDL wait, and calls `multiply(p, work)` for the block's tile. With groups, the grid is
+// for the most tiles that there could be.
+template <class Multiply>
+TWIN8_DEVICE void with_own_tile(const Gemm& whole, Multiply multiply) {
+  if constexpr (GROUPING != kDense) {
+    await_earlier_kernels();
+    if (block_index() >= whole.scheduler.count()) return;
+  }
+  const Work work = whole.scheduler.work(block_index(), TILE_ROWS, TILE_COLS);
+  if constexpr (GROUPING == kDense) await_earlier_kernels();
+  start_next_kernel();
+  multiply(whole.of(work), work);
+}
+
 // Gives a window for each of a block's K steps, from its last to its first.
 class StepWindows {
  public:

@@ -130,15 +130,15 @@ class Accumulator {
 
 }  // namespace ints
 
-TWIN8_KERNEL(kThreads) int_gemm(Gemm p) {
-  const Work work = p.scheduler.work(block_index(), TILE_ROWS, TILE_COLS);
-  await_earlier_kernels();
-  start_next_kernel();
-
+TWIN8_DEVICE void multiply_tile(const Gemm& p, const Work& work) {
   ints::Accumulator acc;
   stream<ints::X>(p, work, ints::WeightLoader(p, work),
                   [&](const ints::Weights& w, int copy) { acc.add_step(w, copy); });
   acc.write(p, work);
+}
+
+TWIN8_KERNEL(kThreads) int_gemm(Gemm p) {
+  with_own_tile(p, [](const Gemm& own, const Work& work) { multiply_tile(own, work); });
 }
 
 }  // namespace twin8

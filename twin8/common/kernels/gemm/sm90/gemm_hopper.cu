@@ -198,7 +198,8 @@ TWIN8_DEVICE void multiply(const Gemm& p, int wave) {
     const u32 parity = count / kTeams % 2, handed_on = parity ^ (team == 0);
     // With ping-pong scheduling, one warpgroup runs its epilogue while the other issues WGMMAs.
     if constexpr (PINGPONG) memory().turn[team].wait(handed_on);
-    Accumulator acc(p, work, wave);
+    const Gemm& own = p.of(work);
+    Accumulator acc(own, work, wave);
     PRECISE ? acc.multiply_precisely(cursor) : acc.multiply_fast(cursor);
     if constexpr (PINGPONG) memory().turn[1 - team].arrive_as_wave();
     if constexpr (!PRECISE) acc.await_last_step(cursor);

@@ -94,16 +94,21 @@ TWIN8_DEVICE int rank_across() { return block_index() % CLUSTER_COLS; }
 // so each lane locates one of the next 32.
 template <class Use>
 TWIN8_DEVICE void for_each_tile(const Gemm& p, Use use) {
-  const u32 clusters = gridDim.x / kCluster;
+  const u32 clusters = gridDim.x / kCluster, tiles = p.scheduler.count();
   Work ahead;
-  for (u32 count = 0, i = block_index() / kCluster; i < p.scheduler.count(); ++count, i += clusters) {
+  for (u32 count = 0, i = block_index() / kCluster; i < tiles; ++count, i += clusters) {
     if (count % kWave == 0) {
-      const u32 own = smaller(i + lane() * clusters, p.scheduler.count() - 1);
+      const u32 own = smaller(i + lane() * clusters, tiles - 1);
       ahead = p.scheduler.work(own, CLUSTER_ROWS * TILE_ROWS, CLUSTER_COLS * TILE_COLS);
     }
     const int row = from_lane(ahead.row, count) + rank_down() * TILE_ROWS;
     const int col = from_lane(ahead.col, count) + rank_across() * TILE_COLS;
-    use(p.scheduler.work_at(row, col, PARTIAL ? from_lane(ahead.split, count) : 0), count);
+    Work work = p.scheduler.work_at(row, col, kHasSplits ? from_lane(ahead.split, count) : 0);
+    if constexpr (GROUPING == kByRows) {
+      work.group = from_lane(ahead.group, count);
+      work.end_row = from_lane(ahead.end_row, count);
+    }
+    use(work, count);
   }
 }
 
@@ -126,6 +131,7 @@ TWIN8_DEVICE void fetch_operands(const Gemm& p, const TensorMap& x, const Tensor
   const int x_rows = CLUSTER_COLS == 1 ? smaller(p.rows, TILE_ROWS) : TILE_ROWS;
   Cursor cursor;
   for_each_tile(p, [&](const Work& work, u32) {
+    const int w_row = work.col + work.group * p.of_group.w_rows, w_k = work.group * p.of_group.w_k;
     for (int step = 0; step < work.steps; ++step, cursor.step()) {
       Stage& stage = memory().stages[cursor.stage];
       Barrier& full = memory().stage_full[cursor.stage];
@@ -133,7 +139,7 @@ TWIN8_DEVICE void fetch_operands(const Gemm& p, const TensorMap& x, const Tensor
       memory().stage_free[cursor.stage].wait(cursor.phase ^ 1);
       if (!is_elected()) continue;
       full.arrive_and_expect((x_rows + TILE_COLS) * kBoxBytes);
-      load_part<CLUSTER_ROWS, CLUSTER_COLS>(w, stage.w, rank_down(), work.col, k, full);
+      load_part<CLUSTER_ROWS, CLUSTER_COLS>(w, stage.w, rank_down(), w_row, w_k + k, full);
       load_part<CLUSTER_COLS, 1>(x, stage.x, rank_across(), work.row, k, full);
     }
   });
@@ -174,10 +180,11 @@ class ScaleCopies {
 
 // Run by one wave, which adds each K step's block scales to its stage. Their place is free a round
 // before the stage is, so the copies start ahead of the wait.
-TWIN8_DEVICE void fetch_scales(const Gemm& p) {
+TWIN8_DEVICE void fetch_scales(const Gemm& whole) {
   static_assert(STAGES >= 2);
   Cursor cursor;
-  for_each_tile(p, [&](const Work& work, u32) {
+  for_each_tile(whole, [&](const Work& work, u32) {
+    const Gemm& p = whole.of(work);
     ScaleCopies<StepScales::kOfX> of_x(
         [&](int i) { return p.scale_of_row(work.row + i, work.first_step); }, p.x_grid.step_stride);
     ScaleCopies<StepScales::kOfW> of_w(
@@ -194,8 +201,9 @@ TWIN8_DEVICE void fetch_scales(const Gemm& p) {
 }
 
 // Run by one wave, which loads the epilogue's scales and biases during the tile's mainloop.
-TWIN8_DEVICE void fetch_terms(const Gemm& p) {
-  for_each_tile(p, [&](const Work& work, u32 count) {
+TWIN8_DEVICE void fetch_terms(const Gemm& whole) {
+  for_each_tile(whole, [&](const Work& work, u32 count) {
+    const Gemm& p = whole.of(work);
     const int team = count % kTeams;
     TileTerms& terms = memory().terms[team];
     memory().terms_free[team].wait(count / kTeams % 2 ^ 1);
@@ -214,14 +222,31 @@ TWIN8_DEVICE void fetch_terms(const Gemm& p) {
 }
 
 #if STAGED_OUTPUT
+// Run by one wave, for a tile that its group ends in. TMA would also write the next group's rows.
+TWIN8_DEVICE void send_rows(const Gemm& p, const Work& work, int first_row, int rows) {
+  constexpr int kOfBox = kBoxBytes / 16, kOfRow = TILE_COLS / 8;  // 16-byte pieces
+  u16* corner = static_cast<u16*>(p.out) + i64(first_row) * p.cols + work.col;
+#pragma unroll 2
+  for (int i = lane(); i < rows * kOfRow; i += kWave) {
+    const int row = i / kOfRow, piece = i % kOfRow;
+    const u8* staged = memory().results[piece / kOfBox][row] + 16 * (piece % kOfBox ^ row % 8);
+    if (work.col + 8 * piece < p.cols) store(corner + i64(row) * p.cols + 8 * piece, load<Words<4>>(staged));
+  }
+}
+
 // Run by one wave, which stores a tile's results by TMA during the next tile's mainloop.
 TWIN8_DEVICE void send_results(const Gemm& p, const TensorMap& out) {
   for_each_tile(p, [&](const Work& work, u32 count) {
+    const int first_row = work.split * p.rows + work.row, rows = p.of(work).rows - work.row;
     memory().results_full.wait(count % 2);
+    if (GROUPING != kDense && rows < TILE_ROWS) {
+      send_rows(p, work, first_row, rows);
+      return memory().results_free[(count + 1) % kTeams].arrive_as_wave();
+    }
     if (!is_elected()) return;
     TWIN8_UNROLL
     for (int box = 0; box < TILE_COLS / kBoxCols; ++box) {
-      out.store(memory().results[box], work.row, work.col + box * kBoxCols);
+      out.store(memory().results[box], first_row, work.col + box * kBoxCols);
     }
     tma_store_wait();
     memory().results_free[(count + 1) % kTeams].arrive();

@@ -36,10 +36,12 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 TWIN8_DEVICE Shared& memory() { return dynamic_shared<Shared>(); }
 
+// Calls `use(p, work)` for each of this block's tiles.
 template <class Use>
-TWIN8_DEVICE void for_each_tile(const Gemm& p, Use use) {
-  for (u32 i = block_index(); i < p.scheduler.count(); i += gridDim.x) {
-    use(p.scheduler.work(i, TILE_ROWS, TILE_COLS));
+TWIN8_DEVICE void for_each_tile(const Gemm& whole, Use use) {
+  for (u32 i = block_index(); i < whole.scheduler.count(); i += gridDim.x) {
+    const Work work = whole.scheduler.work(i, TILE_ROWS, TILE_COLS);
+    use(whole.of(work), work);
   }
 }
 
@@ -56,11 +58,11 @@ TWIN8_DEVICE void prefetch_weights(const Gemm& p) {
 TWIN8_DEVICE void fetch_operands(const Gemm& p, const TensorMap& x) {
   const u32 bytes = kBoxes * smaller(p.rows, TILE_ROWS) * kBoxBytes + sizeof(memory().w[0]);
   Cursor cursor;
-  for_each_tile(p, [&](const Work& work) {
+  for_each_tile(p, [&](const Gemm& own, const Work& work) {
     const ints::Block* blocks[kWarpgroups];
     TWIN8_UNROLL
     for (int g = 0; g < kWarpgroups; ++g) {
-      blocks[g] = ints::blocks_of(p, work.col + g * ints::kChannels);
+      blocks[g] = ints::blocks_of(own, work.col + g * ints::kChannels);
     }
     for (int step = work.first_step; step < work.first_step + work.steps; ++step, cursor.step()) {
       Barrier& full = memory().full[cursor.stage];
@@ -244,9 +246,9 @@ class Accumulator {
 TWIN8_DEVICE void multiply(const Gemm& p, int wave) {
   Cursor cursor;
   const Turns turns(wave);
-  for_each_tile(p, [&](const Work& work) {
+  for_each_tile(p, [&](const Gemm& own, const Work& work) {
     const int left = work.col + wave / kWarpgroupWaves * ints::kChannels;
-    const ints::Columns columns(p, left + ints::own_channel(wave % kWarpgroupWaves));
+    const ints::Columns columns(own, left + ints::own_channel(wave % kWarpgroupWaves));
     Accumulator acc(cursor, turns, wave);
     acc.multiply(work.steps);
     acc.write(columns, work);
@@ -266,7 +268,7 @@ int_gemm_hopper(const __grid_constant__ sm90::TensorMap x, const __grid_constant
     x.prefetch();
     memory().set_up_barriers();
   }
-  if (thread_index() == kWave) prefetch_weights(p);
+  if (GROUPING == kDense && thread_index() == kWave) prefetch_weights(p);
   block_barrier();
   await_earlier_kernels();
   start_next_kernel();

@@ -1,0 +1,1 @@
+"""Grouped GEMMs, which are a mode of the dense kernels' tile scheduler."""
