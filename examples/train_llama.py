@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import twin8
 
@@ -22,6 +22,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=positive, default=100 if small else 500)
     parser.add_argument("--width", type=positive, default=64 if small else 512)
     parser.add_argument("--layers", type=positive, default=2 if small else 4)
+    parser.add_argument("--experts", type=positive, help="make it a Mixtral, with two a token")
     parser.add_argument("--length", type=positive, default=64 if small else 512, help="in bytes")
     parser.add_argument("--batch", type=positive, default=16)
     parser.add_argument("--seed", type=int, default=0)
@@ -29,6 +30,8 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     if options.width % 64 or options.length < 2:
         parser.error("--width must be a multiple of 64, and --length at least 2")
+    if options.experts == 1:
+        parser.error("--experts must be at least 2")
     if options.json and (options.json.suffix != ".json" or not options.json.parent.is_dir()):
         parser.error("--json must name a .json file in a folder that exists")
     try:
@@ -52,15 +55,19 @@ def train(recipe: str, options: argparse.Namespace, device: str) -> dict[str, ob
     training, held_out = data.tensor_split([-round(HELD_OUT * len(data))])
     batches = torch.Generator().manual_seed(options.seed)
     torch.manual_seed(options.seed)
-    config = LlamaConfig(
+    moe = {"num_local_experts": options.experts, "output_router_logits": True}
+    config = AutoConfig.for_model(
+        "mixtral" if options.experts else "llama",
+        **(moe if options.experts else {}),
         vocab_size=256,
         hidden_size=options.width,
-        intermediate_size=options.width * 7 // 2,
+        intermediate_size=options.width * 7 // (4 if options.experts else 2),
+        num_key_value_heads=options.width // 64,
         num_hidden_layers=options.layers,
         num_attention_heads=options.width // 64,
         use_cache=False,
     )
-    model = LlamaForCausalLM(config).to(device)
+    model = AutoModelForCausalLM.from_config(config).to(device)
     if recipe != "bf16":
         report = twin8.convert(model, recipe)
         print(f"{len(report.converted)} layers compute in FP8; left alone: {report.skipped}")

@@ -20,6 +20,7 @@ from twin8.ops.cast.api import (
     norm_quantize,
     quantize,
 )
+from twin8.ops.grouped.api import grouped_linear
 from twin8.ops.int_gemm.nibbles import pack_int4, unpack_int4
 from twin8.ops.int_gemm.quantize import quantize_weight
 from twin8.ops.int_gemm.weight import IntWeight
@@ -41,6 +42,7 @@ __all__ = [
     "freeze",
     "get_format",
     "glu_quantize",
+    "grouped_linear",
     "linear",
     "linear_kernel",
     "load",

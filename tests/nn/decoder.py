@@ -101,7 +101,10 @@ def inputs(batch=2, length=5, dtype=torch.float32, device="cpu"):
 
 
 def ran_fused(output):
-    return type(output.grad_fn).__name__ == "_NodeBackward"
+    """A layer with experts adds their output to the node's."""
+    node = output.grad_fn
+    node = node.next_functions[0][0] if type(node).__name__ == "AddBackward0" else node
+    return type(node).__name__ == "_NodeBackward"
 
 
 def gradients(model, output):

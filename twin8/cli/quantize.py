@@ -13,8 +13,8 @@ from twin8.hf.checkpoint.load import config_of, read_model
 from twin8.hf.checkpoint.save import check_expressible, write_model
 from twin8.hf.checkpoint.source import CONFIG, Source
 from twin8.nn import freeze
-from twin8.nn.experts import stacked_experts
 from twin8.nn.frozen.making import SCHEMES
+from twin8.nn.moe.finding import stacked_experts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -181,6 +181,14 @@ def scaled_mm(*arguments: Any, **options: Any) -> Tensor:
     return torch._scaled_mm(*arguments, **options)
 
 
+def grouped_mm(*arguments: Any, **options: Any) -> Tensor:
+    return torch._grouped_mm(*arguments, **options)
+
+
+def scaled_grouped_mm(*arguments: Any, **options: Any) -> Tensor:
+    return torch._scaled_grouped_mm(*arguments, **options)
+
+
 def is_cudnn_chosen(q: Tensor, mask: Tensor | None, dropout: float) -> bool:
     """By `scaled_dot_product_attention`. Without a mask, it is taken to be causal.
 

@@ -32,6 +32,11 @@ def unwrapped(function: object, args: Sequence[Any], is_of_root: bool) -> tuple[
     return None
 
 
+def dispatches_experts(forward: object) -> bool:
+    """As the `forward` that `use_experts_implementation` gives a class."""
+    return "experts_interface" in _closure_of(forward, "transformers", "forward")
+
+
 def records_outputs(hook: object) -> bool:
     """Such a hook does nothing unless a call asks for hidden states or attention weights."""
     return bool(_closure_of(hook, "transformers", "output_capturing_hook"))

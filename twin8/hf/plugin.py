@@ -20,6 +20,7 @@ def install() -> None:
     extensions.reads_second_output.append(layers.records_attention_weights)
     extensions.call_wrappers.append(sdpa.with_few_lengths)
     extensions.unwrappers.append(layers.unwrapped)
+    extensions.dispatches_experts.append(layers.dispatches_experts)
     extensions.fused_model_hooks.append(loss.mark_models)
     when_imported("transformers.modeling_utils", attention.register)
     # Pickled models name these, so they must always resolve.

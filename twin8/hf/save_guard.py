@@ -4,7 +4,7 @@ import functools
 from typing import Any, NoReturn
 
 from twin8.hf.imports import when_imported
-from twin8.nn.frozen.layer import FrozenLinear
+from twin8.nn.frozen.weight import FrozenWeight
 
 
 def refuse(*_: object, **__: object) -> NoReturn:
@@ -29,7 +29,7 @@ def _wrap(modeling: Any) -> None:
 
     @functools.wraps(save)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        names = [name for name, module in self.named_modules() if isinstance(module, FrozenLinear)]
+        names = [name for name, module in self.named_modules() if isinstance(module, FrozenWeight)]
         if getattr(self, "_hf_peft_config_loaded", False):  # it then writes only the adapter
             names = [name for name in names if "modules_to_save" in name.split(".")]
         if names:

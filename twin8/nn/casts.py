@@ -62,6 +62,8 @@ class Prologue(NamedTuple):
     eps: float | None = None
     zero_centred: bool = False
     branch: Tensor | None = None  # the norm is of x + branch
+    sources: Tensor | None = None  # a gather is of x[sources]
+    factors: Tensor | None = None  # and each row of a weighted one is multiplied by its own
 
 
 MEASURED, PLAIN, DBIAS = State(), Prologue(), Prologue("dbias")
@@ -176,12 +178,12 @@ def _cast(
     join_dim: int = 0,
 ) -> Cast:
     """`stored` is the result's dtype, whether its format is a portable one, and its block."""
-    kind, act, act_input, up, weight, bias, eps, zero_centred, branch = prologue
+    kind, act, act_input, up, weight, bias, eps, zero_centred, branch, sources, factors = prologue
     x, second, third = [*parts] + [None] * (3 - len(parts))
     q, q_scale, qt, qt_scale, column_sums, total = layer_cast(
         *(x, act_input, up, weight, bias, kind, act, eps, transposed, state.history),
         *(*stored, state.scale, state.amax, padded, None),
-        *(zero_centred, branch, second, third, join_dim),
+        *(zero_centred, branch, second, third, join_dim, sources, factors),
     )
     return Cast(
         Quantized(q, q_scale),

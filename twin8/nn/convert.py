@@ -30,7 +30,7 @@ def convert(
     history: int = 1024,
     margin: int = 0,
 ) -> Report:
-    """Makes a model's `nn.Linear` and `Conv1D` layers compute in FP8, in place.
+    """Makes a model's `nn.Linear` and `Conv1D` layers and its experts compute in FP8, in place.
 
     Modules and parameters stay the objects that they were. The output head, tied weights, routers
     and adapters are left alone. After an error, the model is unchanged.
@@ -41,8 +41,9 @@ def convert(
         skip: more to leave: globs of module names, or `f(name, module) -> bool`.
         min_features: leaves a layer unless both of its sides are this large.
         autotune: example arguments of the model. Only layers that they show to be faster in FP8
-            are replaced, and a decoder layer that can be fused is judged as one. Under
-            torch.distributed, every rank must make the call.
+            are replaced, and a decoder layer that can be fused is judged as one. Experts are
+            not timed, and are always replaced. Under torch.distributed, every rank must make the
+            call.
         fuse: fuses Llama-style decoder layers and MLPs, and a causal language model's loss.
         fp8_all_gather: has FSDP2 gather the weights in FP8. It needs the "tensorwise" recipe and
             makes new parameters, so it must come before `fully_shard` and the optimizer.
@@ -59,7 +60,7 @@ def convert(
         if flag not in (True, False):
             raise TypeError(f"{name} must be True or False, got {describe(flag)}")
     fates = selection.fates(model, skip, min_features)
-    eligible = [name for name, reason in fates.items() if reason is None]
+    eligible, experts = selection.chosen(model, fates)
     selection.check_any(fates, "convert")
     if fp8_all_gather:
         _check_fp8_all_gather(model, eligible, recipe)
@@ -73,8 +74,10 @@ def convert(
         fates |= losers
         units = [unit for unit in units if losers.keys().isdisjoint(unit.layers)]
     replacement.replace(units, settings, fp8_all_gather)
+    for name in experts:
+        replacement.replace_experts(model.get_submodule(name), recipe)
     decoder_layers = replacement.fuse_layers(model) if fuse else {}
-    for hook in extensions.fused_model_hooks if fuse and units else ():
+    for hook in extensions.fused_model_hooks if fuse and (units or experts) else ():
         hook(model)
     mlps = [unit.name for unit in units if unit.act]
     return Report(model, recipe, fates, mlps, notes, times, decoder_layers)

@@ -22,6 +22,10 @@ call_wrappers: list[Callable[[Any], Any]] = []
 # traced module. For a wrapper that it knows, it gives the function and arguments to trace instead.
 unwrappers: list[Callable[[object, Sequence[Any], bool], tuple[Any, Any] | None]] = []
 
+# Each tells whether a class's `forward` hands over to one of the experts implementations of
+# transformers. The module then computes what its attributes, such as `has_gate`, say.
+dispatches_experts: list[Callable[[object], bool]] = []
+
 # Called with the model at the end of `convert`, if `fuse` is on and a layer was converted.
 fused_model_hooks: list[Callable[[torch.nn.Module], None]] = []
 

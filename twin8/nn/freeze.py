@@ -8,7 +8,6 @@ import torch
 
 from twin8.common.tensor import describe
 from twin8.common.torch_compat import local_part, parameters_of
-from twin8.distributed import fsdp
 from twin8.nn import autotune as autotuning
 from twin8.nn import extensions, selection
 from twin8.nn.frozen import making
@@ -28,7 +27,7 @@ def freeze(
     autotune: tuple[Any, ...] | Mapping[str, Any] | torch.Tensor | None = None,
     kv_cache: str | None = None,
 ) -> Report:
-    """Quantizes the weights of a plain or converted model's linear layers once, in place.
+    """Quantizes the weights of a plain or converted model's layers and experts once, in place.
 
     Each original is freed as its layer is done. The output head, tied weights, routers and adapters
     are left alone. Layers that serving engines join, as q, k and v, are frozen or left as one,
@@ -40,7 +39,7 @@ def freeze(
         skip: more to leave: globs of module names, or `f(name, module) -> bool`.
         min_features: leaves a layer unless both of its sides are this large.
         autotune: example arguments of the model. Only layers that they show to be faster, in eager
-            inference, are frozen.
+            inference, are frozen. Experts are not timed, and are always frozen.
         kv_cache: "fp8" makes a transformers model keep its KV cache in e4m3, with no calibration.
     """
     fates = fates_of(model, scheme, skip, min_features)
@@ -52,7 +51,7 @@ def freeze(
             losers, times = autotuning.compare(
                 model,
                 autotune,
-                _units(model, fates),
+                _units(model, selection.chosen(model, fates)[0]),
                 scheme,
                 lambda units: _apply(model, units, scheme),
                 joined_sets(model),
@@ -72,14 +71,14 @@ def check_kv_cache(kv_cache: object) -> None:
 def fates_of(
     model: Module, scheme: str, skip: selection.Skip, min_features: int
 ) -> dict[str, str | None]:
-    """For each linear layer by name: None, or the reason to leave it."""
+    """For each linear layer and module of experts, by name: None, or the reason to leave it."""
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, got {describe(model)}")
     if not isinstance(scheme, str) or scheme not in making.SCHEMES:
         raise ValueError(f'scheme must be "fp8", "int8" or "int4", got {scheme!r}')
     fates = selection.fates(model, skip, min_features, lambda layer: _obstacle(layer, scheme))
     selection.check_any(fates, "freeze")
-    for unit in _units(model, fates):
+    for unit in _units(model, [name for name, reason in fates.items() if reason is None]):
         _check_finite(unit)
     return fates
 
@@ -91,7 +90,7 @@ def freeze_chosen(
     times: Mapping[str, Times],
     progress: Callable[[Sequence[Unit]], Iterable[Unit]] = iter,
 ) -> Report:
-    units = _units(model, fates)
+    units = _units(model, [name for name, reason in fates.items() if reason is None])
     mlps, decoder_layers = _apply(model, progress(units), scheme) if units else ([], {})
     return Report(model, scheme, fates, mlps, {}, times, decoder_layers)
 
@@ -102,30 +101,33 @@ def _apply(model: Module, units: Iterable[Unit], scheme: str) -> tuple[list[str]
     return making.finish(model)
 
 
-def _units(model: Module, fates: Mapping[str, str | None]) -> list[Unit]:
-    layers = {name: model.get_submodule(name) for name, reason in fates.items() if reason is None}
+def _units(model: Module, names: Iterable[str]) -> list[Unit]:
+    layers = {name: model.get_submodule(name) for name in names}
     return [Unit(name, layer, {name: layer}) for name, layer in layers.items()]
 
 
 def _obstacle(layer: Any, scheme: str) -> str | None:
-    weight = parameters_of(layer).get("weight")
-    if weight is None:
-        return "its weight is not a parameter"
-    if local_part(weight) is not weight:
-        return "its weight is sharded"
-    if weight.is_meta and hasattr(layer, "_hf_hook"):
-        return "its weight is offloaded"
-    if not weight.numel():
-        return "its weight is empty"
-    if scheme == "int4" and making.int4_group(layer) is None:
-        return f"no group of 128, 64 or 32 divides its width of {selection.shape_of(layer)[1]}"
+    for weight in map(parameters_of(layer).get, selection.weight_names(layer)):
+        if weight is None:
+            return "its weight is not a parameter"
+        if local_part(weight) is not weight:
+            return "its weight is sharded"
+        if weight.is_meta and hasattr(layer, "_hf_hook"):
+            return "its weight is offloaded"
+        if not weight.numel():
+            return "its weight is empty"
+    for width in (each.shape[-1] for each in selection.weights_of(layer)):
+        if scheme == "int4" and making.int4_group(width) is None:
+            return f"no group of 128, 64 or 32 divides its width of {width}"
     return None
 
 
 def _check_finite(unit: Unit) -> None:
-    weight = fsdp.unwrapped(unit.module.weight).detach()  # type: ignore[arg-type]
-    if not (weight.is_meta or torch.stack(weight.aminmax()).isfinite().all()):
-        raise ValueError(f"the weight of {shown(unit.name)} has a NaN or an Inf; mend or skip it")
+    for weight in selection.weights_of(unit.module):
+        if not (weight.is_meta or torch.stack(weight.aminmax()).isfinite().all()):
+            raise ValueError(
+                f"the weight of {shown(unit.name)} has a NaN or an Inf; mend or skip it"
+            )
 
 
 @contextlib.contextmanager

@@ -44,6 +44,7 @@ class Fused(Module):
     """Goes before the model's own class, whose forward runs whenever the fused one may not."""
 
     _find: ClassVar[Find]
+    _traced: ClassVar[str] = "forward"  # the method that `_find` looks at
     _own_class: type[Module]
     _twin8_formulas: tuple[tuple[Signature, Formula], ...]
 
@@ -51,6 +52,12 @@ class Fused(Module):
         """`type(module)(config)` gives a new module of the model's own class."""
         self.__class__ = self._own_class  # type: ignore[assignment]
         type(self).__init__(self, *args, **kwargs)
+
+    @classmethod
+    @functools.cache
+    def before(cls, own: type) -> type[Module]:
+        """The class of both. It keeps the name, by which sharding and offloading pick modules."""
+        return type(own.__name__, (cls, own), {"_own_class": own, "__module__": cls.__module__})
 
     def _formula(self, signature: Signature) -> tuple[Formula, Objects] | None:
         """None if the call may not be fused. After any change, it traces the module again."""
@@ -61,7 +68,9 @@ class Fused(Module):
                 return None if formula.obstacle else (formula, objects)
         if is_compiling():
             return None
-        formula, objects = formula_of(self, self._own_class, type(self)._find, signature)
+        formula, objects = formula_of(
+            self, self._own_class, type(self)._find, signature, self._traced
+        )
         newest = (signature, formula), *self._twin8_formulas[: _MOST_FORMULAS - 1]
         vars(self)["_twin8_formulas"] = newest
         return None if formula.obstacle else (formula, objects)
@@ -126,22 +135,16 @@ def examine(module: Module, base: type[Fused]) -> tuple[Formula, Objects]:
     return formula_of(module, kind, base._find, signature)
 
 
-@functools.cache
-def _fused_class(base: type[Fused], own: type) -> type[Fused]:
-    """It keeps the name, by which sharding and offloading policies pick modules."""
-    return type(own.__name__, (base, own), {"_own_class": own, "__module__": __name__})
-
-
 # Saved models name these two functions, so they must stay here.
 def new_fused_mlp(own: type) -> Module:
-    return object.__new__(_fused_class(FusedMLP, own))
+    return object.__new__(FusedMLP.before(own))
 
 
 def new_fused_layer(own: type) -> Module:
-    return object.__new__(_fused_class(FusedLayer, own))
+    return object.__new__(FusedLayer.before(own))
 
 
 def fuse(module: Module, base: type[Fused]) -> None:
     if not isinstance(module, Fused):
-        module.__class__ = _fused_class(cast(type, base), cast(type, type(module)))
+        module.__class__ = base.before(cast(type, type(module)))
     cast(Fused, module)._start()

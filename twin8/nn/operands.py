@@ -20,12 +20,8 @@ def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
 
 def result_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
     checks.check_input("the input", x)
-    if type(weight) is not torch.nn.Parameter and hasattr(weight, "device_mesh"):
-        raise TypeError(
-            "the weight is a DTensor during the call, and twin8's layers have no tensor "
-            "parallelism; leave this one out with convert(skip=...)"
-        )
-    if torch.compiler.is_dynamo_compiling():
+    check_whole(weight)
+    if torch.compiler.is_dynamo_compiling() and weight.ndim != 3:
         check_weight(x, weight)  # PyTorch 2.11 fails if an autograd function fixes a dynamic size
     if (dtype := autocast_dtype(x)) is not None:
         return dtype
@@ -36,6 +32,14 @@ def result_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
             "torch.autocast"
         )
     return x.dtype
+
+
+def check_whole(weight: Tensor) -> None:
+    if type(weight) is not torch.nn.Parameter and hasattr(weight, "device_mesh"):
+        raise TypeError(
+            "the weight is a DTensor during the call, and twin8's layers have no tensor "
+            "parallelism; leave this one out with convert(skip=...)"
+        )
 
 
 def check_weight(x: Tensor, weight: Tensor) -> None:

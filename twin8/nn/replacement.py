@@ -14,6 +14,8 @@ from twin8.nn.fusion.blocks import LoneMlp
 from twin8.nn.gated import GatedMLP, can_join
 from twin8.nn.layer import Fp8Layer, Recipe
 from twin8.nn.linear import Linear
+from twin8.nn.moe.experts import Experts
+from twin8.nn.moe.finding import holds_experts
 from twin8.nn.selection import has_foreign_forward
 
 Module = torch.nn.Module
@@ -62,7 +64,8 @@ def with_decoder_layers(model: Module, units: Sequence[Unit]) -> list[Unit]:
         own = set(layers).intersection(module.modules())
         parts = [unit for unit in left.values() if own.issuperset(unit.layers.values())]
         names = {layer: each for part in parts for each, layer in part.layers.items()}
-        if not formula.obstacle and len(names) == len(layers):
+        is_dense = not any(map(holds_experts, module.children()))  # a trial would copy them
+        if not formula.obstacle and is_dense and len(names) == len(layers):
             parts = [left.pop(part.name) for part in parts]
             whole.append(Unit(name, module, {names[each]: each for each in layers}, None, parts))
     return [*whole, *left.values()]
@@ -80,6 +83,13 @@ def replace(units: Iterable[Unit], recipe: Recipe, fp8_all_gather: bool = False)
         if unit.act:
             fusing.fuse(unit.module, fusing.FusedMLP)
             rebind_forward(unit.module)
+
+
+def replace_experts(experts: Module, recipe: str) -> None:
+    """They keep no state, so where a recipe delays its scales, theirs are measured."""
+    vars(experts)["_recipe"] = "tensorwise" if recipe == "delayed" else recipe
+    fusing.fuse(experts, Experts)
+    rebind_forward(experts)
 
 
 def fuse_layers(model: Module) -> dict[str, str | None]:

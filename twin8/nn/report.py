@@ -1,4 +1,4 @@
-"""What became of each of a model's linear layers."""
+"""What became of each of a model's linear layers and modules of stacked experts."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from twin8.nn.casts import RECIPES
-from twin8.nn.experts import stacked_experts
-from twin8.nn.frozen.layer import FrozenLinear
+from twin8.nn.frozen.weight import FrozenWeight
+from twin8.nn.moe.finding import stacked_experts
+from twin8.nn.selection import weight_names
 
 
 class Times(NamedTuple):
@@ -31,8 +32,8 @@ class Report:
     """Print it for a line on each layer.
 
     Attributes:
-        converted: the names of the layers that were converted or frozen.
-        skipped: the reason for each of the others, and for each module of stacked experts.
+        converted: the names of the layers and the modules of experts that were converted or frozen.
+        skipped: the reason for each of the others.
         fused: the names of the MLPs and decoder layers that were fused.
         times: what `autotune` measured, by layer.
     """
@@ -48,8 +49,8 @@ class Report:
         decoder_layers: Mapping[str, str | None] = {},
     ) -> None:
         modules, experts = dict(model.named_modules()), stacked_experts(model)
-        self._layers = len(fates)
-        fates = {**fates, **dict.fromkeys(experts, "stacked experts, which are not linear layers")}
+        self._layers = len(fates.keys() - experts)
+        self._experts = sum(fates[name] is None for name in experts)  # that were replaced
         fates = {name: fates[name] for name in modules if name in fates}
         self.converted = [name for name, reason in fates.items() if reason is None]
         self.skipped = {name: reason for name, reason in fates.items() if reason is not None}
@@ -59,16 +60,18 @@ class Report:
         self._names = [name for name in modules if name in fates or name in decoder_layers]
         self._recipe, self._notes = recipe, dict(notes)
 
-        frozen = (each for each in modules.values() if isinstance(each, FrozenLinear))
-        total = _count(model.parameters()) + _count(layer.weight for layer in frozen)
-        done = _count(modules[name].weight for name in self.converted)
-        left = _count(p for name in experts for p in modules[name].parameters(recurse=False))
+        frozen = (each for each in modules.values() if isinstance(each, FrozenWeight))
+        total = _count(model.parameters()) + _count(frozen)
+        replaced = (modules[name] for name in self.converted)
+        done = _count(getattr(each, name) for each in replaced for name in weight_names(each))
+        plain = (modules[name] for name in experts if not hasattr(modules[name], "_recipe"))
+        left = _count(p for each in plain for p in each.parameters(recurse=False))
         self._share, self._experts_share = done / max(total, 1), left / max(total, 1)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Older pickles list only linear layers, and have no shares of the parameters."""
         defaults = {"_layers": len(state["_names"]), "_share": None, "_experts_share": 0.0}
-        vars(self).update(defaults | {"_decoder_layers": {}} | state)
+        vars(self).update(defaults | {"_decoder_layers": {}, "_experts": 0} | state)
 
     def __repr__(self) -> str:
         width = max(len(shown(name)) for name in self._names)
@@ -78,7 +81,8 @@ class Report:
     def _summary(self) -> str:
         result = f"{self._recipe} FP8" if self._recipe in RECIPES else self._recipe
         verb = "converted" if self._recipe in RECIPES else "froze"
-        counts = f"{len(self.converted)} of {self._layers} linear layers"
+        counts = f"{len(self.converted) - self._experts} of {self._layers} linear layers"
+        counts += f" and the experts of {self._experts} MoE blocks" * bool(self._experts)
         share = "" if self._share is None else f", {self._share:.1%} of the parameters"
         parts = [f"twin8 {verb} {counts} to {result}{share}"]
         if self._experts_share:
@@ -103,6 +107,7 @@ class Report:
 
 
 def _count(tensors: Iterable[Any]) -> int:
+    """A frozen weight may stand for a tensor."""
     return sum(each.numel() for each in tensors if not torch.nn.parameter.is_lazy(each))
 
 

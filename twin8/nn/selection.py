@@ -1,4 +1,4 @@
-"""Which of a model's linear layers may be replaced, and why the others may not."""
+"""Which of a model's linear layers and experts may be replaced, and why the others may not."""
 
 import fnmatch
 import warnings
@@ -12,11 +12,13 @@ from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.tensor import describe
 from twin8.common.torch_compat import children_of, local_part, parameters_of
 from twin8.distributed.fsdp import unwrapped
-from twin8.nn.experts import routers
 from twin8.nn.extensions import is_transposed_linear
 from twin8.nn.frozen.layer import FrozenLinear
+from twin8.nn.frozen.weight import FrozenWeight
 from twin8.nn.joined import joined_sets
 from twin8.nn.layer import Fp8Layer
+from twin8.nn.moe.finding import follows_interface, projections_of, routers, stacked_experts
+from twin8.ops.routing.route import MOST_EXPERTS
 from twin8.runtime.cache import PLAIN_TYPES
 
 Module = torch.nn.Module
@@ -31,17 +33,18 @@ def fates(
     min_features: int,
     obstacle_to_freezing: Callable[[Module], str | None] | None = None,
 ) -> dict[str, str | None]:
-    """For each linear layer by name: None, or the reason to leave it."""
+    """For each linear layer and module of experts, by name: None, or the reason to leave it."""
     if type(min_features) is not int:
         raise TypeError(f"min_features must be an integer, got {describe(min_features)}")
     if min_features < 0:
         raise ValueError(f"min_features must not be negative, got {min_features}")
     modules = dict(model.named_modules())
-    layers = {name: module for name, module in modules.items() if _is_linear(module)}
+    experts = set(stacked_experts(model))
+    layers = {name: m for name, m in modules.items() if name in experts or _is_linear(m)}
     freezing = obstacle_to_freezing is not None
     by_role, by_user = _roles(modules), _user_rule(skip, model, 5 if freezing else 4)
     reasons = {
-        name: _unfit(layer, freezing)
+        name: (_unfit_experts if name in experts else _unfit)(layer, freezing)
         or by_role.get(layer)
         or by_user(name, layer)
         or _too_small(layer, min_features)
@@ -55,6 +58,13 @@ def fates(
             reason = f"serving engines join it with {cause.rpartition('.')[2]}: {reasons[cause]}"
             reasons |= {name: reason for name in members if reasons[name] is None}
     return reasons
+
+
+def chosen(model: Module, fates: Mapping[str, str | None]) -> tuple[list[str], list[str]]:
+    """The names of the linear layers that are to be replaced, and those of the experts."""
+    names = [name for name, reason in fates.items() if reason is None]
+    experts = [name for name in names if follows_interface(model.get_submodule(name))]
+    return [name for name in names if name not in experts], experts
 
 
 def check_any(fates: Mapping[str, str | None], verb: str) -> None:
@@ -77,6 +87,18 @@ def shape_of(layer: Any) -> tuple[int, int]:
     return (second, first) if weight_is_flipped(layer) else (first, second)
 
 
+def weight_names(module: Module) -> tuple[str, ...]:
+    """Of a linear layer, or of experts that follow the interface."""
+    return projections_of(module) if follows_interface(module) else ("weight",)
+
+
+def weights_of(module: Any) -> list[torch.Tensor]:
+    """Those weights, each as `[..., out_features, in_features]`."""
+    is_flipped = module.is_transposed if follows_interface(module) else weight_is_flipped(module)
+    weights = [unwrapped(getattr(module, name)).detach() for name in weight_names(module)]
+    return [each.mT if is_flipped else each for each in weights]
+
+
 def _is_linear(module: Module) -> bool:
     return isinstance(module, torch.nn.Linear | Fp8Layer) or weight_is_flipped(module)
 
@@ -95,23 +117,47 @@ def _unfit(layer: Any, freezing: bool) -> str | None:
         if not freezing:
             return "already in FP8"
         if not (isinstance(layer, torch.nn.Linear) or weight_is_flipped(layer)):
-            return "it has a norm too"
+            return "it has a norm too" if layer.weight.ndim == 2 else "it is a GroupedLinear"
         kind = kind.__bases__[-1] if kind.__bases__[0] is Fp8Layer else kind  # what was converted
     if kind is torch.nn.modules.linear.NonDynamicallyQuantizableLinear:
         return "MultiheadAttention reads its weight and never calls it"
     if kind is not torch.nn.Linear and not is_transposed_linear(kind):
         return f"{kind.__name__} is a subclass, which may compute something else"
-    if has_foreign_forward(layer):
+    return _unfit_weights(layer)
+
+
+def _unfit_experts(module: Any, freezing: bool) -> str | None:
+    if not follows_interface(module):
+        if isinstance(module, Fp8Layer):
+            return _unfit(module, freezing)
+        return "stacked experts that do not follow transformers' experts interface"
+    names = projections_of(module)
+    if any(isinstance(getattr(module, name, None), FrozenWeight) for name in names):
+        return "already frozen"
+    if hasattr(module, "_recipe") and not freezing:
+        return "already in FP8"
+    if getattr(module, "has_post_expert_norm", False):
+        return "a norm follows each of its experts"
+    if not all(getattr(getattr(module, name, None), "ndim", 0) == 3 for name in names):
+        return f"its {' and '.join(names)} are not stacks of matrices"
+    if (count := len(module.down_proj)) > MOST_EXPERTS:
+        return f"it has {count} experts, and twin8 takes at most {MOST_EXPERTS}"
+    return _unfit_weights(module)
+
+
+def _unfit_weights(module: Module) -> str | None:
+    if has_foreign_forward(module):
         return "its forward has been replaced"
-    if (tensor_type := type(local_part(unwrapped(layer.weight)))) not in PLAIN_TYPES:
-        return f"its weight is a {tensor_type.__name__}"
-    if layer.weight.dtype not in INPUT_KERNEL_NAMES:
-        return f"its weight is {layer.weight.dtype}"
+    for weight in (getattr(module, name) for name in weight_names(module)):
+        if (tensor_type := type(local_part(unwrapped(weight)))) not in PLAIN_TYPES:
+            return f"its weight is a {tensor_type.__name__}"
+        if weight.dtype not in INPUT_KERNEL_NAMES:
+            return f"its weight is {weight.dtype}"
     return None
 
 
 def _too_small(layer: Any, min_features: int) -> str | None:
-    side = min(layer.weight.shape)
+    side = min(min(getattr(layer, name).shape[-2:]) for name in weight_names(layer))
     return f"a side of {side} is below min_features={min_features}" if side < min_features else None
 
 

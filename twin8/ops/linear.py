@@ -27,8 +27,8 @@ from twin8.runtime.cache import run
 
 Tensor = torch.Tensor
 
-_W_BLOCKS = ((), BY_ROW, (128, 128))
-_X_BLOCKS = (*_W_BLOCKS, (1, 128))
+W_BLOCKS = ((), BY_ROW, (128, 128))
+_X_BLOCKS = (*W_BLOCKS, (1, 128))
 
 
 def linear(
@@ -55,7 +55,7 @@ def linear(
 
     In a backward pass, gradients flow to a float `x` and to `bias`.
     """
-    options, operands = _flattened(x, w, bias, act, out_dtype, fast_accum, kernel)
+    options, operands = flattened(x, w, bias, act, out_dtype, fast_accum, kernel)
     if not (torch.is_grad_enabled() and (requires_grad(x) or requires_grad(bias))):
         return run(_multiply, options, *operands)  # type: ignore[no-any-return]
     if isinstance(w, IntWeight):
@@ -76,7 +76,7 @@ def linear_kernel(
 ) -> str:
     """The name of the kernel and tile that `linear` runs for these arguments."""
     op, cases = (int_op, int_cases) if isinstance(w, IntWeight) else (fp8_op, fp8_cases)
-    settings, operands = _flattened(x, w, bias, act, out_dtype, fast_accum, kernel)
+    settings, operands = flattened(x, w, bias, act, out_dtype, fast_accum, kernel)
     tensors, options, _ = op.parse(*_checked(*settings, *operands))
     device = None if tensors.x.dtype == torch.float32 else device_for(tensors.x.device)
     if device is None or not (tensors.x.numel() and tensors.w.numel()):
@@ -84,7 +84,7 @@ def linear_kernel(
     return str(chosen(as_read(gemm_of(tensors, options, device.target)), kernel, cases.like))
 
 
-def _flattened(x: Any, w: Any, bias: Any, *settings: Any) -> tuple[Any, Any]:
+def flattened(x: Any, w: Any, bias: Any, *settings: Any) -> tuple[Any, Any]:
     """The options and the operands of `_checked`."""
     if isinstance(w, IntWeight):
         return (w._layout, None, None, *settings), (x, None, w._blocks, w._channel_scale, bias)
@@ -104,32 +104,46 @@ def _multiply(layout: Any, *others: Any) -> Any:
 def _checked(layout: Any, x_scaling: Any, w_scaling: Any, *others: Any) -> tuple[Any, ...]:
     """The arguments of the op."""
     act, dtype, fast_accum, kernel, x, x_scale, w, w_scale, bias = others
-    if x_scaling is None:
-        checks.check_input("x", x)
-    if dtype is None:
-        dtype = torch.bfloat16 if x_scaling else x.dtype
-    if layout and x.dtype == torch.float32 and x.is_cuda:
-        raise TypeError("x must be float16 or bfloat16 beside integer weights on a GPU; convert it")
+    dtype = checked_result_dtype(layout, x_scaling, dtype, x)
     if layout and w.ndim != 3:
         shape = [w.shape[0], *layout[:2]]
-        raise ValueError(f"w is a stack of shape {shape}; pass one of its matrices, w[i]")
+        raise ValueError(
+            f"w is a stack of shape {shape}; pass a matrix w[i], or use grouped_linear"
+        )
     # Dynamo in PyTorch 2.8 cannot slice a NamedTuple.
     _check_tensors(x, (layout[0], layout[1]) if layout else w.shape, w, bias)
-    _check_options(act, dtype, kernel, *(("int_linear", x) if layout else ("linear", w)))
+    _check_options(act, kernel, *(("int_linear", x) if layout else ("linear", w)))
     if layout:
         return x, w, w_scale, bias, layout, act, dtype, kernel
-    w_block = _block("w", w_scaling, _W_BLOCKS)
-    if x_scaling is None:
-        q = quantize(x, scaling=(1, 128) if w_block == (128, 128) else "row")
-        x, x_scale, x_scaling = q.data, q.scale, q.scaling
-    blocks = _block("x", x_scaling, _X_BLOCKS), w_block
+    w_block = checked_block("w", w_scaling, W_BLOCKS)
+    x, x_scale, x_block = in_fp8(x, x_scale, x_scaling, w_block == (128, 128))
+    blocks = x_block, w_block
     return x, x_scale, w, w_scale, bias, *blocks, act, dtype, bool(fast_accum), kernel, False
 
 
-def _check_options(act: object, out_dtype: object, kernel: object, op: str, x: Tensor) -> None:
+def checked_result_dtype(layout: Any, x_scaling: Any, dtype: Any, x: Tensor) -> torch.dtype:
+    """It also checks x's dtype."""
+    if x_scaling is None:
+        checks.check_input("x", x)
+    if layout and x.dtype == torch.float32 and x.is_cuda:
+        raise TypeError("x must be float16 or bfloat16 beside integer weights on a GPU; convert it")
+    if dtype is None:
+        return torch.bfloat16 if x_scaling else x.dtype
+    if not isinstance(dtype, torch.dtype) or dtype not in INPUT_KERNEL_NAMES:
+        raise TypeError(f"out_dtype must be float32, float16 or bfloat16, got {dtype!r}")
+    return dtype
+
+
+def in_fp8(x: Tensor, scale: Any, scaling: Any, has_blocks: bool) -> tuple[Any, ...]:
+    """Its codes, scale and block. A float x is quantized to suit whether the weight has blocks."""
+    if scaling is None:
+        q = quantize(x, scaling=(1, 128) if has_blocks else "row")
+        x, scale, scaling = q.data, q.scale, q.scaling
+    return x, scale, checked_block("x", scaling, _X_BLOCKS)
+
+
+def _check_options(act: object, kernel: object, op: str, x: Tensor) -> None:
     checks.check_activation(act)
-    if not isinstance(out_dtype, torch.dtype) or out_dtype not in INPUT_KERNEL_NAMES:
-        raise TypeError(f"out_dtype must be float32, float16 or bfloat16, got {out_dtype!r}")
     if not (kernel is None or isinstance(kernel, str)):
         raise TypeError(f'kernel must be a name such as "portable", got {describe(kernel)}')
     if (
@@ -165,7 +179,7 @@ def _check_tensors(x: Tensor, w_shape: Sequence[int], w: Tensor, bias: Tensor | 
         checks.check_device("bias", bias, device)
 
 
-def _block(name: str, scaling: Any, allowed: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
+def checked_block(name: str, scaling: Any, allowed: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
     block = block_of(scaling)
     if block not in allowed:
         scalings = ", ".join(repr(scaling_of(each)) for each in allowed)

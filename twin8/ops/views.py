@@ -24,6 +24,7 @@ class Layout(NamedTuple):
     element_bytes: int
     misalignment: int = 0  # of its first element, modulo WIDEST_LOAD
     seams: tuple[dict[str, Any], ...] = ()  # of a matrix that is joined from several tensors
+    gathered: dict[str, Any] | None = None  # of a matrix whose rows are listed
 
     def half(self) -> "Layout":
         """Either half of the last dimension: it is aligned only as far as both are."""
@@ -79,16 +80,24 @@ class View(NamedTuple):
 
     def defines(self, dtype: str, load_bytes: int) -> dict[str, int | str]:
         seams = {"SEAMS": len(self.layout.seams)} if self.layout.seams else {}
-        return {"INPUT": dtype, "LOAD_BYTES": load_bytes, "ROW_DIMS": len(self.row_dims), **seams}
+        modes = seams | ({"GATHERED": 1} if self.layout.gathered else {})
+        return {"INPUT": dtype, "LOAD_BYTES": load_bytes, "ROW_DIMS": len(self.row_dims), **modes}
 
     def argument(self, load_bytes: int) -> dict[str, Any]:
         dims = [self.col_dim, *self.row_dims]
         seams = {"seams": [*self.layout.seams]} if self.layout.seams else {}
-        return {"rows": self.rows, "aligned": self.is_aligned(load_bytes), "dims": dims, **seams}
+        modes = seams | (self.layout.gathered or {})
+        return {"rows": self.rows, "aligned": self.is_aligned(load_bytes), "dims": dims, **modes}
 
 
 def layout_of(x: Any) -> Layout:
     return Layout(tuple(x.shape), x.stride(), x.itemsize, int(x.data_ptr() % WIDEST_LOAD))
+
+
+def gathered_view(x: Any, sources: Any) -> View:
+    """Of `x[sources]`, for a matrix."""
+    layout = layout_of(x)._replace(gathered={"sources": sources, "last_source": x.shape[0] - 1})
+    return View(layout, Dim(x.shape[1], x.stride(1)), (Dim(sources.shape[0], x.stride(0)),))
 
 
 def is_dense(x: Any) -> bool:

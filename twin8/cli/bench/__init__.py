@@ -16,12 +16,14 @@ from twin8.cli.bench import (
     decode_attention,
     gemm,
     generate,
+    grouped,
     host,
     int_gemm,
     layer,
     llama,
     loading,
     mlp,
+    moe,
     multi,
     portable,
     recipes,
@@ -40,12 +42,14 @@ _OPS = (
     "multi",
     "gemm",
     "int-gemm",
+    "grouped",
     "attention",
     "decode-attention",
     "portable",
     "mlp",
     "layer",
     "llama",
+    "moe",
     "autotune",
     "serving",
     "generate",
@@ -97,6 +101,10 @@ def run(options: argparse.Namespace) -> int:
         results, table = gemm.measure(options.shape, where, options.full)
     elif options.op == "int-gemm":
         results, table = int_gemm.measure(options.shape, where, options.full)
+    elif options.op == "grouped":
+        results, table = grouped.measure(where)
+    elif options.op == "moe":
+        results, table = moe.measure(where)
     elif options.op == "attention":
         results, table = attention.measure(where, options.full)
     elif options.op == "portable":

@@ -38,27 +38,25 @@ class Work(NamedTuple):
         return f"{self.batch} x ({self.prompt} + {self.new}){', no graphs' * (not self.has_graphs)}"
 
 
-_WORKS = Work(1, 128, 48), Work(1, 128, 48, has_graphs=False), Work(16, 1024, 48)
-_ON_A_CPU = (Work(1, 8, 3),)
+WORKS = Work(1, 128, 48), Work(1, 128, 48, has_graphs=False), Work(16, 1024, 48)
+ON_A_CPU = (Work(1, 8, 3),)
 
 
 @torch.no_grad()
 def measure(where: torch.device, full: bool) -> tuple[dict[str, Any], str]:
     on_gpu = where.type == "cuda"
     shape = _LLAMA_3_8B if on_gpu else TINY._replace(hidden=256, training=False)
-    works, rounds = (_WORKS, 3) if on_gpu else (_ON_A_CPU, 1)
+    works, rounds = (WORKS, 3) if on_gpu else (ON_A_CPU, 1)
     plain, _ = build(shape._replace(batch=1, length=1), where)
-    plain.generation_config.update(use_cache=True, eos_token_id=None, pad_token_id=0)
-    # Random layers amplify each rounding that goes the other way, unless the embedding is as large
-    # as the sum of their outputs.
-    plain.get_input_embeddings().weight.normal_(std=2 * shape.layers**0.5)
+    prepare(plain)
     frozen = {}
     for name, (scheme, kv_cache) in _FROZEN.items():
         frozen[name] = copy.deepcopy(plain)
         twin8.freeze(frozen[name], scheme, kv_cache=kv_cache)
 
     rows = [
-        _row(work, plain, frozen, rounds, full and on_gpu) for work in progress(works, "timing")
+        time_work(work, plain, frozen, rounds, full and on_gpu)
+        for work in progress(works, "timing")
     ]
     cells = [
         (f"{row['name']}, over {peer}", f"{us[peer] / 1e3:.0f}", *_ratios(us, us[peer]))
@@ -82,6 +80,17 @@ def measure(where: torch.device, full: bool) -> tuple[dict[str, Any], str]:
     return results, f"{format_table(('work', 'peer ms', *_FROZEN), cells)}\n{legend}"
 
 
+def prepare(model: Any) -> None:
+    model.eval().generation_config.update(use_cache=True, eos_token_id=None, pad_token_id=0)
+    # Random layers amplify each rounding that goes the other way, unless the embedding is as large
+    # as the sum of their outputs.
+    model.get_input_embeddings().weight.normal_(std=2 * model.config.num_hidden_layers**0.5)
+
+
+def held_bytes(model: torch.nn.Module) -> int:
+    return sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+
+
 def _ratios(us: dict[str, float], peer: float) -> list[str]:
     return [f"{peer / us[name]:.2f}" for name in _FROZEN]
 
@@ -97,9 +106,11 @@ def _timer(call: Callable[[], Any], where: torch.device) -> Callable[[], float]:
     return functools.partial(wall_time, call, [where] * (where.type == "cuda"), 1)
 
 
-def _row(work: Work, plain: Any, frozen: dict[str, Any], rounds: int, full: bool) -> dict[str, Any]:
+def time_work(
+    work: Work, plain: Any, frozen: dict[str, Any], rounds: int, full: bool = False
+) -> dict[str, Any]:
     calls = {name: _call(model, work) for name, model in {"bf16": plain, **frozen}.items()}
-    if full and work == _WORKS[0]:  # with a static cache, generate uses torch.compile
+    if full and work == WORKS[0]:  # with a static cache, generate uses torch.compile
         calls["compiled bf16"] = _call(plain, work, cache_implementation="static")
         calls["compiled bf16"]()  # its next call records the CUDA graph
     timers = {name: _timer(call, plain.device) for name, call in calls.items()}
@@ -127,7 +138,7 @@ def _steps(frozen: dict[str, Any], work: Work, rounds: int, where: torch.device)
         short, long = medians_in_turns(
             {n: _timer(c, where) for n, c in calls.items()}, rounds
         ).values()
-        held = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
-        read, us = held - model.get_input_embeddings().weight.nbytes, (long - short) / more
+        read = held_bytes(model) - model.get_input_embeddings().weight.nbytes
+        us = (long - short) / more
         steps[name] = {"us": us, "bytes": read, "of_copy": read / us / (2 * into.nbytes / copy_us)}
     return steps

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from twin8.hf.checkpoint.names import Published, owner_of
-from twin8.nn.experts import stacked_experts
+from twin8.nn.moe.finding import stacked_experts
 
 Tensor = torch.Tensor
 

@@ -5,7 +5,7 @@ import importlib
 from typing import Any
 
 from twin8.hf.imports import when_imported
-from twin8.nn.frozen.layer import FrozenLinear
+from twin8.nn.frozen.weight import FrozenWeight
 
 
 @functools.cache
@@ -20,7 +20,7 @@ def _wrap(generation: Any) -> None:
     @functools.wraps(sample)
     def _sample(model: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
         config = kwargs.get("generation_config")
-        if config is None or not any(type(each) is FrozenLinear for each in model.modules()):
+        if config is None or not any(isinstance(each, FrozenWeight) for each in model.modules()):
             return sample(model, input_ids, *args, **kwargs)
         most_steps = config.max_length - input_ids.shape[1] - 1  # the prefill gives the first token
         steps = importlib.import_module("twin8.hf.generation.steps").Steps(model, most_steps)

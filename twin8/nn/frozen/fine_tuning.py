@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from twin8.nn.frozen.layer import FrozenLinear
+from twin8.nn.frozen.weight import FrozenWeight
 from twin8.nn.selection import adapters_in
 
 Module = torch.nn.Module
@@ -61,8 +62,8 @@ def _on_gradient(reference: "weakref.ref[Watch]", _: torch.Tensor) -> None:
     model = None if waiting is None else waiting.end()
     if model is None or not _is_full_fine_tune(model):
         return
-    layers = [each for each in model.modules() if isinstance(each, FrozenLinear)]
-    frozen = sum(each.in_features * each.out_features for each in layers)
+    layers = [each for each in model.modules() if isinstance(each, FrozenWeight)]
+    frozen = sum(each.numel() for each in layers)
     share = frozen / (frozen + sum(each.numel() for each in model.parameters()))
     warnings.warn(
         f"this model has {len(layers)} frozen layers, {share:.0%} of its parameters, whose weights "

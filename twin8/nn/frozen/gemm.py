@@ -11,6 +11,8 @@ from twin8.ops import checks
 from twin8.ops.activation import activate, derivative
 from twin8.ops.checks import requires_grad
 from twin8.ops.gemm.op import fp8_linear
+from twin8.ops.grouped.api import stacked_scale
+from twin8.ops.grouped.op import grouped_fp8_linear, grouped_int_linear
 from twin8.ops.int_gemm.op import int_linear
 from twin8.ops.int_gemm.packing import Layout
 from twin8.ops.int_gemm.weight import IntWeight, of_parts
@@ -47,6 +49,16 @@ class Method(NamedTuple):
             return int_linear(*x, codes, scale, bias, self.layout, None, dtype, None)
         blocks, weight = (FP8_INPUTS[self.inputs], self.w_block), (codes.view(self.encoding), scale)
         return fp8_linear(*x, *weight, bias, *blocks, None, dtype, False, None, False)
+
+    def multiply_groups(
+        self, x: Any, codes: Any, scale: Any, bias: Any, offsets: Any, dtype: torch.dtype
+    ) -> Any:
+        """By a stack of weights."""
+        if self.layout is not None:
+            return grouped_int_linear(*x, codes, scale, bias, offsets, self.layout, dtype, None)
+        stack = codes.view(self.encoding), stacked_scale(scale, codes.shape[0], self.w_block), bias
+        blocks = FP8_INPUTS[self.inputs], self.w_block
+        return grouped_fp8_linear(*x, *stack, offsets, *blocks, dtype, None)
 
 
 def check(features: Any, x: Tensor, bias: Tensor | None, codes: Tensor) -> None:

@@ -1,19 +1,21 @@
 """Turns a model's modules into frozen ones. They stay the objects that they were."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from twin8.common.torch_compat import children_of, parameters_of, replace_tables
-from twin8.distributed import fsdp
 from twin8.nn import fusing
 from twin8.nn.frozen import fine_tuning
 from twin8.nn.frozen.layer import FrozenLinear
+from twin8.nn.frozen.stack import FrozenStack, stack_of
 from twin8.nn.frozen.stored import Quantized
 from twin8.nn.gated import GatedMLP
 from twin8.nn.layer import LayerScaling
-from twin8.nn.replacement import fuse_layers, rebind_forward
-from twin8.nn.selection import has_foreign_forward, shape_of, weight_is_flipped
+from twin8.nn.moe.finding import follows_interface, projections_of
+from twin8.nn.replacement import fuse_layers, rebind_forward, replace_experts
+from twin8.nn.selection import has_foreign_forward, weights_of
 from twin8.ops.cast.api import quantize
 from twin8.ops.int_gemm.quantize import quantize_weight
 from twin8.ops.int_gemm.weight import GROUP_SIZES
@@ -24,20 +26,35 @@ Module = torch.nn.Module
 SCHEMES = ("fp8", "int8", "int4")
 
 
-def int4_group(layer: Module) -> int | None:
-    return max((size for size in GROUP_SIZES if shape_of(layer)[1] % size == 0), default=None)
+def int4_group(width: int) -> int | None:
+    return max((size for size in GROUP_SIZES if width % size == 0), default=None)
 
 
 @torch.inference_mode(False)
 def freeze_layer(layer: Any, scheme: str) -> None:
-    real = fsdp.unwrapped(layer.weight).detach()
-    real = real.t() if weight_is_flipped(layer) else real
+    """It may also be a module of experts."""
+    inputs, reals = "row" if scheme == "fp8" else None, weights_of(layer)
+    if not follows_interface(layer):
+        return install(layer, _quantized(reals[0], scheme), inputs)
+    # An expert at a time, which bounds the temporaries.
+    stacks = (stack_of((_quantized(each, scheme) for each in real), len(real)) for real in reals)
+    return install_experts(layer, [FrozenStack(each, inputs, reals[0].dtype) for each in stacks])
+
+
+def _quantized(real: Tensor, scheme: str) -> Quantized:
     if scheme == "fp8":
-        install(layer, quantize(real, scaling="row"), "row")
-    elif scheme == "int8":
-        install(layer, quantize_weight(real, 8))
-    else:
-        install(layer, quantize_weight(real, 4, group_size=int4_group(layer), zero_point=True))
+        return quantize(real, scaling="row")
+    if scheme == "int8":
+        return quantize_weight(real, 8)
+    return quantize_weight(real, 4, group_size=int4_group(real.shape[1]), zero_point=True)
+
+
+def install_experts(experts: Module, stacks: Sequence[FrozenStack]) -> None:
+    """They take the names of its two weights, as its children."""
+    for name, stack in zip(projections_of(experts), stacks, strict=True):
+        delattr(experts, name)
+        experts.add_module(name, stack.train(experts.training))
+    replace_experts(experts, "rowwise")
 
 
 def install(

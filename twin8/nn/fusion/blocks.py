@@ -82,12 +82,15 @@ class BeforeAttention(NamedTuple):
 
 
 class AfterAttention(NamedTuple):
-    """From x and attention's output to the layer's. As in Gemma, each branch may end in a norm."""
+    """From x and attention's output to the layer's. As in Gemma, each branch may end in a norm.
+
+    Without an MLP, it gives the residual stream and its norm, for an MoE block to go on with.
+    """
 
     out: Projection
     after_out: Norm | None
     norm: Norm
-    mlp: Mlp
+    mlp: Mlp | None
     after_mlp: Norm | None
 
     def gather(self, into: Gathered) -> None:
@@ -96,19 +99,25 @@ class AfterAttention(NamedTuple):
                 stage.gather(into)
 
     def forward(self, f: Forward) -> Results:
-        return (self.finish(f, *f.take(2)),)
+        return self.finish(f, *f.take(2))
 
-    def finish(self, f: Forward, x: Tensor, attended: Tensor) -> Any:
+    def finish(self, f: Forward, x: Tensor, attended: Tensor) -> Results:
         branch = _ended(f, self.after_out, self.out.forward(f, attended)[0], x)
         norm = self.norm.prologue(f, x, branch)
-        y, x = self.mlp.forward(f, x, norm, adds_sum=self.after_mlp is None)
+        if self.mlp is None:
+            y, x = unscaled(x, norm, x.dtype)
+        else:
+            y, x = self.mlp.forward(f, x, norm, adds_sum=self.after_mlp is None)
         f.save(x, norm.weight)
-        return y if self.after_mlp is None else add_residual(x, _ended(f, self.after_mlp, y, x))
+        if self.after_mlp:
+            y = add_residual(x, _ended(f, self.after_mlp, y, x))
+        return (y,) if self.mlp else (x, y)
 
-    def backward(self, b: Backward, through: Tensor) -> None:
+    def backward(self, b: Backward, through: Tensor, *of_normed: Tensor) -> None:
         grad = self.after_mlp.backward(b, through, b.restore(2)) if self.after_mlp else through
         of_norm = b.restore(2)
-        grad = self.norm.backward(b, self.mlp.backward(b, grad), of_norm, through)
+        grad = self.mlp.backward(b, grad) if self.mlp else of_normed[0]
+        grad = self.norm.backward(b, grad, of_norm, through)
         b.give(0, grad)
         if self.after_out:
             grad = self.after_out.backward(b, grad, b.restore(2))

@@ -40,18 +40,25 @@ def run_layer(layer: DecoderLayer, objects: Mapping[int, Any], arguments: list[A
     if x.dtype != own_dtype and autocast is None:
         return None  # the model's own norm may cast to the weights' dtype
     dtype = (autocast or x.dtype) if is_frozen else result_dtype(x, first.weight)
-    last_norms = (norm for norm in (layer.after.after_out, layer.after.after_mlp) if norm)
-    branches = dtype, *(norm.weight(objects).dtype for norm in last_norms)
+    last_norms = layer.after.after_out, layer.after.norm if layer.moe else layer.after.after_mlp
+    branches = dtype, *(norm.weight(objects).dtype for norm in last_norms if norm)
     if x.dtype != torch.float32 and any(each != x.dtype for each in branches):
         return None  # the residual stream might change its dtype
     if layer.cached and isinstance(cache := arguments[layer.cached.cache], DecodeCache):
         scores, tensors = cache.operands(layer.cached.call(arguments, objects), dtype)
         step = DecodeStep(layer.before, scores, layer.after)
-        return blocks.apply(step, objects, dtype, x, *angles, *tensors)[0]
+        return _ended(layer, objects, *blocks.apply(step, objects, dtype, x, *angles, *tensors))
     x, *heads = blocks.apply(layer.before, objects, dtype, x, *angles)
     attended = layer.attention.run([*arguments, *heads], objects)
     attended = attended.to(dtype) if is_frozen else attended  # an integer GEMM has no cast
-    return blocks.apply(layer.after, objects, dtype, x, attended)[0]
+    return _ended(layer, objects, *blocks.apply(layer.after, objects, dtype, x, attended))
+
+
+def _ended(layer: DecoderLayer, objects: Mapping[int, Any], stream: Tensor, *normed: Tensor) -> Any:
+    if layer.moe is None:
+        return stream
+    branch = objects[layer.moe.module](*normed)
+    return stream + (branch if layer.moe.item is None else branch[layer.moe.item])
 
 
 def _given(argument: Argument, arguments: list[Any]) -> Any:

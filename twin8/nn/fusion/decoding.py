@@ -59,4 +59,4 @@ class DecodeStep(NamedTuple):
         q = rope_into_cache(joined, *cache, cos, sin, *weights, *self.before.head_norm())
         heads = decode_attention(q, *cache, starts, *self.scores)
         batch, width = heads.shape[0], heads.shape[1] * heads.shape[2]
-        return (self.after.finish(f, x, heads.as_strided((batch, 1, width), (width, width, 1))),)
+        return self.after.finish(f, x, heads.as_strided((batch, 1, width), (width, width, 1)))

@@ -8,7 +8,7 @@ import torch
 
 from twin8.nn.fusion.blocks import LoneMlp
 from twin8.nn.fusion.guards import Guard
-from twin8.nn.fusion.patterns import DecoderLayer, MismatchError
+from twin8.nn.fusion.patterns import DecoderLayer, Gate, MismatchError
 from twin8.nn.fusion.stages import Projection
 from twin8.nn.fusion.symbols import Recorder, UntraceableError, refuse
 from twin8.nn.fusion.trace import SYMBOL, Graph, Tracer
@@ -22,14 +22,14 @@ ONE_TENSOR: Signature = (SYMBOL,), ()
 
 class Formula(NamedTuple):
     guard: Guard
-    found: LoneMlp | DecoderLayer | None
+    found: LoneMlp | DecoderLayer | Gate | None
     obstacle: str | None  # why it may not be used. Beside what was found, it is a hook or a patch
 
     def projections(self) -> list[Projection]:
         if isinstance(found := self.found, DecoderLayer):
-            mlp = found.after.mlp
-            return [found.before.qkv, found.after.out, mlp.gate_and_up, mlp.down]
-        return [found.mlp.gate_and_up, found.mlp.down] if found else []
+            of_mlp = [mlp.gate_and_up, mlp.down] if (mlp := found.after.mlp) else []
+            return [found.before.qkv, found.after.out, *of_mlp]
+        return [found.mlp.gate_and_up, found.mlp.down] if isinstance(found, LoneMlp) else []
 
     def layers(self, objects: Mapping[int, Any]) -> list[Any]:
         return [objects[slot] for each in self.projections() for slot in each.layers]
@@ -53,10 +53,10 @@ def usual_signature(kind: type[Module]) -> Signature:
 
 
 def formula_of(
-    module: Module, kind: type[Module], find: Find, signature: Signature
+    module: Module, kind: type[Module], find: Find, signature: Signature, method: str = "forward"
 ) -> tuple[Formula, dict[int, Any]]:
-    """Of the `forward` that `kind` defines. It also gives the objects by their slots."""
-    (values, names), tracer = signature, Tracer(module, kind)
+    """Of the method that `kind` defines. It also gives the objects by their slots."""
+    (values, names), tracer = signature, Tracer(module, kind, method)
     args = values[: len(values) - len(names)]
     kwargs, found = dict(zip(names, values[len(args) :], strict=True)), None
     try:

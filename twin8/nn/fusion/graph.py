@@ -8,6 +8,7 @@ import torch
 # The names of positional arguments that callers also give by keyword, after the first.
 _PARAMETERS = {
     **{"mean": ("dim", "keepdim"), "cat": ("dim",), "unsqueeze": ("dim",), "to": ("dtype",)},
+    "chunk": ("chunks", "dim"),
     **{"silu": ("inplace",), "relu": ("inplace",), "gelu": ("approximate",)},
     **{"dropout": ("p", "training", "inplace"), "rms_norm": ("normalized_shape", "weight", "eps")},
 }

@@ -62,6 +62,19 @@ class Argument(NamedTuple):
     item: int | None = None
 
 
+class Moe(NamedTuple):
+    """A block of a router and its experts, which stands in a decoder layer for the MLP."""
+
+    module: int
+    item: int | None  # of its output, if that is a pair
+
+
+class Gate(NamedTuple):
+    """`act(gate) * up`, of the two halves of the experts' first projection."""
+
+    act: str
+
+
 class DecoderLayer(NamedTuple):
     x: int  # its place among the arguments
     angles: tuple[Argument, ...]  # cos and sin
@@ -69,6 +82,7 @@ class DecoderLayer(NamedTuple):
     attention: Replay  # it takes the arguments, then q, k and v
     after: AfterAttention
     cached: CachedAttention | None  # if that is just a cache's update and a call
+    moe: Moe | None
 
 
 def mlp_in(graph: Graph, objects: Objects) -> LoneMlp:
@@ -80,8 +94,18 @@ def mlp_in(graph: Graph, objects: Objects) -> LoneMlp:
     return LoneMlp(mlp)
 
 
+def gate_in(graph: Graph, _: Objects) -> Gate:
+    gate, up = (Term("getitem", Term("pair", Term("chunk", Z, 2, -1)), half) for half in (0, 1))
+    is_alone = all(node in reached([graph.result]) or node.term[0] in FACTS for node in graph.nodes)
+    for act, pattern in _ACTIVATIONS.items():
+        for found in matches(Term("mul", pattern, up), graph.result, {Z: graph.inputs[0]}):
+            if is_alone and any(matches(gate, found[X], found)):
+                return Gate(act)
+    raise MismatchError("its gate is not just act(gate) * up, with SiLU, ReLU or tanh GELU")
+
+
 def decoder_layer_in(graph: Graph, objects: Objects) -> DecoderLayer:
-    after, x, attended = _after_attention(graph.result, objects)
+    after, moe, x, attended = _after_attention(graph.result, objects)
     _require(x in graph.inputs, "its residual connections do not start from its input")
     sources = _dtype_sources(graph.result)
     _require(x in sources and "fp32" not in sources, "its residual stream changes dtype")
@@ -91,7 +115,7 @@ def decoder_layer_in(graph: Graph, objects: Objects) -> DecoderLayer:
     places = tuple(_argument(each, graph) for each in angles)
     attention = _attention(graph, (x, normed), heads, attended, ahead, behind)
     cached = cached_attention_in(graph, heads, attended)
-    return DecoderLayer(graph.inputs.index(x), places, before, attention, after, cached)
+    return DecoderLayer(graph.inputs.index(x), places, before, attention, after, cached, moe)
 
 
 def _require(holds: object, otherwise: str) -> None:
@@ -158,6 +182,15 @@ def _mlp(value: Any, objects: Objects) -> tuple[Mlp, Any]:
     raise MismatchError(_NOT_GATED)
 
 
+def _moe(value: Any) -> tuple[Moe | None, Any]:
+    """With its input."""
+    block = Term("moe", MODULE, X)
+    for pattern, item in (block, None), (Term("getitem", Term("pair", block), 0), 0):
+        for found in matches(pattern, value):
+            return Moe(found[MODULE].number, item), found[X]
+    return None, None
+
+
 def _residual(value: Any) -> tuple[Any, Any]:
     """The stream and the branch of `stream + branch`, where the branch is computed from it."""
     for found in matches(Term("add", X, Y), value):
@@ -166,19 +199,21 @@ def _residual(value: Any) -> tuple[Any, Any]:
     raise MismatchError("it is not two plain residual connections, one after the other")
 
 
-def _after_attention(result: Any, objects: Objects) -> tuple[AfterAttention, Any, Any]:
-    """It also gives the layer's input and attention's output."""
+def _after_attention(result: Any, objects: Objects) -> tuple[AfterAttention, Any, Any, Any]:
+    """It also gives any `Moe`, the layer's input, and attention's output."""
     stream, branch = _residual(result)
     x, first_branch = _residual(stream)
     after_out, projected = _norm(first_branch, objects)
     changed = "a multiplier, a dropout or another op follows its attention's output projection"
     out, attended = _projection([projected], objects, changed)
-    after_mlp, branch = _norm(branch, objects)
-    mlp, normed = _mlp(branch, objects)
+    after_mlp, mlp, (moe, normed) = None, None, _moe(branch)
+    if moe is None:
+        after_mlp, branch = _norm(branch, objects)
+        mlp, normed = _mlp(branch, objects)
     norm, source = _norm(normed, objects, shape_of(objects[out.layers[0]])[0])
     if norm is None or source is not stream:
         raise MismatchError("its MLP's input is not a plain RMSNorm of the residual stream")
-    return AfterAttention(out, after_out, norm, mlp, after_mlp), x, attended
+    return AfterAttention(out, after_out, norm, mlp, after_mlp), moe, x, attended
 
 
 def _heads(value: Any, objects: Objects) -> tuple[Norm | None, dict[str, Any]] | None:

@@ -32,6 +32,7 @@ from twin8.nn.fusion.guards import (
 )
 from twin8.nn.fusion.symbols import Recorder, StandIn, as_function, meaning_of, refuse
 from twin8.nn.linear import Linear
+from twin8.nn.moe.finding import holds_experts
 
 Module = torch.nn.Module
 
@@ -44,7 +45,7 @@ _OPS = {
     },
 }
 _NEVER_NONE = {
-    *("input", "tensor", "linear", "hook", "dict", "has_three_dims"),
+    *("input", "tensor", "linear", "moe", "hook", "dict", "has_three_dims"),
     *_OPS.values(),
     *dir(torch.Tensor),
 } - {"__call__"}
@@ -77,9 +78,10 @@ class Graph(NamedTuple):
 
 
 class Tracer:
-    """Traces the `forward` that `kind` defines. Each run adds to the reads and to `objects`."""
+    """Traces the method that `kind` defines. Each run adds to the reads and to `objects`."""
 
-    def __init__(self, module: Module, kind: type[Module]) -> None:
+    def __init__(self, module: Module, kind: type[Module], method: str) -> None:
+        self._traced = method
         self._own, self.objects = Reads(kind, 0), {0: module}
         self.intercepted: list[Module] = []  # they were called as if they had no hook or patch
         self.running: list[Module] = []  # after an error, the last is where it was raised
@@ -96,7 +98,10 @@ class Tracer:
         inputs = [meaning_of(each) if type(each) is StandIn else None for each in given]
         try:
             self._root = self._of_object(self.objects[0], self._own)
-            forward = self._method(self._root, self._own.kind, "forward")
+            if self._traced == "forward":
+                forward = self._method(self._root, self._own.kind, "forward")
+            else:  # as the module's forward would find it
+                forward = getattr(self._root, self._traced)
             result = forward(
                 *given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True))
             )
@@ -210,6 +215,8 @@ class Tracer:
         return StandIn(Slot(reads.slot), **uses)
 
     def _call_module(self, module: Any, reads: Reads, stand_in: Any, /, *a: Any, **k: Any) -> Any:
+        if holds_experts(module):  # it will be called as it is, with its router and its hooks
+            return self._recorder.record("moe", None, stand_in, *a, **k)
         kind: Any = getattr(reads.kind, "_own_class", reads.kind)  # of one that is fused itself
         self._reads_of(kind).values["__call__"] = kind.__call__
         if kind.__call__ is not Module.__call__:

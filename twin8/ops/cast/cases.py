@@ -46,7 +46,7 @@ class Inputs(NamedTuple):
         _, _, transpose, fusion, padded, _ = self.recipe
         plain = "norm_quantize" if fusion.is_norm else "cast_transpose" if transpose else "quantize"
         extras = self.delayed, self.branch_dtype, self.seams, fusion.apart, fusion.zero_centred
-        is_a_layers = any(extras) or padded or not self.recipe.is_scaled
+        is_a_layers = any(extras) or "gather" in fusion.kind or padded or not self.recipe.is_scaled
         family = "layer_cast" if is_a_layers else _FAMILIES.get(fusion.kind, plain)
         return Case(self, exact if fusion == PLAIN else rounded, family, "layer_cast")
 
@@ -69,6 +69,9 @@ class Inputs(NamedTuple):
         stored = fmt.dtype, fmt.max != torch.finfo(fmt.dtype).max, block
         rest = [*(state if self.recipe.is_scaled else (None, None)), *rest]
         rest += [zero_centred, branch, *[*joined, None, None][:2], self.join_dim]
+        sources = (len(x) - 1 - noise(self.shape[0], seed=14).abs() * 99 % len(x)).int()
+        factors = noise(self.shape[0], seed=15) if kind == "weighted_gather" else None
+        rest += [sources if "gather" in kind else None, factors]
         return x, act_input, up, *norm, kind, act, eps, transpose, history, *stored, *rest
 
     def _matrix(self, width: int, seed: int) -> Any:
@@ -89,7 +92,7 @@ def with_tile(inputs: Inputs, tile: TileConfig | None, target: Target) -> Inputs
 
 def like(cast: Cast, tiling: Tiling | None) -> Case:
     """A small case for the kernels that a plan runs."""
-    x, _, _, _, weight, bias, *_, branch, joined, join_dim = cast.operands
+    x, _, _, _, weight, bias, *_, branch, joined, join_dim, _, _ = cast.operands
     fusion = cast.recipe.fusion._replace(eps=1e-5 * cast.recipe.fusion.is_norm)
     is_exact = bool(tiling and tiling.exact)
     if fusion.is_norm and cast.results.qt and not tiling:  # transpose.cu has an exact form too
@@ -118,7 +121,8 @@ def like(cast: Cast, tiling: Tiling | None) -> Case:
 def every(target: Target) -> Iterator[Case]:
     e4m3, e5m2 = (resolve_format(name, computes_in_fnuz(target.arch)) for name in ("e4m3", "e5m2"))
     groups = _by_tiles(e4m3, e5m2), _by_rows(e4m3), _of_layers(e4m3, e5m2), _of_decoder_layers(e4m3)
-    return map(Inputs.case, itertools.chain(_with_one_scale((e4m3, e5m2), target), *groups))
+    with_one_scale = _with_one_scale((e4m3, e5m2), target)
+    return map(Inputs.case, itertools.chain(with_one_scale, *groups, _of_experts(e4m3)))
 
 
 def _with_one_scale(portable: tuple[Format, Format], target: Target) -> Iterator[Inputs]:
@@ -195,3 +199,16 @@ def _of_decoder_layers(fmt: Format) -> Iterator[Inputs]:
         yield Inputs(_BF16, Recipe(fmt, (1, 128), True, Fusion("dglu", "silu"), True), shape=shape)
     for kind, shape in (("glu", EVEN), ("dglu", EVEN), ("dglu", RAGGED)):
         yield Inputs(_BF16, Recipe(wide, (), False, Fusion(kind, "gelu")), shape=shape)
+
+
+def _of_experts(fmt: Format) -> Iterator[Inputs]:
+    """Gathered rows, for the forward pass, and weighted ones, for the backward pass."""
+    gather, weighted = Fusion("gather"), Fusion("weighted_gather")
+    for recipe, shape in (
+        (Recipe(fmt, BY_ROW, True, gather, True), EVEN),
+        (Recipe(fmt, BY_ROW, True, weighted, True), RAGGED),
+        (Recipe(fmt, (1, 128), True, weighted, True), EVEN),
+        (Recipe(fmt, BY_ROW, False, gather), (5, 2048)),
+        (Recipe(Format(_BF16, torch.finfo(_BF16).max), (), False, gather), RAGGED),
+    ):
+        yield Inputs(_BF16, recipe, shape=shape)

@@ -213,19 +213,22 @@ def _prologue(cast: Cast) -> str:
     if weight is not None:
         flags = f"{int(cast.operands.bias is not None)}{',1' * cast.recipe.fusion.zero_centred}"
         return f"Norm<{int(kind == 'layer')},{INPUT_KERNEL_NAMES[weight.dtype]},{flags}>"
-    if kind == "plain" or (kind == "dbias" and act is None):
+    if kind == "weighted_gather":
+        return "WeightedRows"
+    if kind in ("plain", "gather") or (kind == "dbias" and act is None):
         return "Plain"
     template = {"dbias": "ActGradient", "glu": "Glu", "dglu": "GluGradient"}[kind]
     return f"{template}<{ACTIVATIONS[act]}>"
 
 
 def _tensors(cast: Cast, is_flipped: bool = False) -> dict[str, Any]:
-    x, scale, amax, act_input, weight, bias, up, *_ = cast.operands
+    x, scale, amax, act_input, weight, bias, up, *_, factors = cast.operands
     q, q_scale, qt, qt_scale, *_ = cast.results
     if is_flipped:
         q, qt = qt, q
         q_scale, qt_scale = (qt_scale, q_scale) if cast.recipe.block else (q_scale, None)
-    inputs = {"x": x, "act_input": act_input, "weight": weight or up, "bias": bias, "amax": amax}
+    inputs = {"x": x, "act_input": act_input, "weight": weight or up, "amax": amax}
+    inputs["bias"] = bias or factors
     scratch = {"statistics": cast.statistics, "column_sums": cast.column_sums}
     outputs = {"q": q, "qt": qt, "q_scale": q_scale, "qt_scale": qt_scale}
     return inputs | scratch | outputs | {"scale_source": cast.peaks or scale}

@@ -69,12 +69,13 @@ norm = _public(
 
 def _parse_layers(*given: Any) -> Parsed:
     x, act_input, up, weight, bias, kind, act, eps, transpose, history, *rest = given
-    dtype, portable, block, scale, amax, padded, tile, zero_centred, branch, *parts, dim = rest
+    dtype, portable, block, scale, amax, padded, tile, zero_centred, branch, *rest = rest
+    *parts, dim, sources, factors = rest
     limit = _PORTABLE_LIMITS[dtype] if portable else torch.finfo(dtype).max
     fusion = Fusion(kind, act, 0.0 if eps is None else eps, up is not None, zero_centred)
     tile = tile and TileConfig(*tile)
     recipe = Recipe(Format(dtype, limit), tuple(block), transpose, fusion, padded, tile)
-    further = history, branch, [each for each in parts if each is not None], dim
+    further = history, branch, [each for each in parts if each is not None], dim, sources, factors
     return recipe, Operands(x, scale, amax, act_input, weight, bias, up, *further)
 
 
@@ -87,7 +88,8 @@ layer_cast = _define(
     "Tensor x, Tensor? act_input, Tensor? up, Tensor? weight, Tensor? bias, str kind, str? act, "
     "float? eps, bool transpose, Tensor? history, ScalarType dtype, bool portable, int[] block, "
     f"{_STATE_SCHEMA}, bool padded=False, int[]? tile=None, bool zero_centred=False, "
-    "Tensor? branch=None, Tensor? second=None, Tensor? third=None, int join_dim=0",
+    "Tensor? branch=None, Tensor? second=None, Tensor? third=None, int join_dim=0, "
+    "Tensor? sources=None, Tensor? factors=None",
     6,
     _parse_layers,
 )

@@ -14,7 +14,7 @@ from twin8.ops.cast.launches import Cast, Tiling
 from twin8.ops.cast.problem import PLAIN, Operands, Recipe, Results
 from twin8.ops.residual import add_into
 from twin8.ops.tiles import SQUARE, fixed_config, general_config
-from twin8.ops.views import View, aligned, is_dense, layout_of, with_equal_row_dims
+from twin8.ops.views import View, aligned, gathered_view, is_dense, layout_of, with_equal_row_dims
 from twin8.runtime.plan import Call, Steps
 
 _ROW_TASKS: dict[Block, str] = {BY_ROW: "kByRow", (1, SQUARE): "kBySegment"}
@@ -44,6 +44,9 @@ def _readable(recipe: Recipe, operands: Operands, results: Results) -> Steps:
     if operands.joined:
         operands = yield from _joined(operands)
     x, _, _, _, weight, bias, up, _, branch, *_ = operands
+    if sources := operands.sources:
+        factors = operands.factors and (yield from aligned(operands.factors, torch.float32))
+        operands = operands._replace(sources=(yield from aligned(sources)), factors=factors)
     if x.ndim > 1:
         int(x.shape[-1])  # the width stays the same from call to call, so kernels may depend on it
     if up is not None:  # kernels know one layout for gate and up
@@ -77,7 +80,7 @@ def _cat_into(whole: torch.Tensor, dim: int, *parts: torch.Tensor) -> None:
 
 def _goes_by_rows(recipe: Recipe, view: View) -> bool:
     if recipe.fusion != PLAIN:  # that kernel has one view and one part
-        return recipe.block == BY_ROW and recipe.fusion.kind == "glu"
+        return recipe.block == BY_ROW and recipe.fusion.kind in ("glu", "gather")
     is_wide = recipe.block == (1, SQUARE) and view.cols >= _WIDE_ROW
     return (recipe.block == BY_ROW or is_wide) and not view.is_column_major
 
@@ -177,6 +180,8 @@ def tiling_of(cast: Cast) -> Tiling:
 def _views(cast: Cast) -> tuple[View, ...]:
     """The prologue's inputs. Of a matrix [gate | up], the view is of one half."""
     (x, _, _, act_input, *_), fusion = cast.operands, cast.recipe.fusion
+    if sources := cast.operands.sources:
+        return (gathered_view(x, sources),)
     layouts = [layout_of(each) for each in (x, act_input) if each is not None]
     if joined := cast.operands.joined:
         starts = accumulate(each.shape[cast.operands.join_dim] for each in (x, *joined))

@@ -17,7 +17,7 @@ _PADDED_ROWS = 128  # a cache line of qt, and a K tile of the GEMM that reads it
 class Fusion(NamedTuple):
     """What is computed from the inputs before the cast."""
 
-    kind: str = "plain"  # or "dbias", "dglu", "glu", or a norm
+    kind: str = "plain"  # or "dbias", "dglu", "glu", "gather", "weighted_gather", or a norm
     act: str | None = None
     eps: float = 0.0
     apart: bool = False  # gate and up are two tensors, and not the halves of one
@@ -109,10 +109,14 @@ class Operands(NamedTuple):
     branch: Tensor | None = None  # a norm is of x + branch, rounded to x's dtype
     joined: Sequence[Tensor] = ()  # the input is torch.cat([x, *joined], join_dim), a matrix
     join_dim: int = 0
+    sources: Tensor | None = None  # int32: the input is x[sources], a matrix
+    factors: Tensor | None = None  # fp32: one for each of those rows
 
     @property
     def shape(self) -> Shape:
         shape = list(self.x.shape)
+        if self.sources is not None:
+            shape[0] = self.sources.shape[0]
         for each in self.joined:
             shape[self.join_dim] += each.shape[self.join_dim]
         return tuple(shape)

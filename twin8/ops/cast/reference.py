@@ -19,6 +19,10 @@ def cast(recipe: Recipe, operands: Operands) -> tuple[Tensor | None, ...]:
     if operands.joined:
         # In fp32, since a CPU's autocast cannot join the 16-bit dtype that is not its own.
         x = torch.cat([each.float() for each in (x, *operands.joined)], operands.join_dim)
+    if operands.sources is not None:
+        x = x[operands.sources.long()]
+    if operands.factors is not None:
+        x = x.float() * operands.factors[:, None]
     if operands.branch is not None:
         x = total = (x.float() + operands.branch).to(x.dtype).contiguous()
     real = fused_value(fusion, operands._replace(x=x))

@@ -123,7 +123,7 @@ class Hopper(GemmFamily):
             "HAS_BIAS": has_bias,
             "WGMMA_N": cols // self._fragments(gemm, variant),
         }
-        later, strides = options.groups.count - 1 if options.groups else 0, p["of_group"]
+        later, strides = options.groups.number - 1 if options.groups else 0, p["of_group"]
         w_shape = n + later * strides["w_rows"], k + later * strides["w_k"]
         out_rows = m * p["scheduler"]["splits"]
         arguments = {

@@ -36,13 +36,13 @@ class Tensors(NamedTuple):
 class Groups(NamedTuple):
     """Of a grouped GEMM. If its rows are grouped, its `Tensors` are those of the first group."""
 
-    count: int
+    number: int  # of groups
     offsets: Any
     stacks: tuple[Any, ...] = ()  # of all groups: w, its scale and the bias. Empty if K is grouped
 
     def tma_strides(self, pitch: int) -> tuple[int, int]:
         """The rows and the elements along K from one group's w to the next's."""
-        stride = self.stacks[0].stride(0) if self.stacks and self.count > 1 else 0
+        stride = self.stacks[0].stride(0) if self.stacks and self.number > 1 else 0
         return int(stride) // int(pitch), int(stride) % int(pitch)
 
 

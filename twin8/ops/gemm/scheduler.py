@@ -30,11 +30,11 @@ def cut(gemm: Gemm, variant: Variant) -> Cut:
         ceil_div(gemm.n, variant.cols * variant.cluster[1]),
     )
     if (groups := gemm.options.groups) and groups.stacks:
-        ragged = ceil_div(gemm.m + (height - 1) * (groups.count - 1), height)
+        ragged = ceil_div(gemm.m + (height - 1) * (groups.number - 1), height)
         return Cut(min(ragged, gemm.m), across, 1, steps)
     if groups:
         return Cut(
-            groups.count * ceil_div(gemm.m, height), across, 1, ceil_div(steps, groups.count)
+            groups.number * ceil_div(gemm.m, height), across, 1, ceil_div(steps, groups.number)
         )
     steps_per_split = ceil_div(steps, variant.splits)
     splits = ceil_div(steps, steps_per_split) if variant.splits > 1 else 1
@@ -45,7 +45,7 @@ def scheduler_of(gemm: Gemm, variant: Variant) -> dict[str, Any]:
     """`Scheduler` in scheduler.cuh."""
     down, across, splits, steps_per_split = cut(gemm, variant)
     if (groups := gemm.options.groups) and not groups.stacks:
-        down, splits = down // groups.count, groups.count
+        down, splits = down // groups.number, groups.number
     panel = min(ceil_div(variant.panel, variant.cluster[1]), across)
     return {
         "order": {"down": down, "across": across, "panel": panel},

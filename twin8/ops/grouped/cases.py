@@ -49,7 +49,7 @@ class Fp8Inputs(NamedTuple):
         each = [_operand(_N, _K, self.dtypes[1], self.blocks[1], 1 + i) for i in range(len(_ENDS))]
         codes = torch.stack([w.view(torch.uint8) for w, _ in each], int(self.is_beside))
         w = (codes.transpose(0, 1) if self.is_beside else codes).view(self.dtypes[1])
-        scale = torch.stack([torch.atleast_2d(scale) for _, scale in each])  # type: ignore[no-untyped-call]
+        scale = torch.stack([torch.atleast_2d(scale) for _, scale in each])
         bias = noise(len(_ENDS), _N, seed=9).to(self.bias_dtype) if self.bias_dtype else None
         return *x, w, scale, bias, _offsets(*_ENDS), *self.blocks, self.out_dtype, self.kernel
 

@@ -89,7 +89,7 @@ def _list_row_tiles(gemm: Gemm, variant: Variant, groups: Groups, table: Any, ou
     pitch, target = gemm.n * out.itemsize, gemm.target
     blocks = min(ceil_div(gemm.m * pitch, _ZEROED_A_BLOCK), target.multiprocessors)
     arguments = {"offsets": groups.offsets, "table": table, "out": out, "out_pitch": pitch}
-    arguments |= {"groups": groups.count, "rows": gemm.m, "blocks": blocks}
+    arguments |= {"groups": groups.number, "rows": gemm.m, "blocks": blocks}
     arguments["tile_rows"] = variant.rows * variant.cluster[0]
     defines = {"STORE_BYTES": 2 if pitch % WIDEST_LOAD else WIDEST_LOAD}
     return launch(target, "gemm/list_row_tiles.cu", blocks, _LISTING_THREADS, defines, arguments)

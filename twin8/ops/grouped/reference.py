@@ -21,7 +21,7 @@ def runs_of(offsets: Tensor, rows: int) -> Iterator[slice]:
 def by_rows(given: Tensors, offsets: Tensor, options: Options) -> Tensor:
     (x, x_scale, *stacks), multiply = given, ints.linear if options.ints else dense.linear
     width = options.ints.channels if options.ints else given.w.shape[1]
-    out = x.new_zeros((len(x), width), dtype=options.out_dtype)
+    out: Tensor = x.new_zeros((len(x), width), dtype=options.out_dtype)
     has_rows = x_scale is not None and options.x_block != ()
     for group, rows in enumerate(runs_of(offsets, len(x))):
         if rows.stop > rows.start:
@@ -33,7 +33,7 @@ def by_rows(given: Tensors, offsets: Tensor, options: Options) -> Tensor:
 
 def by_k(given: Tensors, offsets: Tensor, options: Options) -> Tensor:
     x, x_scale, w, w_scale, _ = given
-    out = x.new_zeros((len(offsets), len(x), len(w)), dtype=options.out_dtype)
+    out: Tensor = x.new_zeros((len(offsets), len(x), len(w)), dtype=options.out_dtype)
     for group, run in enumerate(runs_of(offsets, x.shape[1])):
         steps = slice(run.start // K_TILE, run.stop // K_TILE)
         a, b = (s[:, steps] if has_blocks(options.x_block) else s for s in (x_scale, w_scale))

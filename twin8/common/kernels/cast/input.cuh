@@ -1,5 +1,6 @@
 // Reading a strided tensor in chunks of neighbouring columns.
-// Parameters: INPUT, LOAD_BYTES, ROW_DIMS; SEAMS, if the rows continue in that many other tensors.
+// Parameters: INPUT, LOAD_BYTES, ROW_DIMS; SEAMS, if the rows continue in that many other tensors;
+// GATHERED, if a list says which of the tensor's rows they are.
 #pragma once
 
 #include "../dtypes.cuh"
@@ -49,6 +50,10 @@ struct View {
   };
   Seam seams[SEAMS];
 #endif
+#if defined(GATHERED)
+  const u32* sources;
+  i64 last_source;
+#endif
 
   TWIN8_DEVICE i64 cols() const { return dims[0].size; }
 
@@ -57,6 +62,9 @@ struct View {
 #if defined(SEAMS)
     TWIN8_UNROLL
     for (const Seam& seam : seams) x = i64(row) >= seam.row ? seam.data - seam.row * dims[1].stride : x;
+#endif
+#if defined(GATHERED)
+    row = smaller(load<u32>(sources + row), u32(last_source));
 #endif
     i64 offset = 0;
     TWIN8_UNROLL

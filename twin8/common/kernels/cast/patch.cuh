@@ -116,6 +116,7 @@ class PatchRows {
       : reader_(reader),
         part_(part),
         statistics_(t.statistics),
+        factors_(t.factors),
         columns_(t, reader.tile_.patch_left(), reader.tile_.width) {}
 
   TWIN8_DEVICE Values take(int r) {
@@ -138,6 +139,7 @@ class PatchRows {
 
  private:
   TWIN8_DEVICE RowStatistics statistics(int r) const {
+    if constexpr (Prologue::kHasFactors) return {0.0f, 0.0f, load<float>(factors_ + reader_.tile_.patch_row(r))};
     if constexpr (!Prologue::kIsNorm) return {};
     const float* of_tile = statistics_ + 2 * reader_.tile_.row;
     const Words<2> both = load_words<2>(of_tile + 2 * reader_.tile_.row_in_tile(r));
@@ -146,7 +148,7 @@ class PatchRows {
 
   const PatchReader& reader_;
   int part_;
-  const float* statistics_;
+  const float *statistics_, *factors_;
   Prologue::ColumnTerms columns_;
   float peak_ = 0.0f;
   Values sums_ = {};

@@ -17,7 +17,10 @@ struct Tensors {
     const void* weight;  // of a norm; dense and aligned, as is the bias
     const Element* up;   // if it lies apart from the gate, in the same layout
   };
-  const void* bias;
+  union {
+    const void* bias;
+    const float* factors;  // of each row
+  };
   float* statistics;  // of each row, for a norm
   u8* q;
   u8* qt;
@@ -39,7 +42,8 @@ TWIN8_DEVICE Operand gate_or_up(const Element* gate, const Element* up, const Vi
 }
 
 struct RowStatistics {
-  float mean, inverse_deviation;
+  float mean, inverse_deviation;  // for a norm
+  float factor;                   // for WeightedRows
 };
 
 // The per-column inputs of a prologue that has none.
@@ -49,13 +53,18 @@ struct NoColumnTerms {
 
 struct Plain {
   static constexpr int kViews = 1, kOperands = 1, kParts = 1;
-  static constexpr bool kIsNorm = false;
+  static constexpr bool kIsNorm = false, kHasFactors = false;
   using ColumnTerms = NoColumnTerms;
 
   TWIN8_DEVICE static Operand operand(int, const Tensors& t, const View* views) {
     return {t.x, views[0]};
   }
   TWIN8_DEVICE static float value(const float (&x)[1], int) { return x[0]; }
+};
+
+// Each row times a factor of its own, such as a routing weight.
+struct WeightedRows : Plain {
+  static constexpr bool kHasFactors = true;
 };
 
 // grad * act'(act_input)
@@ -159,6 +168,7 @@ struct OperandChunks {
       for (int i = 0; i < P::kOperands; ++i) in[i] = values_of(of[i][n]).at[c];
       result.at[c] = P::value(in, part);
       if constexpr (P::kIsNorm) result.at[c] = columns.normalized(result.at[c], row, c);
+      if constexpr (P::kHasFactors) result.at[c] *= row.factor;
     }
     return result;
   }

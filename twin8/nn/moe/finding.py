@@ -1,10 +1,12 @@
 """Finds the routers and the stacked experts of a mixture of experts (MoE)."""
 
 import re
+from typing import Any
 
 import torch
 
 from twin8.common.torch_compat import children_of
+from twin8.nn import extensions
 
 Module = torch.nn.Module
 
@@ -17,6 +19,21 @@ _ROUTER_CLASS = re.compile(r"(Router|Gating)$")
 def stacked_experts(model: Module) -> list[str]:
     """The names of the modules that hold the weights of several experts in one parameter."""
     return [name for name, module in model.named_modules() if _is_stacked(name, module)]
+
+
+def follows_interface(module: Module) -> bool:
+    """Whether it follows transformers' experts interface. It may be converted or frozen since."""
+    forward = getattr(type(module), "_own_class", type(module)).forward
+    return "has_gate" in vars(module) and any(t(forward) for t in extensions.dispatches_experts)
+
+
+def holds_experts(module: Module) -> bool:
+    return any(map(follows_interface, module.children()))
+
+
+def projections_of(experts: Any) -> tuple[str, str]:
+    """The names of its weights, if it follows the interface. A bias adds "_bias" to one."""
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
 def routers(model: Module) -> list[str]:
@@ -42,6 +59,8 @@ def routers(model: Module) -> list[str]:
 
 
 def _is_stacked(name: str, module: Module) -> bool:
+    if follows_interface(module):
+        return True
     if hasattr(module, "kernel_size"):
         return False  # a convolution's weight has three dimensions too
     is_inside = any(map(_EXPERTS.search, name.split(".")[-2:]))

@@ -8,7 +8,7 @@ from torch import nn
 
 import twin8
 from tests.hf.checkpoint.support import TOKENS, in_one_process
-from twin8.nn import experts as moe
+from twin8.nn.moe import finding
 
 pytestmark = in_one_process
 
@@ -36,24 +36,30 @@ def built(family):
 
 @pytest.mark.parametrize("make", [twin8.convert, twin8.freeze])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_routers_and_stacked_experts_are_left_and_named(family, make):
+def test_routers_and_unknown_experts_are_left_and_named(family, make):
     with torch.device("meta"):
         model = built(family)
     routers, experts = ([f"model.layers.0.{n}" for n in names] for names in FAMILIES[family][1:])
     sizes = {name: p.numel() / model.num_parameters() for name, p in model.named_parameters()}
     layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     report = make(model)
-    assert report.converted == [name for name in layers if name not in (*routers, "lm_head")]
-    assert [name for name, why in report.skipped.items() if "stacked experts" in why] == experts
+    unknown = [name for name, why in report.skipped.items() if "stacked experts" in why]
+    assert unknown == [
+        name for name in experts if not hasattr(model.get_submodule(name), "has_gate")
+    ]
+    assert {*report.converted} == {*layers, *experts} - {*routers, *unknown, "lm_head"}
     assert all(name in str(report) for name in experts)
 
-    done = sum(sizes[f"{name}.weight"] for name in report.converted)
-    left = sum(size for name, size in sizes.items() if name.rpartition(".")[0] in experts)
+    weights = {name: size for name, size in sizes.items() if not name.endswith("bias")}
+    done = sum(
+        size for name, size in weights.items() if name.rpartition(".")[0] in report.converted
+    )
+    left = sum(size for name, size in sizes.items() if name.rpartition(".")[0] in unknown)
     first_line = str(report).splitlines()[0]
     assert f"of {len(layers)} linear layers" in first_line
     assert f" {done:.1%} of the parameters" in first_line
-    assert (f"left {left:.1%} in stacked experts" in first_line) == bool(experts)
-    assert (moe.routers(model), moe.stacked_experts(model)) == (routers, experts)
+    assert (f"left {left:.1%} in stacked experts" in first_line) == bool(unknown)
+    assert (finding.routers(model), finding.stacked_experts(model)) == (routers, experts)
 
 
 def test_a_frozen_block_sends_tokens_to_the_same_experts():

@@ -1,0 +1,170 @@
+"""What frozen modules share: a quantized weight that can move, and its state_dict and pickle."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from twin8.backends.devices import stores_fnuz
+from twin8.common.formats import resolve_format
+from twin8.common.tensor import Block, Fp8Tensor, block_of, scaling_of, unchecked
+from twin8.common.torch_compat import (
+    BUFFERS_KEY,
+    buffers_of,
+    non_persistent_buffers_of,
+    replace_tables,
+)
+from twin8.nn import extensions
+from twin8.nn.frozen import gemm, joining, stored
+from twin8.nn.frozen.stored import Quantized, Scheme
+from twin8.ops.int_gemm.packing import Layout
+from twin8.ops.int_gemm.weight import of_parts
+
+Tensor = torch.Tensor
+
+
+_STATE_VERSION = 1
+_BUFFERS = ("_codes", "_scale", "_input_scale")
+_DEVICE_BOUND = ("_layout", "_fp8_dtype", "_block")
+
+
+class FrozenWeight(torch.nn.Module):
+    """It has no `__init__`, so that an existing module can take on a class built on it."""
+
+    in_features: int
+    out_features: int
+    _layout: Layout | None  # of an integer weight; None for FP8
+    _fp8_dtype: torch.dtype
+    _block: Block
+    _inputs: str | None
+    _bound: float | None
+    _dtype: torch.dtype  # the weight's dtype before it was frozen
+
+    @property
+    def quantized_weight(self) -> Quantized:
+        """An Fp8Tensor or an IntWeight, `[..., out_features, in_features]`."""
+        buffers = buffers_of(self)
+        if self._layout is not None:
+            return of_parts(buffers["_codes"], buffers["_scale"], self._layout)
+        codes = buffers["_codes"].view(self._fp8_dtype)
+        return unchecked(codes, buffers["_scale"], scaling_of(self._block))
+
+    def numel(self) -> int:
+        return math.prod(self.quantized_weight.shape)
+
+    def extra_repr(self) -> str:
+        settings = self._scheme()._asdict().items()
+        return ", ".join(f"{key}={value!r}" for key, value in settings if value)
+
+    def _method(self) -> gemm.Method:
+        if self._layout is not None:
+            return gemm.Method(self._layout)
+        return gemm.Method(None, self._inputs or "", self._block, self._fp8_dtype)
+
+    def _scheme(self) -> Scheme:
+        return stored.scheme_of(self.quantized_weight, self._inputs, self._bound)
+
+    @torch.inference_mode(False)  # or no backward pass could save them
+    def _hold(self, weight: Quantized, input_scale: Tensor | None) -> None:
+        """Keeps the weight in the FP8 encoding or the integer layout of its device."""
+        if isinstance(weight, Fp8Tensor):
+            weight = weight.recode(resolve_format("e4m3", stores_fnuz(weight.device)).dtype)
+            self._layout, self._fp8_dtype = None, weight.dtype
+            self._block = block_of(weight.scaling)
+            parts = weight.data.view(torch.uint8), weight.scale  # gloo takes no FP8
+        else:
+            weight = weight.to(weight.device)
+            self._layout, parts = weight._layout, (weight._blocks, weight._channel_scale)  # type: ignore[assignment]
+        self.out_features, self.in_features = weight.shape[-2:]
+        buffers = buffers_of(self) | dict(zip(_BUFFERS, (*parts, input_scale), strict=True))
+        # Accelerate takes each name in this set for a tensor.
+        held = {name for name in _BUFFERS if buffers[name] is not None}
+        unsaved = non_persistent_buffers_of(self) - {*_BUFFERS} | held
+        replace_tables(self, buffers=buffers, non_persistent_buffers=unsaved)
+        for hook in extensions.frozen_layer_hooks:
+            hook()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Codes and scales move, but keep their dtypes."""
+
+        def moved(tensor: Tensor) -> Tensor:
+            probe = fn(tensor.new_empty(0))
+            if probe.is_cpu and probe.is_shared() and not tensor.is_shared():
+                tensor = tensor.clone()  # a joined storage must not move under a state_dict
+            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+
+        own = [each for name in _BUFFERS if (each := buffers_of(self)[name]) is not None]
+        super()._apply(lambda t: moved(t) if any(t is each for each in own) else fn(t), recurse)  # type: ignore[no-untyped-call]
+        self._dtype = fn(own[0].new_empty(0, dtype=self._dtype)).dtype
+        self._hold(self.quantized_weight, buffers_of(self)["_input_scale"])
+        return self
+
+    def _stored(self) -> dict[str, Tensor]:
+        tensors = stored.tensors_of(self.quantized_weight, buffers_of(self)["_input_scale"])
+        return {name: joining.on_own_storage(each) for name, each in tensors.items()}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: tensor for name, tensor in self._stored().items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        *lists: Any,
+    ) -> None:
+        (missing, _, errors), scheme = lists, self._scheme()
+        names = stored.names_of(scheme)
+        given = {name: state[prefix + name] for name in names if prefix + name in state}
+        rest = {key: value for key, value in state.items() if key.removeprefix(prefix) not in given}
+        super()._load_from_state_dict(rest, prefix, metadata, strict, *lists)
+        if not given:
+            missing += [prefix + name for name in names]
+            return
+        own, assigns = buffers_of(self)["_codes"], metadata.get("assign_to_params_buffers")
+        device = (next(iter(given.values())) if assigns else own).device
+        try:
+            with torch.inference_mode(False):
+                self._take(*self._read(prefix, given, device), in_place=not assigns)
+        except ValueError as error:
+            errors.append(str(error))
+
+    def _read(
+        self, prefix: str, given: Mapping[str, Tensor], device: torch.device
+    ) -> tuple[Quantized, Tensor | None]:
+        """The weight and any input scale, from tensors such as `_stored` gives."""
+        reader = stored.LayerReader(prefix, {name: t.clone for name, t in given.items()}, device)
+        scheme, shape = self._scheme(), (self.out_features, self.in_features)
+        return reader.weight(scheme, shape), reader.input_scale(scheme)
+
+    def _take(self, weight: Quantized, input_scale: Tensor | None, in_place: bool) -> None:
+        """`in_place` reuses the old memory, which a captured CUDA graph goes on reading."""
+        before = buffers_of(self)
+        self._hold(weight, input_scale)
+        for name in _BUFFERS if in_place else ():
+            old, new = before[name], buffers_of(self)[name]
+            if old is not None and new is not None and old.shape == new.shape:
+                buffers_of(self)[name] = old.copy_(new)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the private layout, so that it loads on either vendor and in later releases."""
+        state = {k: v for k, v in super().__getstate__().items() if k not in _DEVICE_BOUND}  # type: ignore[no-untyped-call]
+        state[BUFFERS_KEY] = {k: v for k, v in buffers_of(self).items() if k not in _BUFFERS}
+        weight = self.quantized_weight
+        if isinstance(weight, Fp8Tensor):  # or pickle would write a joined storage for each layer
+            data, scale = map(joining.on_own_storage, (weight.data, weight.scale))
+            weight = unchecked(data, scale, weight.scaling)
+        return state | {"_frozen": (_STATE_VERSION, weight, self._input_scale)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        version, *parts = state["_frozen"]
+        if version != _STATE_VERSION:
+            raise ValueError(
+                f"this frozen layer was saved in version {version}, and this twin8 reads version "
+                f"{_STATE_VERSION}; update twin8"
+            )
+        super().__setstate__({k: v for k, v in state.items() if k != "_frozen"})  # type: ignore[no-untyped-call]
+        self._hold(*parts)

@@ -1,0 +1,113 @@
+"""Gives a model's stacked experts twin8's forward pass, by a change of class."""
+
+import warnings
+from typing import Any, cast
+
+import torch
+
+from twin8.common.torch_compat import children_of
+from twin8.nn.casts import CASTS
+from twin8.nn.frozen.stack import FrozenStack
+from twin8.nn.functions import as_result
+from twin8.nn.fusing import Fused
+from twin8.nn.fusion import patterns
+from twin8.nn.fusion.formula import ONE_TENSOR
+from twin8.nn.fusion.guards import attribute_of
+from twin8.nn.moe.finding import projections_of
+from twin8.nn.moe.passes import Settings
+from twin8.nn.moe.routed import project, routes_of
+from twin8.nn.operands import autocast_dtype, check_whole
+from twin8.ops import checks
+
+Tensor = torch.Tensor
+
+
+class Experts(Fused):
+    """Of a module that follows transformers' experts interface, and so has its attributes.
+
+    Its projections are its own parameters if it was converted, and `FrozenStack`s if it was frozen.
+    """
+
+    _find, _traced = patterns.gate_in, "_apply_gate"
+    _recipe: str
+    has_gate: bool
+    has_bias: bool
+    is_transposed: bool
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x, names = hidden_states, projections_of(self)
+        _check_tokens(x, top_k_index)
+        up, down = weights = [attribute_of(self, name) for name in names]
+        s = _frozen(x, up, down) if type(up) is FrozenStack else self._converted(x, up, down)
+        biases = [getattr(self, f"{name}_bias") if self.has_bias else None for name in names]
+        biases = [as_result(each, s.casts.dtype) for each in biases]
+        # Reentrant checkpointing's first pass has no gradients, but must equal its second.
+        may_learn = self.training or torch.is_grad_enabled()
+        has_wgrad = may_learn and not s.methods and True in [w.requires_grad for w in weights]
+        routes = routes_of(top_k_index, top_k_weights, s.shapes[0][0], has_wgrad)
+        if self.has_gate and not self.has_bias and (usable := self._formula(ONE_TENSOR)):
+            s = s._replace(act=cast(patterns.Gate, usable[0].found).act)
+            return project(s, x, top_k_weights, routes, (up, None, down, None))
+
+        first = s._replace(combines_to=None, shapes=s.shapes[:1], methods=s.methods[:1])
+        rows = project(first, x, None, routes, (up, biases[0]))
+        rows = cast(Any, self._apply_gate if self.has_gate else self.act_fn)(rows)
+        second = s._replace(gathers=False, shapes=s.shapes[1:], methods=s.methods[1:])
+        rows = rows.to(s.casts.dtype) if s.methods else rows  # an integer GEMM has no cast
+        return project(second, rows, top_k_weights, routes, (down, biases[1]))
+
+    def _converted(self, x: Tensor, *weights: Tensor) -> Settings:
+        shapes = []
+        for weight in weights:
+            check_whole(weight)
+            groups, first, second = weight.shape
+            shapes.append((groups, *((second, first) if self.is_transposed else (first, second))))
+        casts = CASTS[self._recipe][autocast_dtype(x) or weights[0].dtype]
+        return Settings(casts, True, x.dtype, None, tuple(shapes), self.is_transposed)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Earlier releases froze a model without its experts. Such a state_dict thaws them."""
+        names, stacks = projections_of(self), children_of(self)
+        if all(type(stacks.get(n)) is FrozenStack and prefix + n in state for n in names):
+            warnings.warn(
+                f"the state_dict has {prefix}{names[0]} unquantized, so these experts are no "
+                "longer frozen; call twin8.freeze again to quantize them",
+                stacklevel=1,
+            )
+            for name in names:
+                real = stacks[name].quantized_weight.dequantize(stacks.pop(name)._dtype)
+                real = real.mT.contiguous() if self.is_transposed else real
+                self.register_parameter(name, torch.nn.Parameter(real))
+            del self._recipe, self._twin8_formulas
+            self.__class__ = self._own_class  # type: ignore[assignment]
+        torch.nn.Module._load_from_state_dict(self, state, prefix, *rest)
+
+    def _start(self) -> None:
+        super()._start()
+        self._formula(ONE_TENSOR)  # now, since it cannot be traced under torch.compile
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return new_experts, *super().__reduce_ex__(protocol)[1:]
+
+
+def new_experts(own: type) -> torch.nn.Module:
+    """Saved models name this function, so it must stay here."""
+    return object.__new__(Experts.before(own))
+
+
+def _frozen(x: Tensor, up: FrozenStack, down: FrozenStack) -> Settings:
+    dtype, methods = autocast_dtype(x) or x.dtype, (up._method(), down._method())
+    if dtype == torch.float32 and x.is_cuda and (up._layout or down._layout):
+        dtype = torch.bfloat16  # no integer kernel takes fp32
+    shapes = up.shape, down.shape
+    return Settings(CASTS["rowwise"][dtype], True, x.dtype, None, shapes, False, methods)
+
+
+def _check_tokens(x: Tensor, choices: Tensor) -> None:
+    checks.check_input("hidden_states", x)
+    if x.ndim != 2 or not isinstance(choices, Tensor) or choices.shape[:1] != x.shape[:1]:
+        raise ValueError(
+            "experts take hidden_states [tokens, width] and top_k_index [tokens, choices], got "
+            f"{list(x.shape)} and {list(getattr(choices, 'shape', ()))}"
+        )
+    checks.check_device("top_k_index", choices, x.device)

@@ -1,0 +1,1 @@
+"""The ops that take tokens to their experts and back."""
