@@ -19,6 +19,7 @@ from twin8.common.target import Target
 from twin8.ops.attention.cases import Attending
 from twin8.ops.gemm import cases as fp8_cases
 from twin8.ops.gemm.problem import Options
+from twin8.ops.grouped import cases as grouped_cases
 from twin8.ops.int_gemm import cases as int_cases
 from twin8.ops.int_gemm.packing import ORDERS
 from twin8.runtime.conformance import kernels_of
@@ -46,9 +47,11 @@ class Kernel(NamedTuple):
     form: str
     shape: str  # a tile, or a head size
     dtype: torch.dtype = torch.bfloat16
+    is_grouped: bool = False
 
     def __str__(self):
-        return f"{self.form}-{self.shape}{'-fp16' * (self.dtype == torch.float16)}"
+        remarks = "-fp16" * (self.dtype == torch.float16) + "-grouped" * self.is_grouped
+        return f"{self.form}-{self.shape}{remarks}"
 
     def case(self, target):
         name, fp8 = f"portable-{self.shape}-split1", E4M3FNUZ if target.is_amd else E4M3
@@ -56,7 +59,16 @@ class Kernel(NamedTuple):
             return OPS["attention"], Attending("portable", int(self.shape), self.dtype, fp8).case()
         if form := (INTS | SMALL_GROUPS).get(self.form):
             inputs = int_cases.Inputs(*form, ORDERS[target.wave], name, self.dtype)
+            if self.is_grouped:
+                return OPS["grouped_int_linear"], grouped_cases.IntInputs(inputs).case()
             return OPS["int_linear"], inputs.case()
+        if self.is_grouped and self.form == "wgrad":
+            return OPS["grouped_wgrad"], grouped_cases.WgradInputs(
+                name, (fp8, fp8), (1, 128)
+            ).case()
+        if self.is_grouped:
+            inputs = grouped_cases.Fp8Inputs(name, (fp8, fp8), BLOCKS[self.form])
+            return OPS["grouped_linear"], inputs.case()
         options = Options(*BLOCKS[self.form], None, self.dtype, False)
         return OPS["linear"], fp8_cases.Inputs(name, (fp8, fp8), options).case()
 
@@ -81,10 +93,11 @@ def compiled(request):
 @functools.cache
 def counted(compiler_name, kernel):
     """Its spec, its resources, and the counts of one K step."""
-    compiler, (spec,) = (
+    compiler, specs = (
         chosen_compiler(MI300X, compiler_name),
         kernels_of(*kernel.case(MI300X), MI300X),
     )
+    (spec,) = (each for each in specs if each.name != "list_row_tiles")
     code = build(spec, MI300X, compiler).code
     return spec, compiler.resources(code), step_counts(spec, code)
 
@@ -97,6 +110,26 @@ def test_all_state_stays_in_its_registers_and_loads_stay_in_flight(compiled, ker
     assert step.full_waits == 0
     assert step.wide_overlap >= 0.75
     assert occupancy(spec, resources, MI300X).blocks >= 2
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        *(
+            Kernel(form, tile)
+            for form in ("row", "block", "wgrad")
+            for tile in ("128x128", "16x128")
+        ),
+        *(Kernel(form, tile) for form in ("int4-groups", "int8") for tile in ("64x128", "16x128")),
+    ],
+    ids=str,
+)
+def test_groups_keep_the_dense_counts(compiled, kernel):
+    _, _, dense = compiled(kernel)
+    spec, resources, step = compiled(kernel._replace(is_grouped=True))
+    assert resources.spill_bytes == 0
+    assert occupancy(spec, resources, MI300X).blocks >= 2
+    assert step == dense
 
 
 @pytest.mark.parametrize(("form", "most_valu"), [("tensor", 0.3), ("row", 0.3), ("block", 1.2)])

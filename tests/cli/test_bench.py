@@ -14,6 +14,7 @@ from twin8.cli.gemms import RandomGemm, Shape
 from twin8.nn.casts import RECIPES, Casts
 from twin8.ops.cast import reference
 from twin8.ops.decode import decode_attention
+from twin8.ops.grouped.op import grouped_fp8_linear
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 
@@ -267,3 +268,16 @@ def test_decoding_is_checked_and_then_timed(twin8_command, tmp_path, monkeypatch
     status, _, err = twin8_command("bench", op)
     assert status == 1
     assert "wrong result from" in err
+
+
+@pytest.mark.parametrize(("op", "rows"), [("grouped", 2), ("moe", 2)])
+def test_experts_are_checked_and_then_timed(twin8_command, tmp_path, monkeypatch, op, rows):
+    pytest.importorskip("transformers")
+    assert twin8_command("bench", op, "--json", tmp_path / "r")[0] == 0
+    assert len(json.loads((tmp_path / "r").read_text())["results"]) == rows
+
+    right = grouped_fp8_linear.reference
+    monkeypatch.setattr(grouped_fp8_linear, "reference", lambda *given: -right(*given))
+    status, _, err = twin8_command("bench", op)
+    assert status == 1
+    assert "wrong" in err

@@ -22,6 +22,7 @@ from tests.hf.moe.support import (
 from tests.hf.moe.test_convert import UNEVEN, experts_step
 from tests.nn.support import assert_near, distance
 from tests.nn.unrounded import no_rounding
+from tests.support import SAMPLES
 from twin8.nn.frozen.making import SCHEMES
 
 pytestmark = in_one_process
@@ -83,6 +84,19 @@ def test_it_is_stored_and_moved_whole(emulator, scheme):
     unpickled = torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
     for each in (unpickled, loaded.cpu(), copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(each(TOKENS).logits, expected)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_stored_sample_opens(scheme):
+    sample = torch.load(SAMPLES / "frozen-experts-v1.pt", weights_only=False)
+    own, experts = sample[scheme], experts_of(tiny_moe(num_experts=2))[0]
+    twin8.freeze(experts, scheme)
+    experts.load_state_dict(own["state_dict"])
+    for stack in (experts.down_proj, own["stack"]):
+        assert torch.equal(stack.quantized_weight.dequantize(), own["real"])
+    assert type(sample["new"](experts._own_class)) is type(experts)
+    assert type(sample["layer"]) is twin8.nn.GroupedLinear
 
 
 def test_a_state_dict_of_other_experts_is_refused():
