@@ -11,7 +11,7 @@ from twin8.common.tensor import ceil_div
 from twin8.ops.families import MOST_SPLITS, Variant
 from twin8.ops.gemm.launches import Defines, GemmFamily
 from twin8.ops.gemm.problem import K_TILE, Gemm, Options, has_blocks
-from twin8.ops.gemm.scheduler import cut
+from twin8.ops.gemm.scheduler import cut, likely_cut
 from twin8.ops.gemm.shared import Shared
 from twin8.runtime.plan import Launch, TensorMap, launch
 
@@ -61,8 +61,10 @@ class Hopper(GemmFamily):
     def candidates(self, gemm: Gemm) -> list[Variant]:
         found = []
         for tile in self.variants():
-            down, clusters = ceil_div(gemm.m, tile.rows), [(1, 1)]
-            if gemm.options.groups:  # a pair of tiles across wastes no rows at a group's end
+            down, clusters = ceil_div(gemm.m, gemm.matrices * tile.rows), [(1, 1)]
+            if (
+                down > 1 and gemm.options.groups
+            ):  # a pair of tiles across wastes no rows at a group's end
                 clusters += [(2, 1), (1, 2)]
             elif down > 1:  # pairs of tiles share w, which is usually the larger
                 clusters = [(2, 1)] + clusters * (down % 2)
@@ -73,13 +75,14 @@ class Hopper(GemmFamily):
         return found
 
     def cycles(self, gemm: Gemm, variant: Variant) -> float:
-        (*_, m, n, k), parts, resident = gemm, cut(gemm, variant), self._resident(gemm, variant)
+        (*_, m, n, k), resident = gemm, self._resident(gemm, variant)
+        parts = likely_cut(gemm, variant)
         _, rows, cols, pingpong, (down, across), *_ = variant
         rounds, mma = ceil_div(parts.pieces, resident), rows * cols / _SUMS_PER_CYCLE
         loaded = min(parts.pieces, resident) * (min(m, rows) * down + cols * across) * K_TILE
         step = self._step(gemm, variant, mma + _SHARED_ROW * (rows + cols))
         computing = rounds * parts.steps_per_split * (step + loaded / _L2_BYTES_PER_CYCLE)
-        moving = ((m + n) * k + 2 * m * n) / _MEMORY_BYTES_PER_CYCLE
+        moving = ((m + gemm.matrices * n) * k + 2 * m * n) / _MEMORY_BYTES_PER_CYCLE
         overlapped: float = (computing**4 + moving**4) ** 0.25
         finishing = _SPLIT + 4 * parts.splits * m * n / _PARTIAL_BYTES_PER_CYCLE
         epilogues = (1 if pingpong else rounds) * _EPILOGUE * rows * cols

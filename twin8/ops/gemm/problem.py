@@ -77,6 +77,12 @@ class Gemm(NamedTuple):
     n: int
     k: int
 
+    @property
+    def matrices(self) -> int:
+        """How many weights it may read."""
+        groups = self.options.groups
+        return min(groups.number, self.m) if groups and groups.stacks else 1
+
     def typical(self) -> "Gemm":
         """At the end of its range of token counts. One kernel is chosen for the whole range."""
         size = "k" if self.options.over_tokens else "m"

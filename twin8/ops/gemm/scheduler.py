@@ -41,6 +41,15 @@ def cut(gemm: Gemm, variant: Variant) -> Cut:
     return Cut(ceil_div(gemm.m, height), across, splits, steps_per_split)
 
 
+def likely_cut(gemm: Gemm, variant: Variant) -> Cut:
+    """For estimates. A group's last tile is taken to be half full."""
+    parts, height = cut(gemm, variant), variant.rows * variant.cluster[0]
+    if gemm.matrices == 1:
+        return parts
+    down = ceil_div(gemm.m + height // 2 * gemm.matrices, height)
+    return parts._replace(down=min(max(down, gemm.matrices), parts.down))
+
+
 def scheduler_of(gemm: Gemm, variant: Variant) -> dict[str, Any]:
     """`Scheduler` in scheduler.cuh."""
     down, across, splits, steps_per_split = cut(gemm, variant)

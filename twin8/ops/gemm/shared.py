@@ -9,7 +9,7 @@ from twin8.common.tensor import ceil_div
 from twin8.ops.families import Variant
 from twin8.ops.gemm.launches import Defines, GemmFamily
 from twin8.ops.gemm.problem import K_TILE, Gemm, has_far_rows
-from twin8.ops.gemm.scheduler import cut
+from twin8.ops.gemm.scheduler import cut, likely_cut
 from twin8.runtime.plan import Launch, launch
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -51,7 +51,7 @@ class Shared(GemmFamily):
         return found
 
     def cycles(self, gemm: Gemm, variant: Variant) -> float:
-        (_, options, target, m, n, k), parts = gemm, cut(gemm, variant)
+        (_, options, target, m, n, k), parts = gemm, likely_cut(gemm, variant)
         costs, cus = _AMD if target.is_amd else _NVIDIA, target.multiprocessors
         bits, x_bits = (options.ints.bits, 16) if options.ints else (8, 8)
         blocks = ceil_div(parts.pieces, cus)  # of the busiest CU
@@ -60,7 +60,7 @@ class Shared(GemmFamily):
         alone = max(step, costs.latency / (self._ring(gemm, variant) - 1)) + costs.barrier
         step_bytes = K_TILE * (min(m, variant.rows) * x_bits + variant.cols * bits) / 8
         # Low tiles load weights as non-temporal, which on AMD may not stay for the tile below.
-        passes = parts.down if target.is_amd and variant.rows <= _LOW_ROWS else 1
+        passes = parts.down if target.is_amd and variant.rows <= _LOW_ROWS else gemm.matrices
         bounds = (
             parts.steps_per_split * blocks * step,
             parts.steps_per_split * rounds * alone,
@@ -72,7 +72,8 @@ class Shared(GemmFamily):
             cycles += costs.split + 4 * parts.splits * m * n / cus * costs.partial_byte
         # An MI300 reaches its bandwidth only while every CU has a deep ring of loads in flight.
         starves = parts.pieces < cus or variant.rows > _LOW_ROWS
-        return cycles * (2 if target.is_amd and m <= _LOW_ROWS and starves else 1)
+        is_low = m <= _LOW_ROWS * gemm.matrices
+        return cycles * (2 if target.is_amd and is_low and starves else 1)
 
     def launch(self, path: str, gemm: Gemm, variant: Variant, defines: Defines, p: Any) -> Launch:
         # Two waves on a SIMD hide each other's waits, and keep accumulators out of the AGPRs.

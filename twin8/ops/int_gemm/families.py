@@ -12,7 +12,7 @@ from twin8.ops.gemm import plan
 from twin8.ops.gemm.families import PANEL_COLS
 from twin8.ops.gemm.launches import Defines, GemmFamily
 from twin8.ops.gemm.problem import K_TILE, Gemm
-from twin8.ops.gemm.scheduler import cut
+from twin8.ops.gemm.scheduler import cut, likely_cut
 from twin8.ops.gemm.shared import Shared
 from twin8.ops.int_gemm.dequantize import STRIP_WAVES, dequantize_ints, reading
 from twin8.ops.int_gemm.packing import BLOCK_CHANNELS
@@ -77,7 +77,7 @@ class Hopper(_Tiled):
         return found
 
     def cycles(self, gemm: Gemm, variant: Variant) -> float:
-        parts, (_, options, target, m, n, k) = cut(gemm, variant), gemm
+        parts, (_, options, target, m, n, k) = likely_cut(gemm, variant), gemm
         (_, rows, cols, *_), bits = variant, options.ints.bits
         rounds = ceil_div(parts.pieces, target.multiprocessors * self._blocks_per_sm(variant))
         row = _ROW + _GROUPED_ROW * bool(options.ints.group)
@@ -87,7 +87,7 @@ class Hopper(_Tiled):
         computing *= 1.5 if self._is_cramped(gemm, variant) else 1
         step_bytes = K_TILE * (2 * min(m, rows) + cols * bits / 8)
         loading = parts.pieces * parts.steps_per_split * step_bytes / _L2_BYTES_PER_CYCLE
-        moving = (n * k * bits / 8 + 2 * m * (k + n)) / _MEMORY_BYTES_PER_CYCLE
+        moving = (gemm.matrices * n * k * bits / 8 + 2 * m * (k + n)) / _MEMORY_BYTES_PER_CYCLE
         overlapped: float = (computing**4 + loading**4 + moving**4) ** 0.25
         finishing = _SPLIT + 4 * parts.splits * m * n / _PARTIAL_BYTES_PER_CYCLE
         return overlapped + rounds * _EPILOGUE * rows * cols + finishing * (parts.splits > 1)
