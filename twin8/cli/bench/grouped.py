@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 import twin8
 from twin8.cli.bench.rows import Contenders, Row
@@ -72,7 +73,8 @@ class RandomGroups:
         x, w = self.x.dequantize(torch.bfloat16), self.w.dequantize(torch.bfloat16)
         runs = enumerate(reference.runs_of(offsets, len(x)))
         expected = torch.cat([x[rows] @ w[group].T for group, rows in runs])
-        check_result(multiply(self.inputs[0]), expected, f"{name} at {self.shape}, {self.mode}")
+        result = multiply(self.inputs[0]).flatten(0, -2)
+        check_result(result, expected, f"{name} at {self.shape}, {self.mode}")
         return multiply
 
 
@@ -139,7 +141,9 @@ def _deep_gemm(gemm: RandomGroups) -> Multiply:
     (groups, rows, n, _), x, scale = gemm.shape, gemm.x.data, gemm.x.scale
     w_scale, is_masked = gemm.w.scale.unflatten(0, (groups, -1)), rows % _TILE_ROWS
     if is_masked:
-        x, scale = (each.unflatten(0, (groups, rows)) for each in (x, scale))
+        padding = 0, 0, 0, -rows % _TILE_ROWS
+        x = F.pad(x.view(torch.uint8).unflatten(0, (groups, rows)), padding).view(x.dtype)
+        scale = F.pad(scale.unflatten(0, (groups, rows)), padding)
     scale = scale.mT.contiguous().mT  # or it would copy them in each call
     counts = torch.full_like(gemm.even, rows)
     of_row = torch.arange(groups, device=x.device).int().repeat_interleave(rows)
@@ -148,8 +152,8 @@ def _deep_gemm(gemm: RandomGroups) -> Multiply:
         y, w = gemm.real_x.new_empty(*x.shape[:-1], n), (gemm.weight(codes).data, w_scale)
         if is_masked:
             deep_gemm.fp8_m_grouped_gemm_nt_masked((x, scale), w, y, counts, rows)
-        else:
-            deep_gemm.m_grouped_fp8_gemm_nt_contiguous((x, scale), w, y, of_row)
-        return y.view(-1, n)
+            return y[:, :rows]
+        deep_gemm.m_grouped_fp8_gemm_nt_contiguous((x, scale), w, y, of_row)
+        return y
 
     return multiply

@@ -61,12 +61,9 @@ class Hopper(GemmFamily):
     def candidates(self, gemm: Gemm) -> list[Variant]:
         found = []
         for tile in self.variants():
-            down, clusters = ceil_div(gemm.m, gemm.matrices * tile.rows), [(1, 1)]
-            if (
-                down > 1 and gemm.options.groups
-            ):  # a pair of tiles across wastes no rows at a group's end
-                clusters += [(2, 1), (1, 2)]
-            elif down > 1:  # pairs of tiles share w, which is usually the larger
+            down, clusters = ceil_div(gemm.m, tile.rows), [(1, 1)]
+            # Pairs of tiles share w, which is usually the larger. At a group's end they would idle.
+            if down > 1 and gemm.matrices == 1:
                 clusters = [(2, 1)] + clusters * (down % 2)
             for cluster in clusters:
                 whole = tile._replace(cluster=cluster, panel=PANEL_COLS // tile.cols)
@@ -94,9 +91,10 @@ class Hopper(GemmFamily):
 
     def _step(self, gemm: Gemm, variant: Variant, ideal: float) -> float:
         """The cycles of one K tile."""
-        step = ideal * 1.13 ** (self._fragments(gemm, variant) - 1)
+        of_fragment = 1.01 if gemm.options.mode == "block" else 1.04
+        step = ideal * of_fragment ** (self._fragments(gemm, variant) - 1)
         if variant.pingpong and gemm.options.mode != "fast":
-            step *= 1.5  # the tensor cores idle while the warpgroup that has them adds
+            step *= 2  # the tensor cores idle while the warpgroup that has them adds
         return max(step + 110 * (variant.rows == 64), 230)  # nothing covers a lone group's waits
 
     def _fragments(self, gemm: Gemm, variant: Variant) -> int:

@@ -225,12 +225,21 @@ TWIN8_DEVICE void fetch_terms(const Gemm& whole) {
 // Run by one wave, for a tile that its group ends in. TMA would also write the next group's rows.
 TWIN8_DEVICE void send_rows(const Gemm& p, const Work& work, int first_row, int rows) {
   constexpr int kOfBox = kBoxBytes / 16, kOfRow = TILE_COLS / 8;  // 16-byte pieces
+  constexpr int kInFlight = 4;  // the WGMMAs keep shared memory busy, so a load from it is slow
   u16* corner = static_cast<u16*>(p.out) + i64(first_row) * p.cols + work.col;
-#pragma unroll 2
-  for (int i = lane(); i < rows * kOfRow; i += kWave) {
-    const int row = i / kOfRow, piece = i % kOfRow;
-    const u8* staged = memory().results[piece / kOfBox][row] + 16 * (piece % kOfBox ^ row % 8);
-    if (work.col + 8 * piece < p.cols) store(corner + i64(row) * p.cols + 8 * piece, load<Words<4>>(staged));
+  TWIN8_ROLLED
+  for (int first = lane(); first < rows * kOfRow; first += kInFlight * kWave) {
+    Words<4> pieces[kInFlight];
+    TWIN8_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const u32 row = u32(first + i * kWave) / kOfRow % TILE_ROWS, piece = u32(first + i * kWave) % kOfRow;
+      pieces[i] = load<Words<4>>(memory().results[piece / kOfBox][row] + 16 * (piece % kOfBox ^ row % 8));
+    }
+    TWIN8_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const int row = u32(first + i * kWave) / kOfRow, col = 8 * (u32(first + i * kWave) % kOfRow);
+      if (row < rows && work.col + col < p.cols) store(corner + i64(row) * p.cols + col, pieces[i]);
+    }
   }
 }
 
