@@ -1,5 +1,7 @@
 """Turns a model's modules into frozen ones. They stay the objects that they were."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,18 +37,22 @@ def freeze_layer(layer: Any, scheme: str) -> None:
     """It may also be a module of experts."""
     inputs, reals = "row" if scheme == "fp8" else None, weights_of(layer)
     if not follows_interface(layer):
-        return install(layer, _quantized(reals[0], scheme), inputs)
+        return install(layer, _quantized(reals[0], scheme, reals[0].shape[1], True), inputs)
+    # transformers reads no experts with zero points, and vLLM needs one group size for both stacks.
+    width = math.gcd(*(real.shape[-1] for real in reals))
+    quantized = functools.partial(_quantized, scheme=scheme, width=width, zero_point=False)
     # An expert at a time, which bounds the temporaries.
-    stacks = (stack_of((_quantized(each, scheme) for each in real), len(real)) for real in reals)
+    stacks = (stack_of(map(quantized, real), len(real)) for real in reals)
     return install_experts(layer, [FrozenStack(each, inputs, reals[0].dtype) for each in stacks])
 
 
-def _quantized(real: Tensor, scheme: str) -> Quantized:
+def _quantized(real: Tensor, scheme: str, width: int, zero_point: bool) -> Quantized:
+    """For int4, the groups divide `width` and may have a `zero_point`."""
     if scheme == "fp8":
         return quantize(real, scaling="row")
     if scheme == "int8":
         return quantize_weight(real, 8)
-    return quantize_weight(real, 4, group_size=int4_group(real.shape[1]), zero_point=True)
+    return quantize_weight(real, 4, group_size=int4_group(width), zero_point=zero_point)
 
 
 def install_experts(experts: Module, stacks: Sequence[FrozenStack]) -> None:
