@@ -9,10 +9,13 @@ import torch
 from twin8.cli.console import UsageError, check_writable, progress, writing
 from twin8.common.errors import some_of
 from twin8.hf.checkpoint import companions, destination, methods, skeleton
+from twin8.hf.checkpoint.experts import layout
+from twin8.hf.checkpoint.experts.writing import WHOLE_STACKS
 from twin8.hf.checkpoint.load import config_of, read_model
+from twin8.hf.checkpoint.names import owner_of
 from twin8.hf.checkpoint.save import check_expressible, write_model
 from twin8.hf.checkpoint.source import CONFIG, Source
-from twin8.nn import freeze
+from twin8.nn import freeze, selection
 from twin8.nn.frozen.making import SCHEMES
 from twin8.nn.moe.finding import stacked_experts
 
@@ -51,21 +54,23 @@ def _quantize(name: str, out: Path, scheme: str, skip: list[str] | None) -> None
         )
         model, unread = read_model(source, told, torch.device("cpu"))
         carried = {each.name: each.read() for each in unread}
-    fates = freeze.fates_of(model, scheme, skip, 0)
-    chosen = [layer for layer, reason in fates.items() if reason is None]
-    check_expressible(model, chosen, "twin8.freeze can still quantize it in memory.")
+    fates = _fates(model, scheme, skip)
     report = freeze.freeze_chosen(
         model, scheme, fates, {}, lambda each: progress(each, "quantizing")
     )
     with writing(out):
         write_model(model, out, carried, files)
 
-    print(f"Froze {len(report.converted)} of {len(fates)} linear layers to {scheme}.")
+    stacked = stacked_experts(model)
+    frozen = [each for each in report.converted if each in stacked]
+    counts = f"{len(report.converted) - len(frozen)} of {len(fates.keys() - stacked)} linear layers"
+    counts += f" and the experts of {len(frozen)} of {len(stacked)} MoE blocks" * bool(frozen)
+    print(f"Froze {counts} to {scheme}.")
     print(f"They hold {report._share:.1%} of the parameters.")
     for reason, count in Counter(report.skipped.values()).items():
         print(f"Skipped {count}: {reason}")
-    stacked = (model.get_submodule(each) for each in stacked_experts(model))
-    if experts := sum(p.nbytes for each in stacked for p in each.parameters(recurse=False)):
+    left = (model.get_submodule(each) for each in stacked if each not in frozen)
+    if experts := sum(p.nbytes for each in left for p in each.parameters(recurse=False)):
         print(f"Left {_size(experts)} of experts in their own precision.")
     if carried:
         print(
@@ -73,6 +78,17 @@ def _quantize(name: str, out: Path, scheme: str, skip: list[str] | None) -> None
         )
     after = sum(path.stat().st_size for path in out.glob("model*.safetensors"))
     print(f"Wrote {out}: {_size(before)} before, {_size(after)} after ({after / before:.0%}).")
+
+
+def _fates(model: torch.nn.Module, scheme: str, skip: list[str] | None) -> dict[str, str | None]:
+    """Those of `freeze`, except that experts which would be saved dequantized are left alone."""
+    fates = freeze.fates_of(model, scheme, skip, 0)
+    layers, experts = selection.chosen(model, fates)
+    rebuilt = check_expressible(model, layers, "twin8.freeze can still quantize it in memory.")
+    writable = {*map(owner_of, layout.published(model, rebuilt, experts))}
+    fates |= {name: WHOLE_STACKS for name in experts if name not in writable}
+    selection.check_any(fates, "freeze")
+    return fates
 
 
 def _check_out(out: Path, source: Source, files: dict[str, bytes]) -> None:

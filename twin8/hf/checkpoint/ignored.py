@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from twin8.hf.checkpoint.names import Published, owner_of
-from twin8.nn.moe.finding import stacked_experts
 
 Tensor = torch.Tensor
 
@@ -22,8 +21,9 @@ def names_of(
     published: Published,
     carried: Mapping[str, Tensor],
     frozen: Collection[str],
+    stacked: Collection[str],
 ) -> list[str]:
-    """Each by the model's name for it, and by the published one."""
+    """Each by the model's name for it, and by the published one. `stacked` are plain experts."""
     plain = {
         key: slot
         for key, slot in slots.items()
@@ -34,7 +34,6 @@ def names_of(
         tensors |= published.shapes(keys, slots)
     tensors |= carried
 
-    stacked = stacked_experts(model)
     layers, experts = list[str](), list(stacked)
     experts += [
         owner_of(name) for key, name in published.renamed.items() if owner_of(key) in stacked
@@ -46,14 +45,18 @@ def names_of(
         elif tensor.ndim == 2 and name.endswith(".weight") and owner_of(name) not in frozen:
             layers.append(owner_of(name))
     experts = list(dict.fromkeys(experts))
-    return list(dict.fromkeys([*layers, *experts, *(_all_inside(e, frozen) for e in experts)]))
+    insides = (pattern_of(each, frozen) + ".*" for each in experts)
+    return list(dict.fromkeys([*layers, *experts, *insides]))
 
 
-def _all_inside(module: str, frozen: Collection[str]) -> str:
-    """A pattern with no more of the name than it needs, since vLLM may change a name's start."""
+def pattern_of(module: str, others: Collection[str]) -> str:
+    """Matches how names inside the module begin, and none of `others`.
+
+    It has no more of the name than it needs, since vLLM may change a name's start.
+    """
     parts = module.split(".")
     for start in reversed(range(len(parts))):
         ending = ".".join(parts[start:])
-        if not any(f".{ending}." in f".{layer}" for layer in frozen):
+        if not any(f".{ending}." in f".{layer}" for layer in others):
             break
-    return rf"re:(.*\.)?{re.escape(ending)}\..*"
+    return rf"re:(.*\.)?{re.escape(ending)}\."

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from twin8.common.errors import some_of
-from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.tensor import checked_device
 from twin8.common.tensor_files import Entry
 from twin8.hf.checkpoint import limits, methods, names, skeleton, unread
+from twin8.hf.checkpoint.experts import reading
+from twin8.hf.checkpoint.methods import OF_QUANTIZED, PLAIN_FLOATS
 from twin8.hf.checkpoint.names import Stored
 from twin8.hf.checkpoint.source import ADAPTER_CONFIG, MODELOPT_CONFIG, Source
 from twin8.nn import extensions
@@ -23,9 +24,6 @@ from twin8.nn.frozen.stored import LayerReader, Scheme
 Tensor = torch.Tensor
 Entries = Mapping[str, Stored]
 
-_PLAIN_FLOATS = (*INPUT_KERNEL_NAMES, torch.float64)
-_OF_QUANTIZED = ("weight_packed", "weight_scale", "weight_scale_inv", "qweight")
-
 
 def load(
     source: str | os.PathLike[str],
@@ -33,7 +31,7 @@ def load(
     *,
     kv_cache: str | None = None,
 ) -> Any:
-    """A transformers model in eval mode, whose quantized layers are frozen ones.
+    """A transformers model in eval mode, whose quantized layers and experts are frozen ones.
 
     It reads compressed-tensors, `fbgemm_fp8` and `fp8` checkpoints, and plain ones, a tensor at a
     time. A scale or a setting that it cannot honour is a ValueError.
@@ -84,32 +82,45 @@ def read_model(
         with limits.TensorBudget(len(entries)):
             model = skeleton.on_meta(model_class, config, _dtype(config, entries))
         skeleton.give_generation_config(model, files.generation_config(told))
-        passed_over = _fill(model, _by_key(model, told, entries), scheme_of, device)
+        passed_over = _fill(model, *_by_key(model, told, entries, scheme_of), scheme_of, device)
     model.config.name_or_path = model.name_or_path = files.name
     return model.eval(), passed_over
 
 
 def _dtype(config: Any, entries: Entries) -> torch.dtype:
-    if config.dtype in _PLAIN_FLOATS:
+    if config.dtype in PLAIN_FLOATS:
         return config.dtype  # type: ignore[no-any-return]
     weights = (entry.dtype for name, entry in entries.items() if name.endswith(".weight"))
-    return next((dtype for dtype in weights if dtype in _PLAIN_FLOATS), torch.float32)
+    return next((dtype for dtype in weights if dtype in PLAIN_FLOATS), torch.float32)
 
 
-def _by_key(model: Any, told: dict[str, Any], entries: Mapping[str, Entry]) -> Entries:
+def _by_key(
+    model: Any,
+    told: dict[str, Any],
+    entries: Mapping[str, Entry],
+    scheme_of: methods.SchemeOf | None,
+) -> tuple[Entries, list[reading.StoredExperts]]:
+    """The tensors by the model's keys, apart from those of quantized experts; and those experts."""
     modules = dict(model.named_modules(remove_duplicate=False))
     if methods.may_be_version_1(told) and all(names.owner_of(key) in modules for key in entries):
-        return entries  # that version has the model's own names and layouts
-    return names.in_model(model, entries)
+        return entries, []  # that version has the model's own names and layouts
+    reader = names.Reader(model)
+    experts = reading.find(reader, entries, scheme_of)
+    taken = {entry.name for each in experts for entry in each.entries()}
+    return names.in_model(reader, {n: e for n, e in entries.items() if n not in taken}), experts
 
 
 def _fill(
-    model: Any, entries: Entries, scheme_of: methods.SchemeOf | None, device: torch.device
+    model: Any,
+    entries: Entries,
+    experts: list[reading.StoredExperts],
+    scheme_of: methods.SchemeOf | None,
+    device: torch.device,
 ) -> list[Stored]:
     """It matches all names first, so that most faults are found before anything large is read."""
     schemes = _schemes(model, entries, scheme_of)
-    slots = model.state_dict(keep_vars=True)
-    slots = {key: t for key, t in slots.items() if key.removesuffix(".weight") not in schemes}
+    frozen = {f"{name}.weight" for name in schemes} | {k for each in experts for k in each.stacks}
+    slots = {key: t for key, t in model.state_dict(keep_vars=True).items() if key not in frozen}
     of_layers: dict[str, dict[str, Stored]] = {name: {} for name in schemes}
     placeless = {}
     for key in sorted(entries.keys() - slots.keys()):
@@ -121,10 +132,16 @@ def _fill(
     passed_over = unread.worth_keeping(model, placeless)
     ties, unsaved = _ties(model, slots, entries)
     unsaved |= skeleton.unsaved_buffers(model)
-    limits.check_unsaved(unsaved, sum(entry.size for entry in entries.values()))
+    stored = [*entries.values(), *(entry for each in experts for entry in each.entries())]
+    limits.check_unsaved(unsaved, sum(entry.size for entry in stored))
     skeleton.compute(model, unsaved)
 
     # Their temporaries come and go while most memory is still free.
+    for each in experts:
+        key = next(iter(each.stacks))
+        dtype = _dtype_of(model, key, model.get_parameter(key))
+        passed_over += unread.worth_keeping(model, each.install(model, dtype, device))
+        _release_freed_memory()
     for name in sorted(schemes, key=lambda name: -sum(e.size for e in of_layers[name].values())):
         layer, scheme = model.get_submodule(name), schemes[name]
         reader = LayerReader(f"{name}.", {k: e.read for k, e in of_layers[name].items()}, device)
@@ -137,7 +154,7 @@ def _fill(
     for keys in ties:
         _fill_plain(model, keys, slots[keys[0]], entries, device)
     model.to(device)
-    if schemes:
+    if frozen:
         making.finish(model)
     return passed_over
 
@@ -153,27 +170,21 @@ def _schemes(model: Any, entries: Entries, scheme_of: methods.SchemeOf | None) -
     schemes = {}
     for name, layer in model.named_modules():
         weight, own = entries.get(f"{name}.weight"), getattr(layer, "weight", None)
-        signs = [entries[key] for each in _OF_QUANTIZED if (key := f"{name}.{each}") in entries]
+        signs = [entries[key] for each in OF_QUANTIZED if (key := f"{name}.{each}") in entries]
         if weight is not None and _would_drop_scale(weight, own):
             signs.append(weight)
         if not signs:
             continue
-        if scheme_of is None:
-            raise ValueError(f"{name} is quantized, but config.json has no {methods.KEY}")
         if type(layer) is not torch.nn.Linear:
             raise ValueError(
                 f"{name} is a quantized {type(layer).__name__}, and twin8 loads only nn.Linear so"
             )
-        if (scheme := scheme_of((name, names.owner_of(signs[0].name)), layer)) is None:
-            raise ValueError(f"{name} is quantized, but no group of {methods.KEY} targets it")
-        schemes[name] = scheme
+        schemes[name] = methods.required(scheme_of, (name, names.owner_of(signs[0].name)))
     return schemes
 
 
 def _would_drop_scale(entry: Stored, slot: object) -> bool:
-    return (
-        isinstance(slot, Tensor) and slot.is_floating_point() and entry.dtype not in _PLAIN_FLOATS
-    )
+    return isinstance(slot, Tensor) and slot.is_floating_point() and entry.dtype not in PLAIN_FLOATS
 
 
 def _ties(

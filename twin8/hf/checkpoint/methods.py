@@ -1,28 +1,33 @@
 """Reads and writes `quantization_config`. What twin8 cannot honour is an error."""
 
+import itertools
 import math
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.nn.frozen.stored import BLOCK, Scheme
 from twin8.ops.int_gemm.weight import GROUP_SIZES
 
 Json = dict[str, Any]
-# For a layer and its names: a config may give the model's own, or the one that is published.
-SchemeOf = Callable[[Sequence[str], torch.nn.Module], Scheme | None]
+# For a linear layer's names: a config may give the model's own, or the one that is published.
+SchemeOf = Callable[[Sequence[str]], Scheme | None]
 
 KEY = "quantization_config"
 OURS = "compressed-tensors"
+PLAIN_FLOATS = (*INPUT_KERNEL_NAMES, torch.float64)
+OF_QUANTIZED = ("weight_packed", "weight_scale", "weight_scale_inv", "qweight")
 _VERSION_KEY, _VERSION = "twin8_version", 2
 _KEYS_OF_VERSION_1 = {"quant_method", "format", "quantization_status", "config_groups", "ignore"}
 _FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
 _STRATEGIES = {"row": "token", "block": "group", "tensor": "tensor", "static": "tensor"}
 _GROUP_SIZES = range(GROUP_SIZES[0], 2**31, GROUP_SIZES[0])
+_IN_BLOCKS = Scheme("fp8", "block", inputs="block")
 _FBGEMM_BOUND = 1200.0  # where a config gives none
 
 
@@ -60,6 +65,15 @@ def read(config: Json) -> SchemeOf | None:
     return readers[method.lower()](told)
 
 
+def required(scheme_of: SchemeOf | None, names: Sequence[str]) -> Scheme:
+    """The scheme of a layer whose tensors are quantized."""
+    if scheme_of is None:
+        raise ValueError(f"{names[0]} is quantized, but config.json has no {KEY}")
+    if (scheme := scheme_of(names)) is None:
+        raise ValueError(f"{names[0]} is quantized, but no group of {KEY} targets it")
+    return scheme
+
+
 def _fbgemm(told: Json) -> SchemeOf:
     bound = told.get("activation_scale_ub", _FBGEMM_BOUND)
     if bound is not None and (type(bound) not in (int, float) or not bound > 0):
@@ -78,17 +92,6 @@ def _fp8(told: Json) -> SchemeOf:
     return lambda *_: Scheme("fp8", "block" if block else "tensor", inputs=inputs)
 
 
-class _Target(NamedTuple):
-    text: str
-    scheme: Scheme
-
-    def rank(self, names: Sequence[str], layer: torch.nn.Module) -> int:
-        """A name comes before a pattern, and that before a class. 0 is no match."""
-        if self.text.startswith("re:"):
-            return 2 * any(re.match(self.text[3:], name) for name in names)
-        return 3 if self.text in names else self.text in (c.__name__ for c in type(layer).__mro__)
-
-
 def _compressed_tensors(told: Json) -> SchemeOf:
     if (version := told.get(_VERSION_KEY, _VERSION)) != _VERSION:
         raise ValueError(
@@ -101,17 +104,19 @@ def _compressed_tensors(told: Json) -> SchemeOf:
     sparsity = _object("sparsity_config", told.get("sparsity_config") or {}).get("format", "dense")
     if sparsity != "dense":
         raise _unsupported("sparsity format", sparsity, "dense weights")
-    targets = []
+    targets: dict[str, Scheme] = {}
     for name, group in _object("config_groups", told.get("config_groups")).items():
         scheme = _group_scheme(_object(f"config group {name}", group), told.get("format"))
-        targets += [_Target(text, scheme) for text in _patterns(group.get("targets"))]
-    schemes = {target.scheme for target in targets}
+        targets |= {text: scheme for text in _patterns(group.get("targets")) if text not in targets}
+    schemes, patterns = {*targets.values()}, [text for text in targets if text.startswith("re:")]
 
-    def scheme_of(names: Sequence[str], layer: torch.nn.Module) -> Scheme | None:
+    def scheme_of(names: Sequence[str]) -> Scheme | None:
+        """A name comes before a pattern, and that before a class."""
         if len(schemes) <= 1:  # then the tensors say which layers have it
             return next(iter(schemes), None)
-        best = max(targets, key=lambda target: target.rank(names, layer))
-        return best.scheme if best.rank(names, layer) else None
+        matching = (text for text in patterns if any(re.match(text[3:], name) for name in names))
+        ranked = itertools.chain(names, matching, ("Linear", "Module"))
+        return next((targets[text] for text in ranked if text in targets), None)
 
     return scheme_of
 
@@ -192,20 +197,31 @@ def _unsupported(name: str, value: object, allowed: str) -> ValueError:
     return ValueError(f"the checkpoint's {name} is {value!r:.80}, and twin8 reads only {allowed}")
 
 
-def written(schemes: Mapping[str, Scheme], ignored: Sequence[str]) -> Json:
-    """For the frozen layers by name, and the names or patterns of those that are not quantized."""
-    names = defaultdict(list)
-    for name, scheme in schemes.items():
-        names[scheme].append(name)
+def is_written_as_fp8(layers: Mapping[str, Scheme], experts: Mapping[str, Scheme]) -> bool:
+    """transformers reads experts in blocks only under the `fp8` method, which has one scheme."""
+    return bool(experts) and {*layers.values(), *experts.values()} == {_IN_BLOCKS}
+
+
+def written(
+    layers: Mapping[str, Scheme], experts: Mapping[str, Scheme], ignored: Sequence[str]
+) -> Json:
+    """For the frozen layers by name, the frozen experts by pattern, and all that is neither."""
+    if is_written_as_fp8(layers, experts):
+        told = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3"}
+        plain = [each for each in ignored if not each.startswith("re:")]
+        return told | {"weight_block_size": list(BLOCK), "modules_to_not_convert": plain}
+    names = _by_scheme(layers)
     groups = [
         _group(scheme, own if len(names) > 1 else ["Linear"]) for scheme, own in names.items()
     ]
+    # Apart from the layers', since transformers knows the experts' group by its patterns.
+    groups += [_group(scheme, own) for scheme, own in _by_scheme(experts).items()]
     formats = {group["format"] for group in groups}
     # transformers unpacks the experts that it stacks, ignored or not, unless the group that targets
     # them is FP8. Every other reader lets `ignore` win, so this group quantizes nothing.
-    experts = [each for each in ignored if each.startswith("re:") and "experts" in each]
-    if experts and formats != {"float-quantized"}:
-        groups.append(_group(Scheme("fp8", "channel"), experts))
+    plain = [each for each in ignored if each.startswith("re:") and "experts" in each]
+    if plain and not experts and formats != {"float-quantized"}:
+        groups.append(_group(Scheme("fp8", "channel"), plain))
     return {
         "quant_method": OURS,
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
@@ -214,6 +230,13 @@ def written(schemes: Mapping[str, Scheme], ignored: Sequence[str]) -> Json:
         "ignore": list(ignored),
         _VERSION_KEY: _VERSION,
     }
+
+
+def _by_scheme(schemes: Mapping[str, Scheme]) -> dict[Scheme, list[str]]:
+    targets = defaultdict(list)
+    for target, scheme in schemes.items():
+        targets[scheme].append(target)
+    return targets
 
 
 def _group(scheme: Scheme, targets: list[str]) -> Json:

@@ -9,8 +9,9 @@ import copy
 import functools
 import importlib
 import re
+import types
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -45,13 +46,39 @@ def existing_part(key: str, modules: Collection[str]) -> str:
     return key
 
 
-class _Reader:
+class Group(NamedTuple):
+    """Stored tensors that one of transformers' converters makes into the model's."""
+
+    model: Any
+    key: str  # of the first tensor that it makes
+    converter: Any
+    parts: dict[str | None, list[str]]  # their names, by the pattern that matched
+
+    def names(self) -> list[str]:
+        return [name for names in self.parts.values() for name in names]
+
+    def convert(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        own = copy.deepcopy(self.converter)
+        for pattern, names in self.parts.items():
+            for name in names:
+                own.add_tensor(self.key, name, pattern, read(name))
+        try:
+            made = own.convert(self.key, model=self.model, config=self.model.config)
+        except Exception as error:  # each operation fails in its own way
+            raise ValueError(
+                f"{self.key} cannot be made of {self.names()[0]} and the tensors beside it: "
+                f"{first_line(error)}"
+            ) from error
+        return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
+
+
+class Reader:
     """Finds where `from_pretrained` would put a stored tensor."""
 
     def __init__(self, model: Any) -> None:
-        self.transforms = _default_transforms(model, add_legacy=True)
+        self.model, self.transforms = model, _default_transforms(model, add_legacy=True)
         self._renamings = [each for each in self.transforms if not _is_converter(each)]
-        self._converters = [each for each in self.transforms if _is_converter(each)]
+        self.converters = [each for each in self.transforms if _is_converter(each)]
         self._module_names = {name for name, _ in model.named_modules(remove_duplicate=False)}
         self._keys, self._base = model.state_dict().keys(), f"{model.base_model_prefix}."
 
@@ -60,10 +87,22 @@ class _Reader:
         renamed = name
         for renaming in self._renamings:
             renamed = renaming.rename_source_key(renamed)[0]
-        converted, converter, pattern = _first_match(self._converters, renamed)
+        converted, converter, pattern = _first_match(self.converters, renamed)
         if converter is not None and (key := self._best(converted)) in self._keys:
             return key, converter, pattern
         return self._best(renamed, name), None, None
+
+    def sort(self, names: Iterable[str]) -> tuple[dict[str, str], list[Group]]:
+        """The key of each name that is only renamed; and the groups that the others form."""
+        keys, groups = dict[str, str](), dict[str, Group]()
+        for name in sorted(names, key=_loading().dot_natural_key):
+            key, converter, pattern = self.place(name)
+            if converter is None:
+                keys[name] = key
+            else:
+                group = groups.setdefault(key, Group(self.model, key, converter, {}))
+                group.parts.setdefault(pattern, []).append(name)
+        return keys, list(groups.values())
 
     def _best(self, *names: str) -> str:
         """A checkpoint may have the base model's prefix where the model has none, or lack it."""
@@ -77,20 +116,14 @@ class _Reader:
         return max((key for each in spellings for key in each), key=fit)
 
 
-def in_model(model: Any, entries: Mapping[str, Entry]) -> dict[str, Stored]:
+def in_model(reader: Reader, entries: Mapping[str, Entry]) -> dict[str, Stored]:
     """The stored tensors by the model's keys. Those that it has no place for are among them."""
-    reader, found = _Reader(model), list[tuple[str, Stored]]()
-    groups: dict[str, tuple[Any, dict[Any, list[Entry]]]] = {}
-    for name in sorted(entries, key=_loading().dot_natural_key):
-        key, converter, pattern = reader.place(name)
-        if converter is None:
-            found.append((key, entries[name]))
-        else:
-            groups.setdefault(key, (converter, defaultdict(list)))[1][pattern].append(entries[name])
-    for key, (converter, parts) in groups.items():
-        found += _rearranged(model, key, converter, parts).items()
+    keys, groups = reader.sort(entries)
+    found: list[tuple[str, Stored]] = [(key, entries[name]) for name, key in keys.items()]
+    for group in groups:
+        found += _rearranged(group, entries).items()
     # As from_pretrained leaves it, so that a save gives the names back.
-    model._weight_conversions = [each for each in reader.transforms if each.was_used()]
+    reader.model._weight_conversions = [each for each in reader.transforms if each.was_used()]
 
     placed = dict[str, Stored]()
     for key, each in found:
@@ -101,31 +134,18 @@ def in_model(model: Any, entries: Mapping[str, Entry]) -> dict[str, Stored]:
     return placed
 
 
-def _rearranged(
-    model: Any, key: str, converter: Any, parts: Mapping[str, list[Entry]]
-) -> dict[str, Rearranged]:
-    def converted(read: Callable[[Entry], Tensor]) -> dict[str, Tensor]:
-        own = copy.deepcopy(converter)
-        for pattern, entries in parts.items():
-            for entry in entries:
-                own.add_tensor(key, entry.name, pattern, read(entry))
-        made = own.convert(key, model=model, config=model.config)
-        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
-
-    def read(name: str) -> Tensor:
-        tensor = converted(Entry.read)[name]
+def _rearranged(group: Group, entries: Mapping[str, Entry]) -> dict[str, Rearranged]:
+    def read(key: str) -> Tensor:
+        tensor = group.convert(lambda name: entries[name].read())[key]
         is_alone = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
         return tensor if is_alone else tensor.clone(memory_format=torch.contiguous_format)
 
-    first = next(iter(parts.values()))[0].name
-    for entries in parts.values():
-        _check_parts(entries, key)
-    try:
-        metas = converted(lambda e: torch.empty(e.shape, dtype=e.dtype, device="meta"))
-    except Exception as error:  # each operation fails in its own way
-        raise ValueError(
-            f"{key} cannot be made of {first} and the tensors beside it: {first_line(error)}"
-        ) from error
+    def on_meta(name: str) -> Tensor:
+        return torch.empty(entries[name].shape, dtype=entries[name].dtype, device="meta")
+
+    for names in group.parts.values():
+        _check_parts([entries[name] for name in names], group.key)
+    first, metas = group.names()[0], group.convert(on_meta)
     return {
         name: Rearranged(first, t.dtype, tuple(t.shape), t.nbytes, functools.partial(read, name))
         for name, t in metas.items()
@@ -137,7 +157,7 @@ def _check_parts(entries: list[Entry], key: str) -> None:
         if entry.dtype.itemsize == 1 or not entry.dtype.is_floating_point:
             raise ValueError(
                 f"{entry.name} is quantized, and transformers rearranges it into {key}; twin8 "
-                "loads such tensors, like those of each expert, only if they are not quantized"
+                "loads such a tensor only if it is not quantized, or is one expert's matrix"
             )
     # Stacking would close a gap in the numbers, and give tokens to the wrong experts.
     for numbers in zip(*(re.findall(r"\d+", entry.name) for entry in entries), strict=False):
@@ -161,7 +181,8 @@ class Published:
         self, model: Any, rebuilt: Any, slots: Mapping[str, Tensor], frozen: Collection[str]
     ) -> None:
         """`rebuilt` is the model that a reader makes of the saved config."""
-        self._model, self._reader, groups = model, _Reader(rebuilt), _reverse_groups(model, slots)
+        self._model, self._reader = model, Reader(rebuilt)
+        groups = reverse_groups(_transforms_of(model), slots)
         self.groups = [
             keys
             for keys in groups
@@ -197,10 +218,26 @@ class Published:
         return name.endswith(".weight") and self._leads_to(f"{name}_scale", f"{layer}.weight_scale")
 
 
-def _reverse_groups(model: Any, keys: Collection[str]) -> list[list[str]]:
-    transforms = getattr(model, "_weight_conversions", None)
-    if transforms is None:
-        transforms = _default_transforms(model, add_legacy=False)
+def renamings_of(model: Any) -> list[Any]:
+    return [each for each in _transforms_of(model) if not _is_converter(each)]
+
+
+def _transforms_of(model: Any) -> list[Any]:
+    """Those that `save_pretrained` undoes."""
+    if (transforms := getattr(model, "_weight_conversions", None)) is not None:
+        return transforms  # type: ignore[no-any-return]
+    defaults = _default_transforms(model, add_legacy=False)
+    return [each for each in defaults if not isinstance(each, _loading().PrefixChange)]
+
+
+def reverted(model: Any, transforms: list[Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """As `save_pretrained` would write them, had `transforms` loaded the model."""
+    loaded = types.SimpleNamespace(config=model.config, _weight_conversions=transforms)
+    return _loading().revert_weight_conversion(loaded, tensors)  # type: ignore[no-any-return]
+
+
+def reverse_groups(transforms: list[Any], keys: Collection[str]) -> list[list[str]]:
+    """The keys that are rearranged together when `transforms` are undone."""
     converters = [each.reverse_transform() for each in reversed(transforms) if _is_converter(each)]
     groups = defaultdict(list)
     for key in keys:

@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +17,21 @@ from twin8.common.formats import dtype_name
 from twin8.common.tensor import describe
 from twin8.common.torch_compat import (
     buffers_of,
+    children_of,
     local_part,
     non_persistent_buffers_of,
     parameters_of,
 )
 from twin8.distributed import fsdp
 from twin8.hf.checkpoint import destination, ignored, methods, skeleton
+from twin8.hf.checkpoint.experts.writing import WHOLE_STACKS, FrozenExperts
 from twin8.hf.checkpoint.folder import write_checkpoint
 from twin8.hf.checkpoint.names import Published, owner_of
 from twin8.hf.checkpoint.source import GENERATION_CONFIG
 from twin8.nn.frozen.layer import FrozenLinear
+from twin8.nn.frozen.stack import FrozenStack
 from twin8.nn.frozen.stored import Scheme, tensors_of
+from twin8.nn.frozen.weight import FrozenWeight
 from twin8.nn.joined import joined_sets
 from twin8.nn.layer import LayerScaling
 
@@ -37,9 +41,10 @@ Tensor = torch.Tensor
 def save(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
     """Writes a frozen transformers model as a folder in the compressed-tensors format.
 
-    The files are the same whichever vendor holds the model. A layer that the format cannot express
-    is an error before anything is written, and so is a file in the way that belongs to no
-    checkpoint. However a save ends, the folder holds a whole checkpoint if it did before.
+    A mixture of experts that is all in block FP8 is written in the `fp8` format instead. The files
+    are the same whichever vendor holds the model. A layer that the format cannot express is an
+    error before anything is written, and so is a file in the way that belongs to no checkpoint.
+    However a save ends, the folder holds a whole checkpoint if it did before.
     """
     if not isinstance(model, skeleton.library().PreTrainedModel):
         raise TypeError(
@@ -57,20 +62,31 @@ def write_model(
     """With `carried` tensors, which the model does not read, and its tokenizer's files if given."""
     modules = dict(model.named_modules(remove_duplicate=False))
     schemes = {name: m._scheme() for name, m in modules.items() if isinstance(m, FrozenLinear)}
-    if not schemes:
+    if not (frozen := [name for name, m in modules.items() if isinstance(m, FrozenWeight)]):
         raise ValueError("the model has no frozen layer; call twin8.freeze(model) first")
-    rebuilt = check_expressible(model, list(schemes), "Its state_dict() can, and is portable too.")
-    slots = dict(_slots(model))
+    rebuilt = check_expressible(model, frozen, "Its state_dict() can, and is portable too.")
+    experts = FrozenExperts(model, rebuilt)
+    if not (schemes or experts.layouts):
+        raise ValueError(
+            f"nothing would be saved quantized: only experts are frozen, and {WHOLE_STACKS}. "
+            "The model's state_dict() can hold them, and is portable too."
+        )
+    slots = {key: slot for key, slot in _slots(model) if key not in experts.layouts}
     published = Published(model, rebuilt, slots, schemes)
+    as_fp8 = methods.is_written_as_fp8(schemes, experts.schemes)
     _warn_of_serving(model, schemes, published)
+    experts.warn(is_compressed_tensors=not as_fp8)
 
     # transformers looks a layer up by the model's name for it, and vLLM by the published one.
     targets = schemes | {owner_of(published.renamed[f"{n}.weight"]): s for n, s in schemes.items()}
-    plain = ignored.names_of(model, slots, published, carried, targets)
+    quantized = targets | experts.schemes
+    plain = ignored.names_of(model, slots, published, carried, quantized, experts.plain)
     config = skeleton.without_storage(json.loads(model.config.to_json_string()))
     config["architectures"], config["dtype"] = [_architecture(model)], dtype_name(_dtype(model))
-    config[methods.KEY] = methods.written(targets, plain)
-    tensors = itertools.chain(_tensors(model, slots, published), carried.items())
+    config[methods.KEY] = methods.written(targets, experts.targets(targets), plain)
+    matrices = itertools.chain(_layers(model, schemes, published), experts.tensors())
+    made = itertools.chain(_plain(model, slots, schemes, published), _named(matrices, as_fp8))
+    tensors = itertools.chain(((name, _own_copy(t)) for name, t in made), carried.items())
     others = {**_generation_file(model), **(companions or {})}
     write_checkpoint(folder, config, tensors, others, with_companions=companions is not None)
 
@@ -123,7 +139,7 @@ def check_expressible(model: Any, frozen: list[str], remedy: str) -> Any:
         layer = model.get_submodule(name)
         if name in theirs and not isinstance(theirs[name], torch.nn.Linear):
             faults[name] = f"is a {type(theirs[name]).__name__}, which readers would misread"
-        elif isinstance(layer, FrozenLinear) and (fault := _scheme_fault(layer)):
+        elif isinstance(layer, FrozenWeight) and (fault := _scheme_fault(layer)):
             faults[name] = fault
     expected = {key: tuple(slot.shape) for key, slot in built.state_dict().items()}
     own = dict(_slots(model))
@@ -146,7 +162,7 @@ def _rebuilt_by_readers() -> set[str]:
     return {kind for kind, swap in swaps.items() if methods.OURS in swap["quantization_methods"]}
 
 
-def _scheme_fault(layer: FrozenLinear) -> str | None:
+def _scheme_fault(layer: FrozenWeight) -> str | None:
     scheme = layer._scheme()
     if scheme.bound is not None:
         return "bounds its input, as only fbgemm_fp8 can say"
@@ -177,30 +193,58 @@ def _slots(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
         }
         if isinstance(module, FrozenLinear):
             own["weight"] = module.weight
+        for name, stack in module.named_children():
+            if isinstance(stack, FrozenStack):  # it takes no memory, and `_real` gives the values
+                own[name] = _oriented(
+                    module, buffers_of(stack)["_codes"].new_empty(()).expand(stack.shape)
+                )
         yield from ((f"{prefix}.{k}".lstrip("."), t) for k, t in own.items() if t is not None)
 
 
-def _tensors(
-    model: Any, slots: Mapping[str, Tensor], published: Published
+def _oriented(experts: Any, stack: Tensor) -> Tensor:
+    return stack.mT if experts.is_transposed else stack
+
+
+def _real(model: Any, key: str, slot: Tensor) -> Tensor:
+    owner, _, name = key.rpartition(".")
+    module = model.get_submodule(owner)
+    if isinstance(stack := children_of(module).get(name), FrozenStack):
+        return _oriented(module, stack.quantized_weight.dequantize(stack._dtype))
+    return fsdp.unwrapped(slot)
+
+
+def _plain(
+    model: Any, slots: Mapping[str, Tensor], frozen: Collection[str], published: Published
 ) -> Iterator[tuple[str, Tensor]]:
-    """One layer at a time, on the CPU. A tie that readers make for themselves is written once."""
+    """One at a time. A tie that readers make for themselves is written once."""
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
     group_of = {key: keys for keys in published.groups for key in keys}
     for key, slot in slots.items():
-        owner, _, name = key.rpartition(".")
-        if name == "weight" and isinstance(layer := model.get_submodule(owner), FrozenLinear):
-            packed, prefix = layer._scheme().is_published_packed, owner_of(published.renamed[key])
-            own = tensors_of(layer.quantized_weight, buffers_of(layer)["_input_scale"], packed)
-            made = {f"{prefix}.{each}": tensor for each, tensor in own.items()}
-        elif slots.get(ties.get(key)) is slot:
+        if key.removesuffix(".weight") in frozen or slots.get(ties.get(key)) is slot:
             continue
-        elif key not in group_of:
-            made = {published.renamed[key]: fsdp.unwrapped(slot)}
+        if key not in group_of:
+            yield published.renamed[key], _real(model, key, slot)
         elif key == group_of[key][0]:
-            made = published.rearrange({k: fsdp.unwrapped(slots[k]).cpu() for k in group_of[key]})
-        else:
-            continue
-        yield from ((each, _own_copy(tensor)) for each, tensor in made.items())
+            group = {each: _real(model, each, slots[each]).cpu() for each in group_of[key]}
+            yield from published.rearrange(group).items()
+
+
+def _layers(
+    model: Any, schemes: Mapping[str, Scheme], published: Published
+) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """The published name and the tensors of each frozen layer."""
+    for name, scheme in schemes.items():
+        layer, packed = model.get_submodule(name), scheme.is_published_packed
+        own = tensors_of(layer.quantized_weight, buffers_of(layer)["_input_scale"], packed)
+        yield owner_of(published.renamed[f"{name}.weight"]), own
+
+
+def _named(
+    matrices: Iterable[tuple[str, dict[str, Tensor]]], as_fp8: bool
+) -> Iterator[tuple[str, Tensor]]:
+    for prefix, tensors in matrices:
+        for name, tensor in tensors.items():
+            yield f"{prefix}.{name}" + "_inv" * (as_fp8 and name == "weight_scale"), tensor
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
@@ -209,5 +253,5 @@ def _own_copy(tensor: Tensor) -> Tensor:
 
 
 def _dtype(model: Any) -> torch.dtype:
-    frozen = (module._dtype for module in model.modules() if isinstance(module, FrozenLinear))
+    frozen = (module._dtype for module in model.modules() if isinstance(module, FrozenWeight))
     return next(frozen, None) or model.dtype

@@ -32,12 +32,6 @@ def worth_keeping(model: Any, unread: Mapping[str, Stored]) -> list[Stored]:
         and not _OF_KV_CACHE.search(key)
         and not any(re.search(pattern, key) for pattern in declared)
     ]
-    if experts := sorted(name for name in unknown if re.search(r"experts\.\d+\.", name)):
-        raise ValueError(
-            f"the checkpoint has tensors for each expert, such as {experts[0]}, that "
-            f"{type(model).__name__} has no place for; twin8 loads only experts that are not "
-            "quantized"
-        )
     if unknown:
         unknown.sort(key=lambda name: ("scale" not in name, name))
         raise ValueError(

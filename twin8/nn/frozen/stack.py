@@ -1,6 +1,6 @@
 """`FrozenStack`, the quantized weights of one projection of all of a module's experts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -31,6 +31,13 @@ class FrozenStack(FrozenWeight):
     @property
     def shape(self) -> tuple[int, int, int]:
         return len(self._codes), self.out_features, self.in_features  # type: ignore[arg-type]
+
+    def matrices(self) -> Iterator[Quantized]:
+        """Each expert's. They share the stack's memory."""
+        if isinstance(weight := self.quantized_weight, IntWeight):
+            return iter(weight)
+        scales = weight.scale.view(len(weight.data), -1, weight.scale.shape[-1])
+        return (Fp8Tensor(*each, weight.scaling) for each in zip(weight.data, scales, strict=True))
 
     def extra_repr(self) -> str:
         return f"shape={list(self.shape)}, {super().extra_repr()}"

@@ -54,24 +54,30 @@ def names_of(scheme: Scheme) -> list[str]:
 
 
 def tensors_of(
-    weight: Quantized, input_scale: Tensor | None, packed: bool = True
+    weight: Quantized,
+    input_scale: Tensor | None,
+    packed: bool = True,
+    rows: Callable[[Tensor], Tensor] = lambda whole: whole,
 ) -> dict[str, Tensor]:
-    """By their names within the layer. Integers that are not `packed` take a byte each."""
+    """By their names within the layer. Integers that are not `packed` take a byte each.
+
+    `rows` takes a part of the matrix, from its codes and likewise from its scales and zero points.
+    """
     tensors = {} if input_scale is None else {"input_scale": input_scale.reshape(1)}
     if isinstance(weight, Fp8Tensor):
         ocp = weight.recode(OCP)
-        scale = ocp.scale if ocp.scale.ndim else ocp.scale.reshape(1)
-        return {"weight": ocp.data, "weight_scale": scale, **tensors}
-    by_group = len(weight), weight._layout.groups
-    tensors["weight_scale"] = weight.scale.reshape(by_group)
+        scale = rows(ocp.scale) if ocp.scale.ndim else ocp.scale.reshape(1)
+        return {"weight": rows(ocp.data), "weight_scale": scale, **tensors}
+    by_group, codes = (len(weight), weight._layout.groups), rows(weight.codes())
+    tensors["weight_scale"] = rows(weight.scale.reshape(by_group))
     if (zero := weight.zero) is not None:
-        zero = zero.reshape(by_group)
+        zero = rows(zero.reshape(by_group))
         down_columns = _packed(zero.T, weight.bits).T.contiguous() if packed else zero
         tensors["weight_zero_point"] = down_columns
     if not packed:
-        return {"weight": weight.codes(), **tensors}
-    shape = torch.tensor(weight.shape, device="cpu")
-    return {"weight_packed": _packed(weight.codes(), weight.bits), "weight_shape": shape, **tensors}
+        return {"weight": codes, **tensors}
+    shape = torch.tensor(codes.shape, device="cpu")
+    return {"weight_packed": _packed(codes, weight.bits), "weight_shape": shape, **tensors}
 
 
 def _packed(codes: Tensor, bits: int) -> Tensor:

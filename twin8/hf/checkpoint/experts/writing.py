@@ -1,0 +1,89 @@
+"""Writes frozen experts as a quantized matrix for each, where readers can take that."""
+
+import functools
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from twin8.common.errors import some_of
+from twin8.hf.checkpoint import ignored
+from twin8.hf.checkpoint.experts import layout
+from twin8.hf.checkpoint.names import owner_of
+from twin8.nn.frozen.stack import FrozenStack
+from twin8.nn.frozen.stored import Scheme, tensors_of
+from twin8.nn.moe.finding import stacked_experts
+
+Tensor = torch.Tensor
+
+WHOLE_STACKS = "transformers reads this model's experts only as whole stacks, with no scales"
+
+
+class FrozenExperts:
+    """A model's frozen experts, as a checkpoint will hold them.
+
+    Attributes:
+        layouts: of the stacks that are written quantized, by key. The others are dequantized.
+        schemes: of those stacks' first matrices, by the model's name and by the published one.
+        plain: the modules of experts that are written unquantized, be they frozen or not.
+    """
+
+    def __init__(self, model: Any, rebuilt: Any) -> None:
+        self._model, modules = model, model.named_modules(remove_duplicate=False)
+        self._stacks = {key: each for key, each in modules if isinstance(each, FrozenStack)}
+        self.layouts = layout.published(model, rebuilt, dict.fromkeys(map(owner_of, self._stacks)))
+        self.schemes = {
+            name: self._stacks[key]._scheme()
+            for key, own in self.layouts.items()
+            for name in (f"{owner_of(key)}.0.{key.rpartition('.')[2]}", *own[0])
+        }
+        quantized = {*map(owner_of, self.layouts)}
+        self.plain = [name for name in stacked_experts(model) if name not in quantized]
+
+    def targets(self, layers: Mapping[str, Scheme]) -> dict[str, Scheme]:
+        """Patterns, since vLLM asks for `0.gate_proj` whatever the files call a matrix."""
+        everything, targets = {**layers, **self.schemes}, {}
+        for name, scheme in self.schemes.items():
+            others = [other for other, its in everything.items() if its != scheme]
+            targets[ignored.pattern_of(owner_of(owner_of(name)), others) + r"\d+\..*"] = scheme
+        return targets
+
+    def tensors(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """The name and the tensors of each matrix."""
+        for key, own in self.layouts.items():
+            is_concatenated = self._model.get_submodule(owner_of(key)).is_concatenated
+            for matrix, parts in zip(self._stacks[key].matrices(), own, strict=True):
+                for part, name in enumerate(parts):
+                    rows = functools.partial(_rows, part, len(parts), is_concatenated)
+                    yield name, tensors_of(matrix, None, rows=rows)
+
+    def warn(self, is_compressed_tensors: bool) -> None:
+        if whole := dict.fromkeys(owner_of(key) for key in self._stacks if key not in self.layouts):
+            warnings.warn(
+                f"{some_of(whole)} are saved dequantized, at their full size, because "
+                f"{WHOLE_STACKS}. To save their original values, give freeze skip=['*.experts'].",
+                stacklevel=4,
+            )
+        if is_compressed_tensors and (obstacle := self._obstacle_to_transformers()):
+            warnings.warn(
+                f"transformers cannot read the experts of this checkpoint, because {obstacle}. "
+                "twin8.load reads them, and the format allows it.",
+                stacklevel=4,
+            )
+
+    def _obstacle_to_transformers(self) -> str | None:
+        """It dequantizes all experts by one group of the config, with nothing but their scales."""
+        schemes = {*self.schemes.values()}
+        if len(schemes) != 1:
+            return "their schemes differ between layers" if schemes else None
+        scheme = schemes.pop()
+        if scheme.has_zeros or scheme.scaling == "block":
+            return f"they have {'zero points' if scheme.has_zeros else 'block scales'}"
+        if scheme.kind != "fp8" and self.plain:
+            return f"some are integers while {self.plain[0]} is not quantized"
+        return None
+
+
+def _rows(part: int, parts: int, is_concatenated: bool, tensor: Tensor) -> Tensor:
+    return tensor.chunk(parts)[part] if is_concatenated else tensor[part::parts]
