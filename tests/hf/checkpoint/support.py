@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import twin8
+from twin8.nn.frozen.stack import FrozenStack
 
 SCHEMES = ["fp8", "int8", "int4"]
 TOKENS = torch.randint(64, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -38,6 +39,11 @@ FAMILIES = {
     "olmoe": {"num_experts": 12},
     "phimoe": {"num_local_experts": 12},
     "hunyuan_v1_moe": {"num_experts": 12, "moe_topk": 2},
+    "jamba": {"num_experts": 12, "expert_layer_offset": 0, "attn_layer_offset": 0},
+    "nemotron_h": {  # its experts have no gate
+        **{**_EXPERTS, "n_routed_experts": 12, "use_cache": False},
+        **{"layers_block_type": ["moe", "attention"]},
+    },
     "gpt_oss": {"num_local_experts": 12},
     "granitemoe": {"num_local_experts": 12},
     "deepseek_v3": {
@@ -46,6 +52,7 @@ FAMILIES = {
     },
     "llava": {},
 }
+WHOLE_STACKS = ["gpt_oss", "granitemoe"]  # their files have no matrix for each expert
 
 
 def of_family(family, **changes):
@@ -97,6 +104,10 @@ def real_weights(model):
     for name, layer in model.named_modules():
         if isinstance(layer, twin8.nn.FrozenLinear):
             weights[f"{name}.weight"] = layer.weight.dequantize().cpu()
+        elif isinstance(layer, FrozenStack):
+            real = layer.quantized_weight.dequantize().cpu()
+            is_transposed = model.get_submodule(name.rpartition(".")[0]).is_transposed
+            weights[name] = real.mT if is_transposed else real
     return weights
 
 

@@ -6,11 +6,12 @@ import warnings
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import twin8
 from tests.hf.checkpoint.support import (
     UP,
+    WHOLE_STACKS,
     each_scheme,
     frozen,
     in_one_process,
@@ -74,19 +75,75 @@ def test_it_reads_shards_with_every_scheme_and_a_plain_layer(read, tmp_path, mon
     assert_identical(logits(twin8.load(tmp_path)), logits(model))
 
 
+def assert_same_weights(theirs, model):
+    real = real_weights(model)
+    own = {name: theirs.get_parameter(name).detach() for name in real}
+    for name in (name for name in real if real[name].ndim == 3):
+        if torch.equal(own[name], own[name].bfloat16().float()):  # as 5.17 leaves FP8 experts
+            real[name] = real[name].bfloat16().float()
+    assert_identical(own, real)
+
+
+@pytest.mark.filterwarnings("error:transformers cannot read")
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "deepseek_v3", "hunyuan_v1_moe"])
+@pytest.mark.parametrize("skip", [None, "*.experts"])
 @each_scheme
-def test_it_reads_a_mixture_of_experts(family, scheme, read, tmp_path):
-    twin8.freeze(model := of_family(family), scheme)
+def test_it_reads_a_mixture_of_experts(family, skip, scheme, read, tmp_path):
+    twin8.freeze(model := of_family(family, hidden_size=64), scheme, skip=skip)
     twin8.save(model, tmp_path)
-    theirs, real = dict(read(tmp_path).named_parameters()), real_weights(model)
-    assert_identical({name: theirs[name].detach() for name in real}, real)
+    assert_same_weights(read(tmp_path), model)
 
 
-def write_by(package, folder, scheme, dtype):
+FIRST = "*.0.mlp.experts"
+
+
+def frozen_in_steps(steps):
+    model = of_family("qwen3_moe", num_hidden_layers=2)
+    for scheme, skip in steps.items():
+        twin8.freeze(model, scheme, skip=skip)
+    return model
+
+
+@pytest.mark.filterwarnings("error:transformers cannot read")
+@pytest.mark.parametrize(
+    "steps",
+    [
+        {"fp8": FIRST},
+        {"int4": "*.experts", "fp8": FIRST},
+        {"fp8": "*.experts", "int8": None},
+        {"int4": "*.self_attn"},
+    ],
+    ids=str,
+)
+def test_it_reads_experts_beside_other_schemes(steps, read, tmp_path):
+    twin8.save(model := frozen_in_steps(steps), tmp_path)
+    assert_same_weights(read(tmp_path), model)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [{"int8": FIRST}, {"int8": FIRST, "int4": None}, {"fp8": FIRST, "int4": None}],
+    ids=str,
+)
+def test_it_never_misreads_experts_that_a_save_warned_of(steps, read, tmp_path):
+    with pytest.warns(UserWarning, match="transformers cannot read the experts"):
+        twin8.save(model := frozen_in_steps(steps), tmp_path)
+    assert_identical(logits(twin8.load(tmp_path)), logits(model))
+    with pytest.raises((RuntimeError, AttributeError, AssertionError)):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("family", WHOLE_STACKS)
+def test_it_reads_whole_stacks_that_were_dequantized(family, read, tmp_path):
+    twin8.freeze(model := of_family(family), "int4")
+    with pytest.warns(UserWarning, match="saved dequantized"):
+        twin8.save(model, tmp_path)
+    assert_same_weights(read(tmp_path), model)
+
+
+def compress(package, model, scheme):
     """As llm-compressor does, with the least and the largest weight as its observer."""
     quantization = package.quantization
-    model = llama(dtype, intermediate_size=256)
     groups = {scheme: ["Linear"]} if isinstance(scheme, str) else {"group_0": scheme}
     config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
     quantization.apply_quantization_config(model, config)
@@ -105,6 +162,11 @@ def write_by(package, folder, scheme, dtype):
             layer.input_scale.data.fill_(1 / 32)
     compressor = package.ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
+    return compressor
+
+
+def write_by(package, folder, scheme, dtype):
+    compressor = compress(package, model := llama(dtype, intermediate_size=256), scheme)
     model.save_pretrained(folder)
     compressor.update_config(folder)
 
@@ -144,6 +206,35 @@ def test_twin8_reads_what_it_writes_and_writes_it_again(name, package, read, tmp
     x = torch.randn(2, 5, 128) * 8  # past a static scale's range
     ours, expected = (each.get_submodule(UP)(x) for each in (model.float(), theirs))
     assert distance(ours, expected) < (0.02 if name == "W8A8" else 2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:twin8 (measures|does not)", "ignore:transformers cannot read")
+@pytest.mark.parametrize("name", [name for name in THEIRS if name != "static W8A8"])
+@torch.no_grad()
+def test_twin8_reads_the_experts_that_it_writes(name, package, tmp_path):
+    """The package knows only linear layers, so each expert's matrix is given to it as one."""
+    plain = of_family("mixtral", hidden_size=128, intermediate_size=256, num_local_experts=2)
+    plain.save_pretrained(tmp_path)
+    tensors = {key: t.clone() for key, t in load_file(tmp_path / "model.safetensors").items()}
+    matrices = sorted(key for key in tensors if ".experts." in key)
+    layers = torch.nn.ModuleList()
+    for key in matrices:
+        layers.append(torch.nn.Linear(*reversed(tensors[key].shape), bias=False))
+        layers[-1].weight.copy_(tensors.pop(key))
+    compressor = compress(package, layers, THEIRS[name])
+    for key, layer in zip(matrices, layers, strict=True):
+        own = layer.state_dict(prefix=key.removesuffix("weight"))
+        tensors |= {name: t.clone(memory_format=torch.contiguous_format) for name, t in own.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    compressor.update_config(tmp_path)
+    compressor.decompress_model(layers)
+
+    real = real_weights(model := twin8.load(tmp_path))
+    gate, down, up = (torch.stack([each.weight for each in layers[i::3]]) for i in range(3))
+    assert_identical(real["model.layers.0.mlp.experts.gate_up_proj"], torch.cat((gate, up), 1))
+    assert_identical(real["model.layers.0.mlp.experts.down_proj"], down)
+    twin8.save(model, tmp_path / "again")
+    assert_identical(logits(twin8.load(tmp_path / "again")), logits(model))
 
 
 def test_static_w8a8_keeps_its_scheme(package, tmp_path):

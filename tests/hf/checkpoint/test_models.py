@@ -10,11 +10,13 @@ import twin8
 from tests.hf.checkpoint.support import (
     TOKENS,
     UP,
+    WHOLE_STACKS,
     each_scheme,
     frozen,
     in_one_process,
     llama,
     logits,
+    of_family,
     put_on_hub,
     real_weights,
     saved,
@@ -99,14 +101,25 @@ def test_the_command_keeps_named_chat_templates(
     assert copied.chat_template == {"default": "plain", "tool_use": "other"}
 
 
-def test_experts_are_left_and_that_is_said(transformers, twin8_command, tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 64}
-    config = transformers.MixtralConfig(**sizes, num_attention_heads=8, num_local_experts=2)
-    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path / "plain")
+def test_the_command_freezes_experts_and_counts_them(twin8_command, tmp_path):
+    (model := of_family("mixtral", num_hidden_layers=2)).save_pretrained(tmp_path / "plain")
+    skip = "*.0.mlp.experts"
+    told = twin8_command("quantize", tmp_path / "plain", tmp_path / "out", "--skip", skip)[1]
+    assert "Froze 8 of 9 linear layers and the experts of 1 of 2 MoE blocks to fp8." in told
+    assert "Left 147.5 kB of experts" in told  # 12 * 3 * 32 * 32 in fp32
+    twin8.freeze(model, skip=skip)
+    assert_identical(logits(twin8.load(tmp_path / "out")), logits(model))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("family", WHOLE_STACKS)
+def test_the_command_leaves_whole_stacks_and_says_so(family, twin8_command, tmp_path):
+    (model := of_family(family)).save_pretrained(tmp_path / "plain")
     told = twin8_command("quantize", tmp_path / "plain", tmp_path / "out")[1]
-    assert "49.2 kB of experts" in told
-    assert "They hold 44.1% of the parameters." in told  # 16,384 of 37,184
-    assert logits(twin8.load(tmp_path / "out")).isfinite().all()
+    assert "Froze 4 of 5 linear layers to fp8." in told
+    assert "Skipped 1: transformers reads this model's experts only as whole stacks" in told
+    twin8.freeze(model, skip="*.experts")
+    assert_identical(real_weights(twin8.load(tmp_path / "out")), real_weights(model))
 
 
 def test_the_command_refuses_what_would_lose_a_model(twin8_command, tmp_path):

@@ -11,6 +11,7 @@ import twin8
 from tests.hf.checkpoint.support import (
     FAMILIES,
     UP,
+    WHOLE_STACKS,
     edit_json,
     edit_tensors,
     in_one_process,
@@ -38,14 +39,19 @@ def test_plain_checkpoints_load(family, tmp_path):
     assert_identical(logits(loaded), logits(model))
 
 
-@each_family
-def test_a_save_has_the_published_tensors_and_names_all_that_are_plain(family, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "skip"),
+    [(family, None) for family in FAMILIES if family not in WHOLE_STACKS]
+    + [(family, "*.experts") for family in FAMILIES if family != "llava"],
+)
+def test_a_save_has_the_published_tensors_and_names_all_that_are_plain(family, skip, tmp_path):
     (model := of_family(family)).save_pretrained(tmp_path / "plain")
-    twin8.freeze(model, "fp8")
+    twin8.freeze(model, "fp8", skip=skip)
     twin8.save(model, out := tmp_path / "out")
     published, ours = (load_file(side / "model.safetensors") for side in (tmp_path / "plain", out))
     quantized = {name.removesuffix("_scale") for name in ours if name.endswith(".weight_scale")}
     assert ours.keys() == published.keys() | {f"{name}_scale" for name in quantized}
+    assert any(".experts." in name for name in quantized) == (not skip and family != "llava")
     for name, tensor in published.items():
         layer = name.rpartition(".")[0]
         if name in quantized:
@@ -69,7 +75,7 @@ def test_the_command_gives_back_the_names_that_it_read(twin8_command, tmp_path):
 def test_the_saved_samples_of_a_mixtral_load(version, tmp_path):
     sizes = {"num_local_experts": 2, "vocab_size": 8, "intermediate_size": 8}
     fill_as_the_samples(expected := of_family("mixtral", **sizes))
-    twin8.freeze(expected, "int8")
+    twin8.freeze(expected, "int8", skip="*.experts")
     loaded = twin8.load(SAMPLES / f"checkpoint-mixtral-v{version}")
     assert_identical(real_weights(loaded), real_weights(expected))
     twin8.save(loaded, tmp_path)
@@ -79,8 +85,12 @@ def test_the_saved_samples_of_a_mixtral_load(version, tmp_path):
 EXPERT_FAULTS = {
     "missing number 3": lambda t: t.update({EXPERT.format(12): t.pop(EXPERT.format(3))}),
     "gate_up_proj cannot be made of": lambda t: t.pop(EXPERT.format(11)),
-    "is quantized": lambda t: t.update({EXPERT.format(0): t[EXPERT.format(0)].char()}),
-    "tensors for each expert": lambda t: t.update({EXPERT.format(0) + "_scale": torch.ones(1)}),
+    "w1 is quantized, but config.json has no": lambda t: t.update(
+        {EXPERT.format(0): t[EXPERT.format(0)].char()}
+    ),
+    "0.w1.extra of the checkpoint would go unused": lambda t: t.update(
+        {EXPERT.format(0).replace("weight", "extra"): torch.ones(1)}
+    ),
 }
 
 

@@ -9,7 +9,6 @@ import copy
 import functools
 import importlib
 import re
-import types
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -181,8 +180,8 @@ class Published:
         self, model: Any, rebuilt: Any, slots: Mapping[str, Tensor], frozen: Collection[str]
     ) -> None:
         """`rebuilt` is the model that a reader makes of the saved config."""
-        self._model, self._reader = model, Reader(rebuilt)
-        groups = reverse_groups(_transforms_of(model), slots)
+        self._reader, self._transforms = Reader(rebuilt), _transforms_of(model)
+        groups = reverse_groups(self._transforms, slots)
         self.groups = [
             keys
             for keys in groups
@@ -204,7 +203,8 @@ class Published:
         }
 
     def rearrange(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return _loading().revert_weight_conversion(self._model, tensors)  # type: ignore[no-any-return]
+        # Not of the frozen model, since some operations look up its parameters.
+        return reverted(self._reader.model, self._transforms, tensors)
 
     def shapes(self, keys: list[str], slots: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A group's published tensors, on the meta device."""
@@ -232,7 +232,8 @@ def _transforms_of(model: Any) -> list[Any]:
 
 def reverted(model: Any, transforms: list[Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """As `save_pretrained` would write them, had `transforms` loaded the model."""
-    loaded = types.SimpleNamespace(config=model.config, _weight_conversions=transforms)
+    loaded = copy.copy(model)
+    loaded._weight_conversions = transforms
     return _loading().revert_weight_conversion(loaded, tensors)  # type: ignore[no-any-return]
 
 

@@ -61,14 +61,15 @@ class FrozenExperts:
     def warn(self, is_compressed_tensors: bool) -> None:
         if whole := dict.fromkeys(owner_of(key) for key in self._stacks if key not in self.layouts):
             warnings.warn(
-                f"{some_of(whole)} are saved dequantized, at their full size, because "
-                f"{WHOLE_STACKS}. To save their original values, give freeze skip=['*.experts'].",
+                f"the experts in {some_of(whole)} are saved dequantized, at their full size, "
+                f"because {WHOLE_STACKS}. To save their original values instead, freeze with "
+                'skip=["*.experts"].',
                 stacklevel=4,
             )
         if is_compressed_tensors and (obstacle := self._obstacle_to_transformers()):
             warnings.warn(
                 f"transformers cannot read the experts of this checkpoint, because {obstacle}. "
-                "twin8.load reads them, and the format allows it.",
+                "twin8.load can.",
                 stacklevel=4,
             )
 
