@@ -78,10 +78,8 @@ def test_it_reads_shards_with_every_scheme_and_a_plain_layer(read, tmp_path, mon
 def assert_same_weights(theirs, model):
     real = real_weights(model)
     own = {name: theirs.get_parameter(name).detach() for name in real}
-    for name in (name for name in real if real[name].ndim == 3):
-        if torch.equal(own[name], own[name].bfloat16().float()):  # as 5.17 leaves FP8 experts
-            real[name] = real[name].bfloat16().float()
-    assert_identical(own, real)
+    # transformers 5.17 dequantizes FP8 experts to bf16, whatever the model's dtype.
+    assert_identical(own, {name: real[name].to(own[name].dtype) for name in real})
 
 
 @pytest.mark.filterwarnings("error:transformers cannot read")
@@ -125,7 +123,7 @@ def test_it_reads_experts_beside_other_schemes(steps, read, tmp_path):
     [{"int8": FIRST}, {"int8": FIRST, "int4": None}, {"fp8": FIRST, "int4": None}],
     ids=str,
 )
-def test_it_never_misreads_experts_that_a_save_warned_of(steps, read, tmp_path):
+def test_it_raises_or_reports_experts_that_a_save_warned_of(steps, read, tmp_path):
     with pytest.warns(UserWarning, match="transformers cannot read the experts"):
         twin8.save(model := frozen_in_steps(steps), tmp_path)
     assert_identical(logits(twin8.load(tmp_path)), logits(model))

@@ -150,6 +150,13 @@ def test_transformers_reads_blocks_that_were_saved_again(only, tmp_path):
     assert_identical(real_weights(theirs), real_weights(plain))
 
 
+def test_integer_experts_of_an_odd_height_load_and_save(tmp_path):
+    plain = write(tmp_path, *FORMATS["int8"], moe_intermediate_size=20)
+    assert_identical(real_weights(model := twin8.load(tmp_path)), real_weights(plain))
+    twin8.save(model, tmp_path)
+    assert_identical(real_weights(twin8.load(tmp_path)), real_weights(plain))
+
+
 def test_blocks_beside_another_scheme_are_saved_with_a_warning(tmp_path):
     write(tmp_path, *FORMATS["blocks"], only=r"\.experts\.")
     twin8.freeze(model := twin8.load(tmp_path), "int8")

@@ -75,6 +75,8 @@ def published(model: Any, rebuilt: Any, experts: Collection[str]) -> dict[str, L
 
     `rebuilt` is the model that a reader makes of the saved config.
     """
+    if not experts:
+        return {}
     reader, keys = Reader(rebuilt), [key for name in experts for key in stack_keys(rebuilt, name)]
     layouts: dict[str, Layout] = {}
     # Some families come as whole stacks, but are read from matrices too. So the converters are the

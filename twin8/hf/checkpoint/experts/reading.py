@@ -16,7 +16,8 @@ from twin8.nn import selection
 from twin8.nn.frozen import making
 from twin8.nn.frozen.stack import FrozenStack, stack_of
 from twin8.nn.frozen.stored import BLOCK, LayerReader, Quantized, Scheme
-from twin8.ops.int_gemm.weight import IntWeight
+from twin8.ops.int_gemm.packing import BLOCK_CHANNELS
+from twin8.ops.int_gemm.weight import IntWeight, of_parts
 
 Tensor = torch.Tensor
 
@@ -174,6 +175,10 @@ def _joined(parts: Sequence[Any], is_concatenated: bool) -> Quantized:
     if len(parts) == 1:
         return parts[0]  # type: ignore[no-any-return]
     if isinstance(first := parts[0], IntWeight):
+        if is_concatenated and len(first) % BLOCK_CHANNELS == 0:  # then nothing need be repacked
+            scale = None if first.group_size else join(lambda each: each.scale)
+            both = first._layout._replace(channels=len(parts) * len(first))
+            return of_parts(join(lambda each: each._blocks), scale, both)
         codes, scale = join(IntWeight.codes), join(lambda each: each.scale)
         zero = join(lambda each: each.zero) if first._layout.has_zeros else None
         return IntWeight.from_codes(
