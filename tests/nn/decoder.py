@@ -9,6 +9,7 @@ from torch import nn
 import twin8
 from tests.nn.support import Mlp, distance
 from tests.nn.unrounded import no_rounding
+from twin8.nn.fusion.blocks import AfterAttention
 
 RECIPES = ["rowwise", "tensorwise", "delayed", "blockwise"]
 WIDTH, HEAD = 32, 8
@@ -103,7 +104,9 @@ def inputs(batch=2, length=5, dtype=torch.float32, device="cpu"):
 def ran_fused(output):
     """A layer with experts adds their output to the node's."""
     node = output.grad_fn
-    node = node.next_functions[0][0] if type(node).__name__ == "AddBackward0" else node
+    if type(node).__name__ == "AddBackward0":
+        node = node.next_functions[0][0]
+        return type(node).__name__ == "_NodeBackward" and isinstance(node.block, AfterAttention)
     return type(node).__name__ == "_NodeBackward"
 
 

@@ -10,7 +10,7 @@ from twin8.cli.console import UsageError, check_writable, progress, writing
 from twin8.common.errors import some_of
 from twin8.hf.checkpoint import companions, destination, methods, skeleton
 from twin8.hf.checkpoint.experts import layout
-from twin8.hf.checkpoint.experts.writing import WHOLE_STACKS
+from twin8.hf.checkpoint.experts.writing import UNLIKE, WHOLE_STACKS
 from twin8.hf.checkpoint.load import config_of, read_model
 from twin8.hf.checkpoint.names import owner_of
 from twin8.hf.checkpoint.save import check_expressible, write_model
@@ -87,6 +87,8 @@ def _fates(model: torch.nn.Module, scheme: str, skip: list[str] | None) -> dict[
     rebuilt = check_expressible(model, layers, "twin8.freeze can still quantize it in memory.")
     writable = {*map(owner_of, layout.published(model, rebuilt, experts))}
     fates |= {name: WHOLE_STACKS for name in experts if name not in writable}
+    if scheme != "fp8" and any(fates[name] for name in stacked_experts(model)):
+        fates |= {name: UNLIKE for name in experts if fates[name] is None}
     selection.check_any(fates, "freeze")
     return fates
 

@@ -36,6 +36,7 @@ def freeze(
     Args:
         scheme: "fp8", by row and with inputs rounded likewise; "int8", by channel; or "int4", with
             zero points in the largest group of 128, 64 or 32 that divides a layer's width.
+            Experts get no zero points.
         skip: more to leave: globs of module names, or `f(name, module) -> bool`.
         min_features: leaves a layer unless both of its sides are this large.
         autotune: example arguments of the model. Only layers that they show to be faster, in eager

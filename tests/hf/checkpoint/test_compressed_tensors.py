@@ -123,12 +123,10 @@ def test_it_reads_experts_beside_other_schemes(steps, read, tmp_path):
     [{"int8": FIRST}, {"int8": FIRST, "int4": None}, {"fp8": FIRST, "int4": None}],
     ids=str,
 )
-def test_it_raises_or_reports_experts_that_a_save_warned_of(steps, read, tmp_path):
-    with pytest.warns(UserWarning, match="transformers cannot read the experts"):
+def test_it_reads_unlike_experts_that_were_dequantized(steps, read, tmp_path):
+    with pytest.warns(UserWarning, match="saved dequantized.*all in one scheme"):
         twin8.save(model := frozen_in_steps(steps), tmp_path)
-    assert_identical(logits(twin8.load(tmp_path)), logits(model))
-    with pytest.raises((RuntimeError, AttributeError, AssertionError)):
-        read(tmp_path)
+    assert_same_weights(read(tmp_path), model)
 
 
 @pytest.mark.parametrize("family", WHOLE_STACKS)

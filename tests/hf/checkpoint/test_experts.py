@@ -308,14 +308,13 @@ def bits_for_vllm(folder, experts):
     return only
 
 
-@pytest.mark.filterwarnings("ignore:transformers cannot read")
 def test_the_config_gives_serving_engines_each_layers_scheme(tmp_path):
     model = of_family("mixtral", num_hidden_layers=12, num_local_experts=2)
-    twin8.freeze(model, "int8", skip=["*.[01].mlp"])
-    twin8.freeze(model, "int4", skip=["*.0.mlp"])
+    twin8.freeze(model, "int4", skip=["*.mlp"])
+    twin8.freeze(model, "fp8", skip=["*.1.mlp"])
     twin8.save(model, tmp_path)
     layers = [f"model.layers.{number}.block_sparse_moe" for number in range(12)]
-    assert [bits_for_vllm(tmp_path, f"{each}.experts") for each in layers] == [None, 4, *[8] * 10]
+    assert [bits_for_vllm(tmp_path, f"{each}.experts") for each in layers] == [8, None, *[8] * 10]
     assert all(is_ignored(tmp_path, f"{each}.gate") for each in layers)
     assert_identical(logits(twin8.load(tmp_path)), logits(model))
 

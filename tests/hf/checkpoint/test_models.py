@@ -112,6 +112,15 @@ def test_the_command_freezes_experts_and_counts_them(twin8_command, tmp_path):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+def test_the_command_leaves_all_experts_rather_than_some_in_integers(twin8_command, tmp_path):
+    of_family("mixtral", num_hidden_layers=2).save_pretrained(tmp_path / "plain")
+    options = "--scheme", "int8", "--skip", "*.0.mlp.experts"
+    told = twin8_command("quantize", tmp_path / "plain", tmp_path / "out", *options)[1]
+    assert "Froze 8 of 9 linear layers to int8." in told
+    assert "Skipped 1: transformers reads experts only if they are all in one scheme" in told
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("family", WHOLE_STACKS)
 def test_the_command_leaves_whole_stacks_and_says_so(family, twin8_command, tmp_path):
     (model := of_family(family)).save_pretrained(tmp_path / "plain")

@@ -154,7 +154,7 @@ OTHERS = [  # with a part of the reason why a layer is not fused
     ("glm4", {}, "calls stack, in self_attn"),
     ("phi3", {}, "its MLP is not just"),
     ("stablelm", {}, "calls layer_norm, in input_layernorm"),
-    ("mixtral", _EXPERTS, "calls linear, in mlp.gate"),
+    ("mixtral", _EXPERTS, None),
     ("gpt2", {}, "calls layer_norm, in ln_1"),
 ]
 

@@ -196,7 +196,7 @@ def test_a_plan_covers_its_problem_and_can_be_named(shape, mode, target):
 def pretend(emulator, request):
     """Plans as for other hardware, while the emulator runs the kernels."""
     forget_devices()
-    plan._say_once.cache_clear()
+    plan.say_once.cache_clear()
     with twin8.emulate(getattr(request, "param", "gfx942")):
         yield device_for(torch.device("cpu")).target
     forget_devices()

@@ -87,8 +87,8 @@ def test_an_xcd_takes_neighbouring_tiles(sources):
     """The kernel is made to write the XCD that its block would run on."""
     sources(
         "kernels/gemm/gemm.cuh",
-        "return finished(acc[i], row_scale, columns[i]);",
-        "return float(block_index() % 8);",
+        "finished(acc[i], row_scale, columns[i])",
+        "float(block_index() % 8)",
     )
     with twin8.emulate("gfx942"):
         x, w = (twin8.quantize(torch.ones(rows, 16)) for rows in (4 * 16, 8 * 64))

@@ -218,10 +218,6 @@ def written(
         # Apart from the layers', since transformers knows the experts' group by its patterns.
         groups += [_group(scheme, own) for scheme, own in _by_scheme(experts).items()]
     formats = {group["format"] for group in groups}
-    if len({*experts.values()}) > 1:
-        # transformers unpacks all experts by the first such group, and would take int4 for int8.
-        # This one matches no layer, and makes it raise instead.
-        groups.insert(0, _group(Scheme("fp8", "channel"), ["re:no experts$"]))
     # transformers unpacks the experts that it stacks, ignored or not, unless the group that targets
     # them is FP8. Every other reader lets `ignore` win, so this group quantizes nothing.
     plain = [each for each in ignored if each.startswith("re:") and "experts" in each]

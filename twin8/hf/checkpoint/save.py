@@ -24,7 +24,7 @@ from twin8.common.torch_compat import (
 )
 from twin8.distributed import fsdp
 from twin8.hf.checkpoint import destination, ignored, methods, skeleton
-from twin8.hf.checkpoint.experts.writing import WHOLE_STACKS, FrozenExperts
+from twin8.hf.checkpoint.experts.writing import FrozenExperts
 from twin8.hf.checkpoint.folder import write_checkpoint
 from twin8.hf.checkpoint.names import Published, owner_of
 from twin8.hf.checkpoint.source import GENERATION_CONFIG
@@ -68,8 +68,8 @@ def write_model(
     experts = FrozenExperts(model, rebuilt)
     if not (schemes or experts.layouts):
         raise ValueError(
-            f"nothing would be saved quantized: only experts are frozen, and {WHOLE_STACKS}. "
-            "The model's state_dict() can hold them, and is portable too."
+            "nothing would be saved quantized: only experts are frozen, and "
+            f"{experts.why_dequantized}. The model's state_dict() can hold them, and is portable."
         )
     slots = {key: slot for key, slot in _slots(model) if key not in experts.layouts}
     published = Published(model, rebuilt, slots, schemes)

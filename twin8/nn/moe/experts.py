@@ -67,7 +67,7 @@ class Experts(Fused):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Earlier releases froze a model without its experts. Such a state_dict thaws them."""
-        names, stacks = projections_of(self), children_of(self)
+        names, stacks, load = projections_of(self), children_of(self), super()._load_from_state_dict
         if all(type(stacks.get(n)) is FrozenStack and prefix + n in state for n in names):
             warnings.warn(
                 f"the state_dict has {prefix}{names[0]} unquantized, so these experts are no "
@@ -80,7 +80,7 @@ class Experts(Fused):
                 self.register_parameter(name, torch.nn.Parameter(real))
             del self._recipe, self._twin8_formulas
             self.__class__ = self._own_class  # type: ignore[assignment]
-        torch.nn.Module._load_from_state_dict(self, state, prefix, *rest)
+        load(state, prefix, *rest)
 
     def _start(self) -> None:
         super()._start()

@@ -18,6 +18,7 @@ from twin8.nn.moe.finding import stacked_experts
 Tensor = torch.Tensor
 
 WHOLE_STACKS = "transformers reads this model's experts only as whole stacks, with no scales"
+UNLIKE = "transformers reads experts only if they are all in one scheme, or in FP8 and unquantized"
 
 
 class FrozenExperts:
@@ -33,6 +34,11 @@ class FrozenExperts:
         self._model, modules = model, model.named_modules(remove_duplicate=False)
         self._stacks = {key: each for key, each in modules if isinstance(each, FrozenStack)}
         self.layouts = layout.published(model, rebuilt, dict.fromkeys(map(owner_of, self._stacks)))
+        self.why_dequantized, frozen = WHOLE_STACKS, {*map(owner_of, self.layouts)}
+        schemes = {self._stacks[key]._scheme() for key in self.layouts}
+        has_plain = not frozen.issuperset(stacked_experts(model))
+        if len(schemes) > 1 or (has_plain and any(each.kind != "fp8" for each in schemes)):
+            self.why_dequantized, self.layouts = UNLIKE, {}
         self.schemes = {
             name: self._stacks[key]._scheme()
             for key, own in self.layouts.items()
@@ -62,8 +68,8 @@ class FrozenExperts:
         if whole := dict.fromkeys(owner_of(key) for key in self._stacks if key not in self.layouts):
             warnings.warn(
                 f"the experts in {some_of(whole)} are saved dequantized, at their full size, "
-                f"because {WHOLE_STACKS}. To save their original values instead, freeze with "
-                'skip=["*.experts"].',
+                f"because {self.why_dequantized}. To save their original values instead, freeze "
+                'with skip=["*.experts"].',
                 stacklevel=4,
             )
         if is_compressed_tensors and (obstacle := self._obstacle_to_transformers()):
@@ -74,15 +80,10 @@ class FrozenExperts:
             )
 
     def _obstacle_to_transformers(self) -> str | None:
-        """It dequantizes all experts by one group of the config, with nothing but their scales."""
-        schemes = {*self.schemes.values()}
-        if len(schemes) != 1:
-            return "their schemes differ between layers" if schemes else None
-        scheme = schemes.pop()
-        if scheme.has_zeros or scheme.scaling == "block":
+        """It dequantizes experts with nothing but a scale for each row or group."""
+        scheme = next(iter(self.schemes.values()), None)
+        if scheme and (scheme.has_zeros or scheme.scaling == "block"):
             return f"they have {'zero points' if scheme.has_zeros else 'block scales'}"
-        if scheme.kind != "fp8" and self.plain:
-            return f"some are integers while {self.plain[0]} is not quantized"
         return None
 
 
