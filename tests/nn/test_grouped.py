@@ -82,7 +82,7 @@ def test_convert_and_freeze_leave_it():
 
 
 def test_wrong_arguments_are_named():
-    with pytest.raises(ValueError, match="groups must be from 1 to 1024"):
+    with pytest.raises(ValueError, match="groups must be an integer from 1 to 1024"):
         twin8.nn.GroupedLinear(0, 16, 8)
     layer, offsets = twin8.nn.GroupedLinear(2, 16, 8), torch.tensor([3, 7], dtype=torch.int32)
     with pytest.raises(ValueError, match="the same K"):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from twin8.hf import attention, layers, loss, save_guard, sdpa
+from twin8.hf import adapters, attention, layers, loss, save_guard, sdpa
 from twin8.hf.generation import loop
 from twin8.hf.imports import alias_module, when_imported
 from twin8.nn import extensions
@@ -15,7 +15,7 @@ from twin8.nn import extensions
 
 def install() -> None:
     extensions.transposed_linears["transformers.pytorch_utils", "Conv1D"] = _fp8_conv1d
-    extensions.frozen_layer_hooks += [save_guard.install, loop.install]
+    extensions.frozen_layer_hooks += [save_guard.install, loop.install, adapters.install]
     extensions.kv_caches["fp8"] = _fp8_cache
     extensions.reads_second_output.append(layers.records_attention_weights)
     extensions.call_wrappers.append(sdpa.with_few_lengths)

@@ -1,6 +1,7 @@
 """Which of a model's linear layers and experts may be replaced, and why the others may not."""
 
 import fnmatch
+import functools
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -43,6 +44,9 @@ def fates(
     layers = {name: m for name, m in modules.items() if name in experts or _is_linear(m)}
     freezing = obstacle_to_freezing is not None
     by_role, by_user = _roles(modules), _user_rule(skip, model, 5 if freezing else 4)
+    if freezing:
+        adapted = adapted_modules(model).intersection(map(modules.get, experts))
+        by_role |= dict.fromkeys(adapted, "an adapter reads its weights")
     reasons = {
         name: (_unfit_experts if name in experts else _unfit)(layer, freezing)
         or by_role.get(layer)
@@ -193,6 +197,12 @@ def adapters_in(name: str, module: Module) -> list[Module]:
     return [child for own_name, child in module.named_children() if own_name in listed]
 
 
+def adapted_modules(model: Module) -> set[Module]:
+    """Those that one of PEFT's layers wraps or has copied."""
+    wrappers = (each for each in model.modules() if hasattr(type(each), "adapter_layer_names"))
+    return {inner for each in wrappers for inner in each.modules()}
+
+
 def _heads(name: str, module: Module) -> list[Module]:
     if name.rpartition(".")[2] == "lm_head":
         return [module]
@@ -206,9 +216,18 @@ def _heads(name: str, module: Module) -> list[Module]:
     return [each for each in heads if isinstance(each, Module)]
 
 
+def _by_function(skip: Callable[[str, Module], bool], name: str, module: Module) -> str | None:
+    try:
+        return "chosen by skip" if skip(name, module) else None
+    except AttributeError as error:  # one that was written for linear layers alone
+        if _is_linear(module):
+            raise
+        return f"skip could not judge it: {error}"
+
+
 def _user_rule(skip: Skip, model: Module, stacklevel: int) -> Callable[[str, Module], str | None]:
     if callable(skip) and not isinstance(skip, Module | type):
-        return lambda name, layer: "chosen by skip" if skip(name, layer) else None
+        return functools.partial(_by_function, skip)
     patterns = [] if skip is None else [skip] if isinstance(skip, str) else skip
     patterns = list(patterns) if isinstance(patterns, Iterable) else [patterns]  # type: ignore[list-item]
     modules = list(model.named_modules(remove_duplicate=False))

@@ -213,6 +213,21 @@ def test_experts_that_cannot_be_replaced_are_reported():
     assert twin8.convert(model).skipped["model.layers.3.mlp.experts"] == "already in FP8"
 
 
+def test_a_skip_function_for_linear_layers_leaves_experts():
+    report = twin8.convert(tiny_moe(), skip=lambda _, layer: layer.in_features < 16)
+    assert report.skipped["model.layers.0.mlp.experts"].startswith("skip could not judge it")
+    report = twin8.convert(tiny_moe(), skip=lambda name, _: ".0." in name)
+    assert "model.layers.1.mlp.experts" in report.converted
+
+
+def test_arguments_may_have_the_interfaces_names_or_the_models():
+    experts, plain = experts_pair("gpt_oss")
+    x, choices, weights = routed_tokens(plain, [3] * 5)
+    expected = experts(x, choices, weights)
+    assert torch.equal(experts(x, top_k_weights=weights, top_k_index=choices), expected)
+    assert torch.equal(experts(x, routing_weights=weights, router_indices=choices), expected)
+
+
 def test_a_wrong_call_is_named():
     experts, plain = experts_pair()
     x, choices, weights = routed_tokens(plain, [3] * 5)

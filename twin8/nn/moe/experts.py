@@ -1,11 +1,12 @@
 """Gives a model's stacked experts twin8's forward pass, by a change of class."""
 
+import inspect
 import warnings
 from typing import Any, cast
 
 import torch
 
-from twin8.common.torch_compat import children_of
+from twin8.common.torch_compat import buffers_of, children_of
 from twin8.nn.casts import CASTS
 from twin8.nn.frozen.stack import FrozenStack
 from twin8.nn.functions import as_result
@@ -34,7 +35,14 @@ class Experts(Fused):
     has_bias: bool
     is_transposed: bool
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Keywords may be the interface's or, where those differ, the model's own."""
+        if kwargs.keys() - {"hidden_states", "top_k_index", "top_k_weights"}:
+            bound = inspect.signature(self._own_class.forward).bind(self, *args, **kwargs)
+            return self._routed(*bound.args[1:])
+        return self._routed(*args, **kwargs)
+
+    def _routed(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, names = hidden_states, projections_of(self)
         _check_tokens(x, top_k_index)
         up, down = weights = [attribute_of(self, name) for name in names]
@@ -65,21 +73,33 @@ class Experts(Fused):
         casts = CASTS[self._recipe][autocast_dtype(x) or weights[0].dtype]
         return Settings(casts, True, x.dtype, None, tuple(shapes), self.is_transposed)
 
+    def _is_frozen(self) -> bool:
+        return type(children_of(self).get("down_proj")) is FrozenStack
+
+    def _thaw(self) -> list[FrozenStack]:
+        """Makes it a plain module again, and gives its stacks. The caller must give its weights
+        their values and their memory, since until then each is one NaN."""
+        stacks = [children_of(self).pop(name) for name in projections_of(self)]
+        for name, stack in zip(projections_of(self), stacks, strict=True):
+            nan = buffers_of(stack)["_codes"].new_full((), torch.nan, dtype=stack._dtype)
+            weight = nan.expand(stack.shape).mT if self.is_transposed else nan.expand(stack.shape)
+            self.register_parameter(name, torch.nn.Parameter(weight))
+        del self._recipe, self._twin8_formulas
+        self.__class__ = self._own_class  # type: ignore[assignment]
+        return stacks
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Earlier releases froze a model without its experts. Such a state_dict thaws them."""
-        names, stacks, load = projections_of(self), children_of(self), super()._load_from_state_dict
-        if all(type(stacks.get(n)) is FrozenStack and prefix + n in state for n in names):
+        names, load = projections_of(self), super()._load_from_state_dict
+        if self._is_frozen() and all(prefix + name in state for name in names):
             warnings.warn(
                 f"the state_dict has {prefix}{names[0]} unquantized, so these experts are no "
                 "longer frozen; call twin8.freeze again to quantize them",
                 stacklevel=1,
             )
-            for name in names:
-                real = stacks[name].quantized_weight.dequantize(stacks.pop(name)._dtype)
-                real = real.mT.contiguous() if self.is_transposed else real
-                self.register_parameter(name, torch.nn.Parameter(real))
-            del self._recipe, self._twin8_formulas
-            self.__class__ = self._own_class  # type: ignore[assignment]
+            self._thaw()
+            for weight in (getattr(self, name) for name in names):
+                weight.data = weight.contiguous()
         load(state, prefix, *rest)
 
     def _start(self) -> None:

@@ -38,8 +38,8 @@ class GroupedLinear(Fp8Layer):
         recipe: str = "rowwise",
     ) -> None:
         check_recipe(recipe)
-        if not 0 < groups <= MOST_EXPERTS:
-            raise ValueError(f"groups must be from 1 to {MOST_EXPERTS}, got {groups!r}")
+        if type(groups) is not int or not 0 < groups <= MOST_EXPERTS:
+            raise ValueError(f"groups must be an integer from 1 to {MOST_EXPERTS}, got {groups!r}")
         super().__init__()
         self.groups, self.in_features, self.out_features = groups, in_features, out_features
 
