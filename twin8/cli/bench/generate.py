@@ -11,9 +11,10 @@ import torch
 
 import twin8
 from twin8.cli.bench.models import LLAMA_8B, TINY, build
+from twin8.cli.bench.rows import copies
 from twin8.cli.console import format_table, progress
 from twin8.cli.gemms import check_result
-from twin8.cli.timing import cold_copies, time_in_turns
+from twin8.cli.timing import time_in_turns
 from twin8.common.clock import medians_in_turns, wall_time
 
 Tensor = torch.Tensor
@@ -130,8 +131,8 @@ def _check(model: Any, work: Work, name: str) -> None:
 
 def _steps(frozen: dict[str, Any], work: Work, rounds: int, where: torch.device) -> dict[str, Any]:
     """From how much longer a call takes with more tokens."""
-    more, into = 2 * work.new, torch.empty(2**29, dtype=torch.uint8, device=where)
-    copy_us = time_in_turns({0: (into.copy_, cold_copies(into.random_()))}, rounds=5)[0]
+    more, moved = 2 * work.new, 2**29
+    copy_us = min(time_in_turns(copies(moved, where), rounds=5).values())
     steps = {}
     for name, model in frozen.items():
         calls = {new: _call(model, work._replace(new=new)) for new in (work.new, work.new + more)}
@@ -140,5 +141,5 @@ def _steps(frozen: dict[str, Any], work: Work, rounds: int, where: torch.device)
         ).values()
         read = held_bytes(model) - model.get_input_embeddings().weight.nbytes
         us = (long - short) / more
-        steps[name] = {"us": us, "bytes": read, "of_copy": read / us / (2 * into.nbytes / copy_us)}
+        steps[name] = {"us": us, "bytes": read, "of_copy": read / us / (moved / copy_us)}
     return steps
