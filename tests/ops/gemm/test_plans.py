@@ -141,6 +141,16 @@ def test_hoppers_tile_follows_the_shape(shape, mode, start):
     assert re.match(start, str(chosen(problem(*shape, mode), H100)))
 
 
+def test_hoppers_estimate_finds_the_tiles_that_won_on_large_shapes():
+    """Most of a model's shapes are in no table, so the estimate decides its speed."""
+    entries = tuning.shipped_table(H100).gemms
+    large = [each for each in entries if each.mode in ("precise", "block") and each.min_m > 2048]
+    assert large
+    for each in large:
+        estimated = chosen(problem(each.max_m, each.n, each.k, each.mode), H100)
+        assert f"-{estimated.rows}x{estimated.cols}-" in each.kernel, each
+
+
 def test_the_table_comes_first_within_its_range_and_a_request_before_that():
     entries = [
         tuning.GemmEntry("precise", 100, 200, 4096, 4096, name, "")
