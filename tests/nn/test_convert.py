@@ -10,6 +10,7 @@ import twin8
 from tests.nn.support import Mlp, assert_identical, assert_near, each_recipe, plain_model, step
 from tests.support import SAMPLES
 from twin8.nn import GatedMLP, Linear
+from twin8.nn.fusing import Fused
 
 NAMES = ["0", "2.gate_proj", "2.up_proj", "2.down_proj", "3"]
 
@@ -291,3 +292,7 @@ def test_a_pickled_report_prints():
     ]
     new = twin8.convert(plain_model())
     assert str(pickle.loads(pickle.dumps(new))) == str(new)
+
+
+def test_fusing_hides_no_child_behind_a_public_name():
+    assert {name for name in dir(Fused) if not name.startswith("_")} <= {*dir(torch.nn.Module)}

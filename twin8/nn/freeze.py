@@ -52,7 +52,7 @@ def freeze(
             losers, times = autotuning.compare(
                 model,
                 autotune,
-                _units(model, selection.chosen(model, fates)[0]),
+                _units(model, dict.fromkeys(selection.chosen(model, fates)[0])),
                 scheme,
                 lambda units: _apply(model, units, scheme),
                 joined_sets(model),
@@ -79,7 +79,7 @@ def fates_of(
         raise ValueError(f'scheme must be "fp8", "int8" or "int4", got {scheme!r}')
     fates = selection.fates(model, skip, min_features, lambda layer: _obstacle(layer, scheme))
     selection.check_any(fates, "freeze")
-    for unit in _units(model, [name for name, reason in fates.items() if reason is None]):
+    for unit in _units(model, fates):
         _check_finite(unit)
     return fates
 
@@ -91,7 +91,7 @@ def freeze_chosen(
     times: Mapping[str, Times],
     progress: Callable[[Sequence[Unit]], Iterable[Unit]] = iter,
 ) -> Report:
-    units = _units(model, [name for name, reason in fates.items() if reason is None])
+    units = _units(model, fates)
     mlps, decoder_layers = _apply(model, progress(units), scheme) if units else ([], {})
     return Report(model, scheme, fates, mlps, {}, times, decoder_layers)
 
@@ -102,8 +102,8 @@ def _apply(model: Module, units: Iterable[Unit], scheme: str) -> tuple[list[str]
     return making.finish(model)
 
 
-def _units(model: Module, names: Iterable[str]) -> list[Unit]:
-    layers = {name: model.get_submodule(name) for name in names}
+def _units(model: Module, fates: Mapping[str, str | None]) -> list[Unit]:
+    layers = {name: model.get_submodule(name) for name, reason in fates.items() if reason is None}
     return [Unit(name, layer, {name: layer}) for name, layer in layers.items()]
 
 

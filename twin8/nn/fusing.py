@@ -53,12 +53,6 @@ class Fused(Module):
         self.__class__ = self._own_class  # type: ignore[assignment]
         type(self).__init__(self, *args, **kwargs)
 
-    @classmethod
-    @functools.cache
-    def before(cls, own: type) -> type[Module]:
-        """The class of both. It keeps the name, by which sharding and offloading pick modules."""
-        return type(own.__name__, (cls, own), {"_own_class": own, "__module__": cls.__module__})
-
     def _formula(self, signature: Signature) -> tuple[Formula, Objects] | None:
         """None if the call may not be fused. After any change, it traces the module again."""
         if has_global_hooks():
@@ -135,16 +129,22 @@ def examine(module: Module, base: type[Fused]) -> tuple[Formula, Objects]:
     return formula_of(module, kind, base._find, signature)
 
 
+@functools.cache
+def fused_class(base: type[Fused], own: type) -> type[Fused]:
+    """It keeps the name, by which sharding and offloading policies pick modules."""
+    return type(own.__name__, (base, own), {"_own_class": own, "__module__": base.__module__})
+
+
 # Saved models name these two functions, so they must stay here.
 def new_fused_mlp(own: type) -> Module:
-    return object.__new__(FusedMLP.before(own))
+    return object.__new__(fused_class(FusedMLP, own))
 
 
 def new_fused_layer(own: type) -> Module:
-    return object.__new__(FusedLayer.before(own))
+    return object.__new__(fused_class(FusedLayer, own))
 
 
 def fuse(module: Module, base: type[Fused]) -> None:
     if not isinstance(module, Fused):
-        module.__class__ = base.before(cast(type, type(module)))
+        module.__class__ = fused_class(cast(type, base), cast(type, type(module)))
     cast(Fused, module)._start()

@@ -108,7 +108,10 @@ class Report:
 
 def _count(tensors: Iterable[Any]) -> int:
     """A frozen weight may stand for a tensor."""
-    return sum(each.numel() for each in tensors if not torch.nn.parameter.is_lazy(each))
+    weights: list[Any] = [
+        each.quantized_weight if isinstance(each, FrozenWeight) else each for each in tensors
+    ]
+    return sum(each.shape.numel() for each in weights if not torch.nn.parameter.is_lazy(each))
 
 
 def precision_of(recipe: str) -> str:

@@ -142,3 +142,19 @@ def write_foreign(folder, told, quantize, **options):
     edit_json(folder / "config.json", lambda config: config.update(quantization_config=told))
     save_file(tensors, folder / "model.safetensors")
     return real
+
+
+def largest_float_in_loading(folder):
+    """The elements of the largest tensor, wider than FP8, that `load` makes."""
+    sizes = set()
+
+    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            made = op(*args, **kwargs or {})
+            if isinstance(made, torch.Tensor) and made.is_floating_point() and not made.is_meta:
+                sizes.add(made.numel() * (made.dtype != torch.float8_e4m3fn))
+            return made
+
+    with Watch():
+        twin8.load(folder)
+    return max(sizes)

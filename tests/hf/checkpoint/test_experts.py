@@ -16,6 +16,7 @@ from tests.hf.checkpoint.support import (
     edit_tensors,
     in_one_process,
     is_ignored,
+    largest_float_in_loading,
     logits,
     of_family,
     real_weights,
@@ -23,7 +24,7 @@ from tests.hf.checkpoint.support import (
 from tests.hf.checkpoint.test_load import BLOCKS, FBGEMM, FP8, in_blocks, in_fp8
 from tests.hf.checkpoint.test_save import fill_as_the_samples, without_negative_zero
 from tests.nn.support import GPU, assert_identical, distance
-from tests.support import E4M3, SAMPLES
+from tests.support import SAMPLES
 from twin8.nn.frozen.stack import FrozenStack
 
 pytestmark = in_one_process
@@ -203,18 +204,9 @@ def test_gate_and_up_take_turns_if_the_module_says_so(name, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("name", ["blocks", "zero points"])
 def test_no_expert_is_ever_built_in_full_precision(name, tmp_path):
-    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            made = op(*args, **kwargs or {})
-            if isinstance(made, torch.Tensor) and made.is_floating_point() and not made.is_meta:
-                sizes.add(made.numel() * (made.dtype != E4M3))
-            return made
-
     write(tmp_path, *FORMATS[name])
-    sizes = set()
-    with Watch():
-        twin8.load(tmp_path)
-    assert max(sizes) == 64 * 128  # the embeddings, a quarter of one expert's matrix
+    # The embeddings, a quarter of one expert's matrix.
+    assert largest_float_in_loading(tmp_path) == 64 * 128
 
 
 def without(part):

@@ -12,6 +12,7 @@ from tests.hf.checkpoint.support import (
     edit_json,
     edit_tensors,
     in_one_process,
+    largest_float_in_loading,
     llama,
     logits,
     put_on_hub,
@@ -124,19 +125,9 @@ def test_a_plain_checkpoint_loads_as_it_is(tmp_path):
 
 
 def test_no_weight_is_ever_built_in_full_precision(tmp_path):
-    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            made = op(*args, **kwargs or {})
-            if isinstance(made, torch.Tensor) and made.is_floating_point() and not made.is_meta:
-                sizes.add(made.numel() * (made.dtype != E4M3))
-            return made
-
     for scheme in ("fp8", "int4"):
         saved(tmp_path, scheme)
-        sizes = set()
-        with Watch():
-            twin8.load(tmp_path)
-        assert max(sizes) == 64 * 128  # the embeddings
+        assert largest_float_in_loading(tmp_path) == 64 * 128  # the embeddings
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

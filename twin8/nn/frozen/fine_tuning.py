@@ -63,7 +63,7 @@ def _on_gradient(reference: "weakref.ref[Watch]", _: torch.Tensor) -> None:
     if model is None or not _is_full_fine_tune(model):
         return
     layers = [each for each in model.modules() if isinstance(each, FrozenWeight)]
-    frozen = sum(each.numel() for each in layers)
+    frozen = sum(each.quantized_weight.shape.numel() for each in layers)
     share = frozen / (frozen + sum(each.numel() for each in model.parameters()))
     warnings.warn(
         f"this model has {len(layers)} frozen layers, {share:.0%} of its parameters, whose weights "

@@ -1,6 +1,5 @@
 """What frozen modules share: a quantized weight that can move, and its state_dict and pickle."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -49,9 +48,6 @@ class FrozenWeight(torch.nn.Module):
             return of_parts(buffers["_codes"], buffers["_scale"], self._layout)
         codes = buffers["_codes"].view(self._fp8_dtype)
         return unchecked(codes, buffers["_scale"], scaling_of(self._block))
-
-    def numel(self) -> int:
-        return math.prod(self.quantized_weight.shape)
 
     def extra_repr(self) -> str:
         settings = self._scheme()._asdict().items()

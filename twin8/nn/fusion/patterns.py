@@ -96,7 +96,7 @@ def mlp_in(graph: Graph, objects: Objects) -> LoneMlp:
 
 def gate_in(graph: Graph, _: Objects) -> Gate:
     gate, up = (Term("getitem", Term("pair", Term("chunk", Z, 2, -1)), half) for half in (0, 1))
-    is_alone = all(node in reached([graph.result]) or node.term[0] in FACTS for node in graph.nodes)
+    is_alone = all(node.term[0] in FACTS for node in set(graph.nodes) - reached([graph.result]))
     for act, pattern in _ACTIVATIONS.items():
         for found in matches(Term("mul", pattern, up), graph.result, {Z: graph.inputs[0]}):
             if is_alone and any(matches(gate, found[X], found)):

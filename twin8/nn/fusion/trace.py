@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from twin8.common.torch_compat import children_of, forward_hooks_of
+from twin8.common.torch_compat import forward_hooks_of
 from twin8.nn import extensions
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.fusion.graph import Node, Slot, Value, mapped, nodes_in
@@ -196,7 +196,7 @@ class Tracer:
             return self._method(stand_in, reads.kind, name)
 
         def names() -> tuple[str, ...]:
-            reads.children = tuple(children_of(value))
+            reads.children = names_in(value)
             return reads.children
 
         def children(stand_in: object) -> Iterator[Any]:

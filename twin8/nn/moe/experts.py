@@ -10,7 +10,7 @@ from twin8.common.torch_compat import buffers_of, children_of
 from twin8.nn.casts import CASTS
 from twin8.nn.frozen.stack import FrozenStack
 from twin8.nn.functions import as_result
-from twin8.nn.fusing import Fused
+from twin8.nn.fusing import Fused, fused_class
 from twin8.nn.fusion import patterns
 from twin8.nn.fusion.formula import ONE_TENSOR
 from twin8.nn.fusion.guards import attribute_of
@@ -112,7 +112,7 @@ class Experts(Fused):
 
 def new_experts(own: type) -> torch.nn.Module:
     """Saved models name this function, so it must stay here."""
-    return object.__new__(Experts.before(own))
+    return object.__new__(fused_class(Experts, own))
 
 
 def _frozen(x: Tensor, up: FrozenStack, down: FrozenStack) -> Settings:

@@ -28,7 +28,7 @@ def grouped_linear(
     *,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`x[rows] @ w[e].T + bias[e]` for each group e of rows, in one launch and with no sync.
+    """`x[rows] @ w[e].T + bias[e]` for each group e of rows, with no sync.
 
     Args:
         x: `[M, K]`, with each group's rows together. A float tensor is treated as by `linear`.

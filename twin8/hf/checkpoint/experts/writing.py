@@ -36,7 +36,8 @@ class FrozenExperts:
         self.layouts = layout.published(model, rebuilt, dict.fromkeys(map(owner_of, self._stacks)))
         self.why_dequantized, frozen = WHOLE_STACKS, {*map(owner_of, self.layouts)}
         schemes = {self._stacks[key]._scheme() for key in self.layouts}
-        has_plain = not frozen.issuperset(stacked_experts(model))
+        stacked = stacked_experts(model)
+        has_plain = not frozen.issuperset(stacked)
         if len(schemes) > 1 or (has_plain and any(each.kind != "fp8" for each in schemes)):
             self.why_dequantized, self.layouts = UNLIKE, {}
         self.schemes = {
@@ -45,15 +46,14 @@ class FrozenExperts:
             for name in (f"{owner_of(key)}.0.{key.rpartition('.')[2]}", *own[0])
         }
         quantized = {*map(owner_of, self.layouts)}
-        self.plain = [name for name in stacked_experts(model) if name not in quantized]
+        self.plain = [name for name in stacked if name not in quantized]
 
     def targets(self, layers: Mapping[str, Scheme]) -> dict[str, Scheme]:
         """Patterns, since vLLM asks for `0.gate_proj` whatever the files call a matrix."""
-        everything, targets = {**layers, **self.schemes}, {}
-        for name, scheme in self.schemes.items():
-            others = [other for other, its in everything.items() if its != scheme]
-            targets[ignored.pattern_of(owner_of(owner_of(name)), others) + r"\d+\..*"] = scheme
-        return targets
+        own = {*self.schemes.values()}  # at most one
+        others = [name for name, scheme in layers.items() if scheme not in own]
+        modules = {owner_of(owner_of(name)): scheme for name, scheme in self.schemes.items()}
+        return {ignored.pattern_of(name, others) + r"\d+\..*": s for name, s in modules.items()}
 
     def tensors(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """The name and the tensors of each matrix."""
