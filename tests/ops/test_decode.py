@@ -107,6 +107,7 @@ def test_a_length_past_the_capacity_reads_nothing_beyond_it(backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.heavy
 def test_one_graph_serves_every_length():
     q, k, v = (
         torch.randn(s, device="cuda").bfloat16() for s in ((1, 8, 128), *[(1, 2, 999, 128)] * 2)
