@@ -9,6 +9,12 @@ from hypothesis import strategies as st
 
 import twin8
 from tests.nn.support import distance
+from tests.ops.cast.support import on_meta
+from tests.support import E4M3
+from twin8.common.target import Target
+from twin8.common.tensor import BY_ROW
+from twin8.ops.grouped.op import grouped_fp8_linear
+from twin8.runtime.plan import plan_of
 
 BF16, F32 = torch.bfloat16, torch.float32
 UNEVEN = [0, 1, 300, 0, 129]
@@ -119,6 +125,7 @@ def test_it_compiles_whole():
 
 
 @pytest.mark.gpu
+@pytest.mark.heavy
 @pytest.mark.parametrize("backend", ["gpu"], indirect=True)
 @pytest.mark.parametrize("kind", ["row", "blocks", "int4"])
 def test_one_graph_serves_any_offsets(backend, kind):
@@ -130,3 +137,30 @@ def test_one_graph_serves_any_offsets(backend, kind):
         offsets.copy_(torch.tensor(ends))
         graph.replay()
         assert_right(got, exact(x, w, ends))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
+@pytest.mark.parametrize("kind", ["row", "blocks"])
+@pytest.mark.parametrize("counts", [[700, 0, 129, 301], [4000, 1, 2300]], ids=["short", "tall"])
+def test_groups_that_are_large_enough_for_clusters(backend, kind, counts):
+    x, w, offsets = operands(backend, counts, kind, 640, 4096, spare=5)
+    assert_right(twin8.grouped_linear(x, w, offsets), exact(x, w, offsets.tolist()))
+
+
+@pytest.mark.parametrize(
+    ("groups", "rows", "n", "k", "cluster"),
+    [
+        (8, 2048, 28672, 4096, (2, 1)),
+        (8, 1024, 28672, 4096, (1, 2)),
+        (8, 4, 28672, 4096, (1, 1)),
+        (128, 1024, 1536, 2048, (1, 1)),
+    ],
+)
+def test_hoppers_tiles_share_loads_only_where_that_pays(groups, rows, n, k, cluster):
+    x, w = on_meta(groups * rows, k, dtype=E4M3), on_meta(groups, n, k, dtype=E4M3)
+    scales = on_meta(len(x), 1, dtype=F32), on_meta(groups, n, 1, dtype=F32)
+    rest = None, on_meta(groups, dtype=torch.int32), BY_ROW, BY_ROW, BF16, None
+    call = grouped_fp8_linear.split((x, scales[0], w, scales[1], *rest))
+    defines = dict(plan_of(*call, Target("sm_90", 132)).steps[-1].spec.defines)
+    assert (defines["CLUSTER_ROWS"], defines["CLUSTER_COLS"]) == cluster

@@ -22,6 +22,7 @@ _L2_BYTES_PER_CYCLE = 27000  # not its rate, but what its traffic adds to a K ti
 _MEMORY_BYTES_PER_CYCLE = 1400
 _EPILOGUE = 0.13  # an element
 _SPLIT, _PARTIAL_BYTES_PER_CYCLE = 3200, 930
+_LONG_K, _TALL_GROUP = 4096, 16  # the second in tiles
 
 
 def _formats(gemm: Gemm) -> Defines:
@@ -61,15 +62,23 @@ class Hopper(GemmFamily):
     def candidates(self, gemm: Gemm) -> list[Variant]:
         found = []
         for tile in self.variants():
-            down, clusters = ceil_div(gemm.m, tile.rows), [(1, 1)]
-            # Pairs of tiles share w, which is usually the larger. At a group's end they would idle.
-            if down > 1 and gemm.matrices == 1:
-                clusters = [(2, 1)] + clusters * (down % 2)
-            for cluster in clusters:
+            for cluster in self._clusters(gemm, tile):
                 whole = tile._replace(cluster=cluster, panel=PANEL_COLS // tile.cols)
                 splits = min(self._resident(gemm, whole) // cut(gemm, whole).pieces, MOST_SPLITS)
                 found += [whole] + [whole._replace(splits=splits)] * (splits > 1)
         return found
+
+    def _clusters(self, gemm: Gemm, tile: Variant) -> list[tuple[int, int]]:
+        """Pairs of tiles share w, which is usually the larger, but one may idle at a group's end.
+
+        In short groups they share x instead. That pays only if K is long.
+        """
+        down = ceil_div(gemm.m, tile.rows)
+        if gemm.matrices == 1:
+            return [(2, 1)] * (down > 1) + [(1, 1)] * (down % 2)
+        if gemm.k < _LONG_K or down < 2 * gemm.matrices:
+            return [(1, 1)]
+        return [(2, 1)] if down >= _TALL_GROUP * gemm.matrices else [(1, 2), (1, 1)]
 
     def cycles(self, gemm: Gemm, variant: Variant) -> float:
         (*_, m, n, k), resident = gemm, self._resident(gemm, variant)

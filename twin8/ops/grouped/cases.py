@@ -113,7 +113,7 @@ def every(target: Target) -> Iterator[Case]:
     )
     for family in own_families("linear", target):
         tiles = sorted((v for v in family.variants() if not v.pingpong), key=lambda v: v[1:3])
-        clusters = [*family.clusters[:2]] or [(1, 1)]
+        clusters = [*family.clusters[:3]] or [(1, 1)]
         for tile, cluster in [*((tiles[-1], each) for each in clusters), (tiles[0], (1, 1))]:
             name, (blocks, out_dtype, bias) = str(tile._replace(cluster=cluster)), next(forms)
             yield Fp8Inputs(name, fp8, blocks, out_dtype, bias, is_beside=bias is None).case()
