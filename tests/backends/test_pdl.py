@@ -88,6 +88,17 @@ def test_a_kernel_waits_before_it_touches_global_memory(specs, ptx_of, name):
             assert not before_the_wait(WRITE, ptx_of(source.replace("rule.follows", "true")))
 
 
+@pytest.mark.parametrize("name", ["clear", "amax", "measure", "cast_rows"])
+def test_a_first_pass_waits_before_it_lets_the_second_load_their_input(specs, ptx_of, name):
+    own = [s for s in specs if s.name == name and dict(s.defines).get("TASK") in (None, "kMeasure")]
+    assert own
+    for spec in own:
+        for follows in ("false", "true"):
+            ptx = ptx_of(kernel_source(spec, H100).replace("rule.follows", follows))
+            assert "griddepcontrol.launch_dependents" in ptx
+            assert not before_the_wait("griddepcontrol.launch_dependents", ptx)
+
+
 def loading_early(x, **given):
     """The names of a norm's kernels that load their input before they wait."""
     arguments = layer_arguments(x, kind="rms", weight=on_meta(x.shape[-1]), **given)

@@ -37,6 +37,9 @@ TWIN8_DEVICE void start_loads() { __syncwarp(); }
 // With programmatic dependent launch (PDL), from sm_90, a kernel may start before the one ahead of
 // it has ended, which hides its launch. It must wait before it writes, or reads what an earlier
 // kernel may still write. No pointer is __restrict__, or loads could pass the wait.
+//
+// The short kernels of a decode step start the next one before they wait. A whole run of them is
+// then resident, with the GEMM after it, by the time that the first can work.
 #if __CUDA_ARCH__ >= 900
 TWIN8_DEVICE void await_earlier_kernels() { ptx::griddepcontrol_wait(); }
 TWIN8_DEVICE void start_next_kernel() { ptx::griddepcontrol_launch_dependents(); }

@@ -135,7 +135,7 @@ TWIN8_DEVICE Words<4> ld_v4(const void* address) {
   asm volatile("ld.global" cache ".v4.u32 {%0, %1, %2, %3}, [%4];"                          \
                : "=r"(got.word[0]), "=r"(got.word[1]), "=r"(got.word[2]), "=r"(got.word[3]) \
                : "l"(address))
-  if constexpr (kIsStreaming) TWIN8_LOAD(".cs");
+  if constexpr (kIsStreaming) TWIN8_LOAD(".cs.L2::128B");  // a wave may read half a line now
   if constexpr (!kIsStreaming) TWIN8_LOAD("");
 #undef TWIN8_LOAD
   return got;

@@ -33,8 +33,17 @@ TWIN8_DEVICE RowStatistics statistics_of(Row& row, float cols, float eps) {
   return {};
 }
 
-// Scales by row read them twice.
-using Results = RowResults<TASK == kByRow>;
+// A norm needs its weight only after a sum over the row, and a decode step finds it in no cache.
+template <class P>
+TWIN8_DEVICE void prefetch_weight(const Tensors& t, i64 cols) {
+  if constexpr (P::kIsNorm && EXACT) {
+    const u32 bytes = cols * P::kWeightBytes / 16 * 16;
+    if (block_index() == 0 && thread_index() == 0 && bytes) prefetch_bytes(t.weight, bytes);
+  }
+}
+
+// Scales by row read them twice. Unscaled, each store would hold up the next load of the weight.
+using Results = RowResults<TASK == kByRow || TASK == kUnscaled>;
 
 TWIN8_DEVICE float peak_of(Results& results) {
   float peak = 0.0f;
@@ -47,6 +56,8 @@ cast_rows(Tensors t, Residual residual, View view, ScaleRule rule, float eps, in
   // A first pass runs backwards, so that it finds the previous kernel's last rows in L2, and leaves
   // the first rows there for the next pass.
   const u32 last_block = ceil_div(view.rows, Row::kEachBlock) - 1;
+  if constexpr (TASK != kMeasure) start_next_kernel();  // a second pass relies on the first's wait
+  prefetch_weight<Prologue>(t, view.cols());
   await_input(rule);
   Row row(t, residual, view, TASK == kMeasure ? last_block - block_index() : block_index());
   row.prefetch(TASK == kMeasure ? -rows_ahead : rows_ahead);

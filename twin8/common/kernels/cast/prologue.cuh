@@ -133,6 +133,7 @@ TWIN8_DEVICE Values load_values(const void* vector, i64 first, i64 size) {
 template <bool kCentresRows, class WeightDtype, bool kHasBias, bool kZeroCentred = false>
 struct Norm : Plain {
   static constexpr bool kIsNorm = true, kCentres = kCentresRows;
+  static constexpr int kWeightBytes = sizeof(typename WeightDtype::Bits);
 
   class ColumnTerms {
    public:

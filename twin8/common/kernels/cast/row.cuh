@@ -145,7 +145,7 @@ class Row {
 };
 
 // The prologue's results for a row. Past the row's end they are repeats.
-template <bool kReadTwice>
+template <bool kWorthHolding>
 class RowResults {
  public:
   TWIN8_DEVICE RowResults(Row& row, const RowStatistics& statistics)
@@ -163,7 +163,7 @@ class RowResults {
   }
 
  private:
-  static constexpr bool kHeld = kReadTwice && RESIDENT && CHUNKS * kChunkElements <= 32;
+  static constexpr bool kHeld = kWorthHolding && RESIDENT && CHUNKS * kChunkElements <= 32;
 
   Row& row_;
   RowStatistics statistics_;

@@ -195,8 +195,8 @@ TWIN8_DEVICE void attend(Accumulator& acc, const Decode& d, const Share& share, 
 }
 
 TWIN8_KERNEL(kThreads) decode_attention(Decode d) {
-  await_earlier_kernels();
   start_next_kernel();
+  await_earlier_kernels();
   const Share share(d);
   const int wave = uniform(thread_index() / kWave), first_key = share.first + wave * kSide;
 

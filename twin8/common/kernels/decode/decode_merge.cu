@@ -13,8 +13,8 @@ struct OfTeams {
 TWIN8_KERNEL(kThreads) decode_merge(const void* partials, OUTPUT::Bits* out, int splits) {
   const int quad = thread_index() % kQuads, team = thread_index() / kQuads;
   const auto of_query = static_cast<const StoredPartial*>(partials) + i64(block_index()) * splits;
-  await_earlier_kernels();
   start_next_kernel();
+  await_earlier_kernels();
 
   Partial partial;
   TWIN8_ROLLED

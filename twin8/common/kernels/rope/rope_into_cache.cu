@@ -34,8 +34,8 @@ TWIN8_KERNEL(kThreads) rope_into_cache(const INPUT::Bits* joined, Rope p, Cache 
   static_assert(LANES * kOfHalf == kHalf && K_HEADS == V_HEADS);
   const u64 index = u64(block_index()) * kHeadsABlock + thread_index() / LANES;
   const Place place = p.place(index);
-  await_earlier_kernels();
   start_next_kernel();
+  await_earlier_kernels();
   const u32 slot = load<int>(cache.length) - 1;
 
   const Rotated real(joined, p, place);

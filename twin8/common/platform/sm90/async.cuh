@@ -111,6 +111,16 @@ class Barrier {
   u64 state_;
 };
 
+// How long L2 keeps what a copy reads. What is read only once goes first, and spares the rest.
+struct CachePolicy {
+  // This encodes no hint, as in CUTLASS. createpolicy's evict_normal slows large GEMMs by 4 to 18%.
+  u64 bits = 0x1000000000000000;
+
+  TWIN8_DEVICE explicit CachePolicy(bool is_read_once) {
+    if (is_read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(bits));
+  }
+};
+
 // A TMA descriptor of a matrix, which is copied in boxes of one size. A box's rows are 128 bytes
 // long and swizzled: 16-byte piece p of row r lies at piece p ^ r % 8 in shared memory. Out of
 // bounds, loads give zeros and stores do nothing. Only one thread calls each method.
@@ -119,11 +129,13 @@ struct alignas(64) TensorMap {
 
   TWIN8_DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 
-  TWIN8_DEVICE void load(void* box, int row, int col, Barrier& landed) const {
+  TWIN8_DEVICE void load(void* box, int row, int col, Barrier& landed,
+                         CachePolicy policy = CachePolicy(false)) const {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3}], [%4];"
-        ::"r"(shared_address(box)), "l"(this), "r"(col), "r"(row), "r"(landed.address()) : "memory");
+        ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
+        ::"r"(shared_address(box)), "l"(this), "r"(col), "r"(row), "r"(landed.address()), "l"(policy.bits)
+        : "memory");
   }
 
   // Loads to the same address, and signals the same barrier, in each block whose bit is set in
@@ -144,9 +156,12 @@ struct alignas(64) TensorMap {
 
 // Copies an object to shared memory by TMA. Its size and both addresses must be multiples of 16.
 template <class T>
-TWIN8_DEVICE void tma_load_bulk(T& to, const T& from, Barrier& landed) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(shared_address(&to)), "l"(&from), "n"(sizeof(T)), "r"(landed.address()) : "memory");
+TWIN8_DEVICE void tma_load_bulk(T& to, const T& from, Barrier& landed,
+                                CachePolicy policy = CachePolicy(false)) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      ::"r"(shared_address(&to)), "l"(&from), "n"(sizeof(T)), "r"(landed.address()), "l"(policy.bits)
+      : "memory");
 }
 
 // Starts to copy one number to shared memory. Unlike TMA, it takes any stride and alignment.

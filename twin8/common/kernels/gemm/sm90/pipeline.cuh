@@ -116,8 +116,8 @@ TWIN8_DEVICE void for_each_tile(const Gemm& p, Use use) {
 // of them and multicasts it.
 template <int kSharers, int kRanksApart, int kRows>
 TWIN8_DEVICE void load_part(const TensorMap& map, u8 (&rows)[kRows][kBoxBytes], int part,
-                            int first_row, int k, Barrier& landed) {
-  if constexpr (kSharers == 1) return map.load(rows, first_row, k, landed);
+                            int first_row, int k, Barrier& landed, CachePolicy policy) {
+  if constexpr (kSharers == 1) return map.load(rows, first_row, k, landed, policy);
   constexpr u32 kRanks = ((1 << kSharers * kRanksApart) - 1) / ((1 << kRanksApart) - 1);
   const int first_rank = block_index() % kCluster - part * kRanksApart;
   const int row = part * (kRows / kSharers);
@@ -129,6 +129,7 @@ TWIN8_DEVICE void fetch_operands(const Gemm& p, const TensorMap& x, const Tensor
   // TMA is slow to zero-fill missing rows, so if M is less than the tile's height, so is x's box.
   // The rest of its stage holds garbage, which only reaches accumulators that are never written.
   const int x_rows = CLUSTER_COLS == 1 ? smaller(p.rows, TILE_ROWS) : TILE_ROWS;
+  const CachePolicy of_x(false), of_w(p.rows <= TILE_ROWS);
   Cursor cursor;
   for_each_tile(p, [&](const Work& work, u32) {
     const int w_row = work.col + work.group * p.of_group.w_rows, w_k = work.group * p.of_group.w_k;
@@ -139,8 +140,8 @@ TWIN8_DEVICE void fetch_operands(const Gemm& p, const TensorMap& x, const Tensor
       memory().stage_free[cursor.stage].wait(cursor.phase ^ 1);
       if (!is_elected()) continue;
       full.arrive_and_expect((x_rows + TILE_COLS) * kBoxBytes);
-      load_part<CLUSTER_ROWS, CLUSTER_COLS>(w, stage.w, rank_down(), w_row, w_k + k, full);
-      load_part<CLUSTER_COLS, 1>(x, stage.x, rank_across(), work.row, k, full);
+      load_part<CLUSTER_ROWS, CLUSTER_COLS>(w, stage.w, rank_down(), w_row, w_k + k, full, of_w);
+      load_part<CLUSTER_COLS, 1>(x, stage.x, rank_across(), work.row, k, full, of_x);
     }
   });
   // The block must outlive the last arrivals from its cluster.

@@ -57,6 +57,7 @@ TWIN8_DEVICE void prefetch_weights(const Gemm& p) {
 // Run by one wave. If M is less than the tile's height, so is x's TMA box, as in pipeline.cuh.
 TWIN8_DEVICE void fetch_operands(const Gemm& p, const TensorMap& x) {
   const u32 bytes = kBoxes * smaller(p.rows, TILE_ROWS) * kBoxBytes + sizeof(memory().w[0]);
+  const CachePolicy of_w(p.rows <= TILE_ROWS);
   Cursor cursor;
   for_each_tile(p, [&](const Gemm& own, const Work& work) {
     const ints::Block* blocks[kWarpgroups];
@@ -71,7 +72,7 @@ TWIN8_DEVICE void fetch_operands(const Gemm& p, const TensorMap& x) {
       full.arrive_and_expect(bytes);
       TWIN8_UNROLL
       for (int g = 0; g < kWarpgroups; ++g) {
-        tma_load_bulk(memory().w[cursor.stage][g], blocks[g][step], full);
+        tma_load_bulk(memory().w[cursor.stage][g], blocks[g][step], full, of_w);
       }
       TWIN8_UNROLL
       for (int box = 0; box < kBoxes; ++box) {
