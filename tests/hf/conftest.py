@@ -19,16 +19,18 @@ class PythonGraph:
         return function()
 
     def capture(self, function):
-        self.function, self.result, self.is_captured = function, None, True
+        self.function, self.outputs, self.is_captured = function, None, True
 
-    def replay(self):
+    def start_replay(self):
         result = self.function()
-        self.result = self.result or result
-        self.result.logits.copy_(result.logits)
-        return self.result
+        self.outputs = self.outputs or result
+        self.outputs.logits.copy_(result.logits)
+
+    def result(self):
+        return self.outputs
 
     def close(self):
-        self.function = self.result = None
+        self.function = self.outputs = None
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -59,7 +61,7 @@ def counts(monkeypatch, transformers):
     count(Storage, "advance", "steps")
     for kind in (Graph, PythonGraph):
         count(kind, "capture", "captures")
-        count(kind, "replay", "replays")
+        count(kind, "start_replay", "replays")
     return counter
 
 

@@ -94,14 +94,19 @@ class Graph:
                 raise
             self._executable, self._result = self._runtime.end_capture(handle), result
 
-    def replay(self) -> Any:
-        """On the current stream. It gives the function's result, which the next one overwrites."""
-        stream = torch.cuda.current_stream(self._where).cuda_stream
-        self._runtime.launch_graph(self._executable, stream)
+    def start_replay(self) -> None:
+        """After the current stream's work so far. Its later work does not wait until `result`."""
+        self._stream.wait_stream(torch.cuda.current_stream(self._where))
+        self._runtime.launch_graph(self._executable, self._stream.cuda_stream)
+
+    def result(self) -> Any:
+        """The function's, which the next replay overwrites."""
+        torch.cuda.current_stream(self._where).wait_stream(self._stream)
         return self._result
 
     def clear(self) -> None:
         if self.is_captured:
+            self.result()
             torch.cuda.current_stream(self._where).synchronize()
             self._runtime.destroy_graph(self._executable)
         self._executable = self._result = None

@@ -125,14 +125,14 @@ def test_a_large_limit_reserves_nothing(where):
 
 
 def test_sampling_processors_and_streamers_see_what_they_did(where, counts, monkeypatch):
-    class Streamer(list):
+    class Recorder(list):
         put = list.append
 
         def end(self):
             self.append("end")
 
     def run():
-        seen, streamer = [], Streamer()
+        seen, streamer = [], Recorder()
         torch.manual_seed(3)
         processors = [lambda ids, scores: seen.append(ids.shape[1]) or scores]
         options = {"do_sample": True, "repetition_penalty": 1.3, "top_p": 0.9, "eos_token_id": 5}
@@ -148,9 +148,51 @@ def test_sampling_processors_and_streamers_see_what_they_did(where, counts, monk
     monkeypatch.setenv("TWIN8_GRAPHS", "0")
     without = run()
     assert counts["captures"] == 1
-    assert counts["steps"] == 2 * (counts["replays"] + 1)
+    assert counts["steps"] == 2 * (len(without.logits) - 1)
     assert torch.equal(with_graph.sequences, without.sequences)
     assert all(map(torch.equal, with_graph.logits, without.logits))
+
+
+class Streamer:
+    def __init__(self, put):
+        self.put = put
+
+    def end(self):
+        pass
+
+
+def test_a_replay_starts_before_the_loop_waits_for_the_token(where, counts):
+    model, started = frozen(where=where), []
+    generate(model, PROMPT[:1], streamer=Streamer(lambda _: started.append(counts["replays"])))
+    assert started == [0, 0, 0, 2, 3, 4, 5, 6, 6]  # the prompt, and then each new token
+
+
+@pytest.mark.parametrize("kv_cache", [None, "fp8"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_step_past_the_end_leaves_no_trace(where, counts, monkeypatch, family, kv_cache):
+    def run():
+        ends = [lambda ids, _: ids[:, 0] * 0 + ids.shape[1] > 11]
+        first = generate(model, new=20, stopping_criteria=ends)
+        assert cache_in(first).get_seq_length() == 11
+        prompt = torch.cat((first.sequences[:, :-1].cpu(), PROMPT[:, :1]), 1)
+        return *first.logits, *generate(model, prompt, new=2, cache=cache_in(first)).logits
+
+    model = frozen(family, where=where, kv_cache=kv_cache)
+    with_graph = run()
+    assert (counts["steps"], counts["replays"]) == (5, 4)
+    monkeypatch.setenv("TWIN8_GRAPHS", "0")
+    assert all(map(torch.equal, with_graph, run()))
+
+
+def test_a_token_that_changes_after_its_step_has_started_is_followed(where, counts):
+    def replace(_):
+        if seen and seen[-1].shape[1] == 12:
+            seen[-1][:, -1] = seen[-1][:, -1] % 7 + 1
+
+    model, seen = frozen(where=where), []
+    keep = [lambda ids, _: seen.append(ids) or ids[:, 0] < 0]
+    assert_right(model, generate(model, streamer=Streamer(replace), stopping_criteria=keep))
+    assert (counts["steps"], counts["replays"]) == (7, 7)
 
 
 def with_hook(name):

@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import itertools
 import os
+import statistics
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
@@ -130,16 +133,23 @@ def _check(model: Any, work: Work, name: str) -> None:
 
 
 def _steps(frozen: dict[str, Any], work: Work, rounds: int, where: torch.device) -> dict[str, Any]:
-    """From how much longer a call takes with more tokens."""
-    more, moved = 2 * work.new, 2**29
+    moved = 2**29
     copy_us = min(time_in_turns(copies(moved, where), rounds=5).values())
+    timers = {name: functools.partial(_step_us, model, work) for name, model in frozen.items()}
     steps = {}
-    for name, model in frozen.items():
-        calls = {new: _call(model, work._replace(new=new)) for new in (work.new, work.new + more)}
-        short, long = medians_in_turns(
-            {n: _timer(c, where) for n, c in calls.items()}, rounds
-        ).values()
-        read = held_bytes(model) - model.get_input_embeddings().weight.nbytes
-        us = (long - short) / more
+    for name, us in medians_in_turns(timers, rounds).items():
+        read = held_bytes(frozen[name]) - frozen[name].get_input_embeddings().weight.nbytes
         steps[name] = {"us": us, "bytes": read, "of_copy": read / us / (moved / copy_us)}
     return steps
+
+
+def _step_us(model: Any, work: Work) -> float:
+    """The median wall time from one token to the next. The loop waits for the GPU at each."""
+    times = []
+
+    def note_the_time(_: Tensor, scores: Tensor) -> Tensor:
+        times.append(time.perf_counter())
+        return scores
+
+    _call(model, work, logits_processor=[note_the_time])()
+    return 1e6 * statistics.median(later - each for each, later in itertools.pairwise(times))

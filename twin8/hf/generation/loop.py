@@ -19,11 +19,14 @@ def _wrap(generation: Any) -> None:
 
     @functools.wraps(sample)
     def _sample(model: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
-        config = kwargs.get("generation_config")
-        if config is None or not any(isinstance(each, FrozenWeight) for each in model.modules()):
+        config, criteria = kwargs.get("generation_config"), kwargs.get("stopping_criteria")
+        is_frozen = any(isinstance(each, FrozenWeight) for each in model.modules())
+        if config is None or criteria is None or not is_frozen:
             return sample(model, input_ids, *args, **kwargs)
         most_steps = config.max_length - input_ids.shape[1] - 1  # the prefill gives the first token
-        steps = importlib.import_module("twin8.hf.generation.steps").Steps(model, most_steps)
+        module = importlib.import_module("twin8.hf.generation.steps")
+        steps = module.Steps(model, most_steps)
+        kwargs["stopping_criteria"] = module.CriteriaThenStep(criteria, steps)
         try:
             return sample(_WithSteps(model, steps), input_ids, *args, **kwargs)
         finally:

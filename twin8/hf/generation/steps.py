@@ -2,6 +2,9 @@
 
 Their graph lives only as long as the call. A capture takes about as long as one eager step, and in
 return no graph can outlast the weights, adapters, batch or cache that it was captured for.
+
+The loop waits for each token, and then takes about 0.3 ms to ask for the next step. So a replay
+starts ahead of that wait, on the inputs that the loop is sure to give unless the text has ended.
 """
 
 import logging
@@ -12,6 +15,7 @@ from typing import Any, cast
 
 import torch
 from transformers.cache_utils import DynamicCache
+from transformers.generation.stopping_criteria import StoppingCriteriaList
 
 from twin8.backends.devices import device_of
 from twin8.common.errors import first_line
@@ -24,7 +28,8 @@ Tensor = torch.Tensor
 
 _MOST_ROOM = 256  # the tokens that a cache grows by. Each time costs a copy and a capture
 _LEAST_REPLAYS = 3  # that pay for a capture
-_VARYING = "input_ids", "position_ids", "cache_position"  # later releases do not have the last
+_POSITIONS = "position_ids", "cache_position"  # later releases do not have the second
+_VARYING = "input_ids", *_POSITIONS
 _SETTINGS = "use_cache", "logits_to_keep", "return_dict"
 
 _pools: "weakref.WeakKeyDictionary[torch.nn.Module, Pool]" = weakref.WeakKeyDictionary()
@@ -40,6 +45,19 @@ class Steps:
         self._graph: Graph | None = None
         self._inputs: dict[str, Any] = {}  # of every step on this storage
         self._weights: list[Any] = []
+        self._is_ahead = False  # a replay has started on `_inputs`, and has not been taken
+
+    def start_ahead(self, sequences: Tensor) -> None:
+        """Given the tokens so far. A step that is never taken does not show in the cache."""
+        graph, storage = self._graph, cast(Storage, self._storage)
+        if graph is None or not graph.is_captured or self._is_ahead or not storage.room:
+            return
+        if sequences[:, -1:].shape == self._inputs["input_ids"].shape:
+            self._inputs["input_ids"].copy_(sequences[:, -1:])
+            for name in self._inputs.keys() & _POSITIONS:
+                self._inputs[name] += 1
+            graph.start_replay()
+            self._is_ahead = True
 
     def take(self, inputs: dict[str, Any]) -> Any:
         """As `model(**inputs)`."""
@@ -62,15 +80,23 @@ class Steps:
             storage = self._start(inputs, keyword)
             outputs = self._graph.warm_up(self._forward) if self._graph else self._forward()
         else:
-            for name in inputs.keys() & _VARYING:
-                self._inputs[name].copy_(inputs[name])
-            outputs = self._replayed()
+            outputs = self._next({name: inputs[name] for name in inputs.keys() & _VARYING})
         # A replay overwrites its logits. All of this overlaps the GPU's work.
         logits = outputs.logits.clone() if self._graph else outputs.logits
         storage.advance()
         self._steps_left -= 1
         name = next(name for name, each in outputs.items() if each is storage)
         return type(outputs)(**{"logits": logits, name: storage.cache})
+
+    def _next(self, varying: dict[str, Tensor]) -> Any:
+        if self._is_ahead:
+            is_same = all(torch.equal(self._inputs[name], each) for name, each in varying.items())
+            self._is_ahead, outputs = False, cast(Graph, self._graph).result()
+            if is_same:
+                return outputs
+        for name, each in varying.items():
+            self._inputs[name].copy_(each)
+        return self._replayed()
 
     def _are_alike(self, inputs: dict[str, Any]) -> bool:
         return all(inputs[n].shape == self._inputs[n].shape for n in inputs.keys() & _VARYING)
@@ -112,16 +138,29 @@ class Steps:
                 )
         if self._graph is None:
             return self._forward()
-        outputs = self._graph.replay()
+        self._graph.start_replay()
         if not self._weights:  # a callback or another thread could free them under the graph
             tensors = *self._model.parameters(), *self._model.buffers()
             self._weights = [each.untyped_storage() for each in tensors]
-        return outputs
+        return self._graph.result()
 
     def _drop_graph(self) -> None:
         if self._graph is not None:
             self._graph.close()
-        self._graph, self._weights = None, []
+        self._graph, self._weights, self._is_ahead = None, [], False
+
+
+class CriteriaThenStep(StoppingCriteriaList):  # type: ignore[misc]
+    """The stopping criteria are the last thing that the loop calls before it waits."""
+
+    def __init__(self, criteria: StoppingCriteriaList, steps: Steps) -> None:
+        super().__init__(criteria)
+        self._criteria, self._steps = criteria, steps
+
+    def __call__(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        is_done = self._criteria(input_ids, *args, **kwargs)
+        self._steps.start_ahead(input_ids)
+        return is_done
 
 
 def _new_graph(model: torch.nn.Module, tokens: Tensor) -> Graph | None:
