@@ -195,6 +195,24 @@ def test_a_token_that_changes_after_its_step_has_started_is_followed(where, coun
     assert (counts["steps"], counts["replays"]) == (7, 7)
 
 
+def test_stop_strings_keep_the_graph(where, counts, transformers):
+    tokenizers = pytest.importorskip("tokenizers")
+    letters = [*"abcdef", *map(chr, range(0x400, 0x400 + 58))]
+    by_letter = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(letters)}, [])
+    )
+    by_letter.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=by_letter)
+    model = frozen(where=where)
+    whole = generate(model, PROMPT[:1]).sequences[0]
+    counts.clear()
+    made = generate(
+        model, PROMPT[:1], stop_strings=tokenizer.decode(whole[5:12]), tokenizer=tokenizer
+    )
+    assert torch.equal(made.sequences[0], whole[:12])
+    assert (counts["steps"], counts["captures"]) == (4, 1)
+
+
 def with_hook(name):
     def change(model, calls):
         model.get_submodule(name).register_forward_hook(lambda *a: calls.append(1) or None)

@@ -74,6 +74,8 @@ class Steps:
         self._is_suited, self._storage, self._inputs = False, None, {}
 
     def _fused(self, inputs: dict[str, Any]) -> Any:
+        # The tokenizer is for stop strings, and some releases pass it on to the model.
+        inputs = {name: each for name, each in inputs.items() if name != "tokenizer"}
         keyword, storage = _cache_keyword(inputs), self._storage
         if storage is None or not (storage.holds(inputs[keyword]) and self._are_alike(inputs)):
             del storage  # so that each layer's old memory is freed as it is copied
