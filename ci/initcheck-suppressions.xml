@@ -1,5 +1,6 @@
 <?xml version="1.0" encoding="utf-8"?>
-<!-- initcheck does not see TMA stores, so it objects when PyTorch adds a residual to cuBLAS's result. -->
+<!-- initcheck does not see TMA stores, so it objects when PyTorch adds a residual to cuBLAS's result.
+     These records match any of PyTorch's vectorized elementwise kernels, and none of twin8's. -->
 <ComputeSanitizerOutput>
   <record>
     <kind>Initcheck</kind>
