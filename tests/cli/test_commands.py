@@ -75,7 +75,9 @@ def test_what_cannot_be_done_gets_one_message(twin8_command, no_gpu, arguments, 
     assert message in err
 
 
-def test_selftest_passes_in_the_emulator(twin8_command, emulator):
+def test_selftest_passes_in_the_emulator(twin8_command, emulator, monkeypatch):
+    for op in OPS.values():  # tests/ops/test_cases.py runs the rest
+        monkeypatch.setattr(op, "cases", lambda target, of=op.cases: [*of(target)][:1])
     status, out, _ = twin8_command("selftest", "--emulate", "gfx942")
     assert status == 0
     assert "e4m3 is float8_e4m3fnuz up to 224" in out
