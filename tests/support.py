@@ -103,8 +103,11 @@ def unlisted_op(schema, **parts):
 def keep_cases(monkeypatch, name, count=None):
     """Leaves `selftest` and `compile` only the first cases of one op."""
     for op in OPS.values():
-        some = slice(count if op.name == name else 0)
-        monkeypatch.setattr(op, "cases", lambda at, of=op.cases, some=some: [*of(at)][some])
+        keep_first_cases(monkeypatch, op, count if op.name == name else 0)
+
+
+def keep_first_cases(monkeypatch, op, count):
+    monkeypatch.setattr(op, "cases", lambda target, of=op.cases: [*of(target)][:count])
 
 
 def python(*arguments, cwd=ROOT, check=True, **environment):

@@ -8,7 +8,7 @@ import torch
 
 import twin8
 from tests.ops.gemm.support import tiles_of
-from tests.support import SAMPLES, forget_devices, keep_cases, require_toolchain
+from tests.support import SAMPLES, forget_devices, keep_cases, keep_first_cases, require_toolchain
 from twin8.backends.emulator.runtime import TARGETS
 from twin8.cli import gemms, int_gemms, tune_casts, tune_gemm
 from twin8.common.target import Target
@@ -77,7 +77,7 @@ def test_what_cannot_be_done_gets_one_message(twin8_command, no_gpu, arguments, 
 
 def test_selftest_passes_in_the_emulator(twin8_command, emulator, monkeypatch):
     for op in OPS.values():  # tests/ops/test_cases.py runs the rest
-        monkeypatch.setattr(op, "cases", lambda target, of=op.cases: [*of(target)][:1])
+        keep_first_cases(monkeypatch, op, 1)
     status, out, _ = twin8_command("selftest", "--emulate", "gfx942")
     assert status == 0
     assert "e4m3 is float8_e4m3fnuz up to 224" in out
