@@ -229,10 +229,10 @@ def test_portable_times_each_shared_kernel_and_needs_kernels(twin8_command, emul
     assert twin8_command("bench", "portable")[0] == 2
     monkeypatch.setattr(portable, "_INTS", [(Shape(3, 70, 200), "int4-groups")])
     monkeypatch.setattr(portable, "_FP8", [(Shape(3, 70, 208), "block")])
-    monkeypatch.setattr(portable, "_ATTENTION", [(1, 1, 40)])
+    monkeypatch.setattr(portable, "_ATTENTION", [(1, 1, 40, False), (1, 1, 40, True)])
     with twin8.emulate("gfx942"):
         rows = portable.measure(torch.device("cpu"))[0]["results"]
-    assert [row["kernel"].partition("-")[0] for row in rows] == ["portable"] * 3
+    assert [row["kernel"].partition("-")[0] for row in rows] == ["portable"] * 4
     assert all([*row["us"]] == ["twin8", "bf16"] for row in rows)
 
 

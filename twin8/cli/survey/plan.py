@@ -121,7 +121,10 @@ def _attention(target: Target, tokens: int, backward: bool) -> Iterator[Step]:
     if target.multiplies_fp8:
         work, subject = Work(tokens, _HEADS), "attention-backward" if backward else "attention"
         call = partial(calls.time_attention, work, backward)
-        yield Step("bench", subject, str(work), call, _own("attention", target))
+        ops = ("attention", "attention_gradients") if backward else ("attention",)
+        families = itertools.product(ops, own_families("attention", target))
+        needs = tuple(calls.tested_as(op, family.name) for op, family in families)
+        yield Step("bench", subject, str(work), call, needs)
 
 
 def _own(op: str, target: Target) -> tuple[str, ...]:
