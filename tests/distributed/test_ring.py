@@ -22,7 +22,7 @@ def ranks(request, tmp_path_factory):
     if request.param == ("cpu", 2):
         require_toolchain("emulator")
     run = launch("tests.distributed.ring_scenarios", device, tmp_path_factory.mktemp("ring"), count)
-    print(*sorted(set(re.findall(r"(?:error|traffic) over.*?: [\d.]+", run.stdout))), sep="\n")
+    print(*sorted(set(re.findall(r"(?:error|traffic) o.*?: \d\.\d+", run.stdout))), sep="\n")
     return run
 
 

@@ -1,14 +1,21 @@
-"""What travels round the ring: the codes of k and v without their padding, then the scales."""
+"""What travels round the ring: k and v as int8, with 16-bit scales. Every vendor reads it alike."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
-from twin8.ops.attention.problem import Operands
-from twin8.ops.attention.tiles import TOKENS, Tiles, places
+from twin8.ops.attention.rounding import within_range
 
 Tensor = torch.Tensor
+
+_LARGEST_CODE = 127
+_TINY = torch.finfo(torch.bfloat16).tiny
+_OUTLIER = 4  # times the typical key's amax: such a key has no say in the centre
+_LEAST_SPREAD = 1 / 8  # of a channel over the widest; it bounds the error of outliers
+_SAMPLES = 128  # the tokens that a centre is fitted to
+_TRIALS, _TRIALS_A_BIN = 9, 4  # the frequencies tried around the FFT's peak
 
 
 def start_passing(tensor: Tensor, group: "dist.ProcessGroup") -> Callable[[], Tensor]:
@@ -34,51 +41,126 @@ def start_passing(tensor: Tensor, group: "dist.ProcessGroup") -> Callable[[], Te
     return arrival
 
 
-class Message:
-    """Packs and unpacks a rank's k and v. Every rank's chunks have the shapes of `own`."""
+class Codec:
+    """Packs and unpacks a rank's k and v. Every rank's have the shapes of these.
 
-    def __init__(self, own: Sequence[Operands], keys: int) -> None:
-        self._own = [x for chunk in own for x in (chunk.k, chunk.v)]
-        like = self._own[0]
-        self._head_bytes, self._whole_tiles = keys * like.head_size, keys // TOKENS
-        self._in_last_tile = None
-        if keys % TOKENS:
-            of_each = (places(like.head_size, is_v, like.codes.device) for is_v in (False, True))
-            self._in_last_tile = [each[: keys % TOKENS].flatten() for each in of_each]
+    A key's code depends on the other keys of its chunk. So if a mask may hide only some of them,
+    ask for `exact_keys`, which travel in their own dtype.
+    """
 
-    def of_own(self) -> Tensor:
-        codes = [self._stripped(x.codes.view(torch.uint8), i) for i, x in enumerate(self._own)]
-        terms = [x.terms.flatten().view(torch.uint8) for x in self._own]
-        return torch.cat([*(each.flatten() for each in codes), *terms])
-
-    def read(self, message: Tensor) -> list[tuple[Tiles, Tiles]]:
-        """Each chunk's k and v."""
-        like, count = self._own[0], len(self._own)
-        heads = like.codes.shape[:2]
-        parts = message.split(
-            [heads.numel() * self._head_bytes] * count + [like.terms.nbytes] * count
-        )
-        every = [
-            Tiles(
-                self._padded(parts[i].view(*heads, self._head_bytes), i).view(like.codes.dtype),
-                parts[count + i].view(torch.float32).view(like.terms.shape),
-            )
-            for i in range(count)
+    def __init__(self, k: Tensor, v: Tensor, exact_keys: bool) -> None:
+        batch, heads, tokens, size = k.shape
+        chunks = 1 if tokens % 2 else 2  # positions jump between the two that a rank has
+        self._dtype, self._exact_keys = k.dtype, exact_keys or not k.numel()
+        self._chunked = batch, heads, chunks, tokens // chunks, size
+        of_channels, of_tokens = (batch, heads, chunks, 1, size), (*self._chunked[:4], 1)
+        of_k = [
+            (of_channels, k.dtype),
+            (of_channels, torch.float32),
+            *[(of_channels, torch.bfloat16)] * 3,
+            (of_tokens, torch.bfloat16),
+            (self._chunked, torch.int8),
         ]
-        return list(zip(every[::2], every[1::2], strict=True))
+        # In this order, and with head sizes that are multiples of 8, each field is aligned.
+        self._fields: list[tuple[tuple[int, ...], torch.dtype]] = [
+            *([(k.shape, k.dtype)] if self._exact_keys else of_k),
+            ((*v.shape[:3], 1), torch.bfloat16),
+            (v.shape, torch.int8),
+        ]
 
-    def _stripped(self, codes: Tensor, i: int) -> Tensor:
-        if self._in_last_tile is None:
-            return codes
-        return torch.cat(
-            [codes[:, :, :-1].flatten(2), codes[:, :, -1, self._in_last_tile[i % 2]]], 2
-        )
+    def encode(self, k: Tensor, v: Tensor) -> Tensor:
+        sizes = self._sizes()
+        message = k.new_empty(sum(sizes), dtype=torch.uint8)
+        of_k = [k] if self._exact_keys else _encoded_keys(k.reshape(self._chunked))
+        parts = *of_k, *_encoded(v.to(torch.float32, copy=True))
+        for field, part in zip(self._views(message), parts, strict=True):
+            field.copy_(part)
+        return message
 
-    def _padded(self, stripped: Tensor, i: int) -> Tensor:
-        shape = self._own[0].codes.shape
-        if self._in_last_tile is None:
-            return stripped.view(shape)
-        codes, whole = stripped.new_zeros(shape), self._whole_tiles * shape[3]
-        codes.flatten(2)[:, :, :whole] = stripped[:, :, :whole]
-        codes[:, :, -1, self._in_last_tile[i % 2]] = stripped[:, :, whole:]
-        return codes
+    def decode(self, message: Tensor) -> tuple[Tensor, Tensor]:
+        *of_k, scales, codes = self._views(message)
+        v = self._narrowed(codes * scales.float())
+        if self._exact_keys:
+            return of_k[0], v
+        first, frequency, of_cos, of_sin, spreads, scales, codes = of_k
+        k = _centres(frequency, of_cos, of_sin, codes.shape[3])
+        k = self._narrowed(k.addcmul_(codes * scales.float(), spreads))
+        k[..., :1, :] = first
+        return k.flatten(2, 3), v
+
+    def _sizes(self) -> list[int]:
+        return [math.prod(shape) * dtype.itemsize for shape, dtype in self._fields]
+
+    def _views(self, message: Tensor) -> list[Tensor]:
+        parts = zip(message.split(self._sizes()), self._fields, strict=True)
+        return [part.view(dtype).view(shape) for part, (shape, dtype) in parts]
+
+    def _narrowed(self, real: Tensor) -> Tensor:
+        return within_range(real, self._dtype).to(self._dtype)
+
+
+def _encoded(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's scale, and its codes in place. A row that is not finite decodes to all NaN."""
+    amax = torch.linalg.vector_norm(rows, torch.inf, -1, keepdim=True)
+    scales = (amax / _LARGEST_CODE).clamp(min=_TINY).bfloat16()
+    return scales, rows.div_(scales).round_().clamp_(-_LARGEST_CODE, _LARGEST_CODE).nan_to_num_(0)
+
+
+def _encoded_keys(k: Tensor) -> list[Tensor]:
+    """A key is its centre, plus its codes times a scale of its own and one for each channel.
+
+    The first key travels as it is: a sequence's is unlike the rest, and most queries weigh it.
+    """
+    amax = torch.linalg.vector_norm(k, torch.inf, -1, keepdim=True).float()
+    typical = amax.log().nan_to_num(torch.nan, torch.nan, torch.nan).nanmean(-2, keepdim=True).exp()
+    counts = amax <= _OUTLIER * typical
+    counts[..., 0, :] = False
+    centre = _fitted(k.where(counts, 0).float(), counts)
+    rest = _centres(*centre, k.shape[-2]).neg_().add_(k)
+    spreads = torch.linalg.vector_norm(rest.where(counts, 0), torch.inf, -2, keepdim=True)
+    spreads = (
+        (spreads / spreads.amax(-1, keepdim=True)).nan_to_num(1).clamp(min=_LEAST_SPREAD).bfloat16()
+    )
+    return [k[..., :1, :], *centre, spreads, *_encoded(rest.div_(spreads))]
+
+
+def _centres(frequency: Tensor, of_cos: Tensor, of_sin: Tensor, tokens: int) -> Tensor:
+    angles = frequency * (torch.arange(tokens, device=frequency.device) - tokens // 2)[:, None]
+    return angles.cos().mul_(of_cos).addcmul_(angles.sin_(), of_sin)
+
+
+def _fitted(k: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The sinusoid over the tokens that is nearest to each channel.
+
+    RoPE turns the keys' common part into just that. Without RoPE, its frequency is zero.
+    """
+    tokens, where = k.shape[-2], k.device
+    peaks = torch.fft.rfft(k, dim=-2).abs().argmax(-2, keepdim=True)
+    places = torch.arange(min(tokens, _SAMPLES), device=where)
+    if tokens > _SAMPLES:  # uneven, or some frequency would look constant
+        places = (places * _SAMPLES + places * places * 37 % _SAMPLES) * tokens // _SAMPLES**2
+    sample = k[..., places, :], counts[..., places, :], (places - tokens // 2)[:, None]
+
+    trials = torch.arange(_TRIALS, device=where).view(-1, *[1] * k.ndim) - _TRIALS // 2
+    steps, step = (peaks * _TRIALS_A_BIN + trials).float(), 2 * math.pi / (tokens * _TRIALS_A_BIN)
+    gains = _least_squares(steps * step, *sample)[2]
+    best = gains[1:-1].argmax(0, keepdim=True)
+    low, middle, high = (gains.gather(0, best + i)[0] for i in range(3))
+    vertex = ((high - low) / (2 * (2 * middle - low - high))).nan_to_num(0).clamp(-1, 1)
+    frequency = (steps.gather(0, best + 1)[0] + vertex) * step
+    of_cos, of_sin, _ = _least_squares(frequency, *sample)
+    return frequency, of_cos.bfloat16().nan_to_num(0, 0, 0), of_sin.bfloat16().nan_to_num(0, 0, 0)
+
+
+def _least_squares(
+    frequency: Tensor, k: Tensor, counts: Tensor, places: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The coefficients of the cosine and the sine, and how much of k's squares they explain."""
+    angles = frequency * places
+    cos, sin = angles.cos().mul_(counts), angles.sin_().mul_(counts)
+    pairs = (cos, cos), (sin, sin), (cos, sin), (cos, k), (sin, k)
+    cc, ss, cs, ck, sk = ((a * b).sum(-2, keepdim=True) for a, b in pairs)
+    cc, ss = cc + 1e-3, ss + 1e-3  # at a frequency of zero there is no sine
+    determinant = cc * ss - cs * cs
+    of_cos, of_sin = (ck * ss - sk * cs) / determinant, (sk * cc - ck * cs) / determinant
+    return of_cos, of_sin, of_cos * ck + of_sin * sk
