@@ -1,6 +1,7 @@
 """Trains a small Llama on the bytes of a text file, in FP8. It runs on a CPU, CUDA or ROCm."""
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 
@@ -19,6 +20,10 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a text file, in any encoding")
     parser.add_argument("--recipe", nargs="+", choices=RECIPES, default=RECIPES[:1])
+    parser.add_argument("--attention", nargs="+", choices=("sdpa", "twin8"), default=["sdpa"])
+    parser.add_argument(
+        "--packed", action="store_true", help="a line that ends in a full stop ends a document"
+    )
     parser.add_argument("--steps", type=positive, default=100 if small else 500)
     parser.add_argument("--width", type=positive, default=64 if small else 512)
     parser.add_argument("--layers", type=positive, default=2 if small else 4)
@@ -50,7 +55,23 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def train(recipe: str, options: argparse.Namespace, device: str) -> dict[str, object]:
+def packed(tokens: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Each document counts its positions from 0, and its first byte is not predicted."""
+    starts = torch.zeros_like(tokens, dtype=torch.bool)
+    starts[:, 2:] = (tokens[:, :-2] == ord(".")) & (tokens[:, 1:-1] == ord("\n"))
+    columns = torch.arange(tokens.shape[1], device=tokens.device)
+    positions = columns - (columns * starts).cummax(1).values
+    return {"position_ids": positions, "labels": tokens.masked_fill(starts, -100)}
+
+
+def name_of(recipe: str, attention: str) -> str:
+    return recipe if attention == "sdpa" else f"{recipe} with FP8 attention"
+
+
+def train(
+    recipe: str, attention: str, options: argparse.Namespace, device: str
+) -> dict[str, object]:
+    name = name_of(recipe, attention)
     data = torch.frombuffer(options.data, dtype=torch.uint8)
     training, held_out = data.tensor_split([-round(HELD_OUT * len(data))])
     batches = torch.Generator().manual_seed(options.seed)
@@ -67,7 +88,7 @@ def train(recipe: str, options: argparse.Namespace, device: str) -> dict[str, ob
         num_attention_heads=options.width // 64,
         use_cache=False,
     )
-    model = AutoModelForCausalLM.from_config(config).to(device)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention).to(device)
     if recipe != "bf16":
         report = twin8.convert(model, recipe)
         print(f"{len(report.converted)} layers compute in FP8; left alone: {report.skipped}")
@@ -80,8 +101,9 @@ def train(recipe: str, options: argparse.Namespace, device: str) -> dict[str, ob
         windows = text.unfold(0, options.length, 1)
         chosen = torch.randint(len(windows), (options.batch,), generator=batches)
         tokens = windows[chosen].to(device).long()
+        inputs = packed(tokens) if options.packed else {"labels": tokens}
         with torch.autocast(device, torch.bfloat16):
-            return model(tokens, labels=tokens).loss
+            return model(tokens, **inputs).loss
 
     losses = []
     for step in range(1, options.steps + 1):
@@ -94,19 +116,20 @@ def train(recipe: str, options: argparse.Namespace, device: str) -> dict[str, ob
         optimizer.zero_grad()
         losses.append(loss.item())
         if step % max(options.steps // 5, 1) == 0:
-            print(f"{recipe}, step {step}: loss {losses[-1]:.4f}")
+            print(f"{name}, step {step}: loss {losses[-1]:.4f}")
 
     model.eval()
     with torch.no_grad():
         final = torch.stack([loss_on(held_out) for _ in range(20)]).mean().item()
-    print(f"{recipe}: loss {final:.4f} on the held-out end of the file")
+    print(f"{name}: loss {final:.4f} on the held-out end of the file")
     return {"losses": losses, "held_out": final}
 
 
 def main() -> None:
     options = parse_arguments()
     device = "cuda" if torch.cuda.is_available() else "cpu"  # ROCm's GPUs are "cuda" too
-    results = {recipe: train(recipe, options, device) for recipe in options.recipe}
+    runs = itertools.product(options.recipe, options.attention)
+    results = {name_of(*run): train(*run, options, device) for run in runs}
     if options.json:
         card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
         options.json.write_text(json.dumps({"device": card, "recipes": results}))

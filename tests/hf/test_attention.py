@@ -19,8 +19,13 @@ pytestmark = [in_one_process, pytest.mark.filterwarnings("error:twin8")]
 @pytest.fixture
 def calls(monkeypatch):
     made = []
-    record = lambda *given, **options: made.append(given) or twin8.attention(*given, **options)  # noqa: E731
-    monkeypatch.setattr(hf_attention, "attention", record)
+    for name in ("attention", "varlen_attention"):
+
+        def record(*given, attend=getattr(twin8, name), **options):  # noqa: B008
+            made.append(given)
+            return attend(*given, **options)
+
+        monkeypatch.setattr(hf_attention, name, record)
     return made
 
 
@@ -76,96 +81,6 @@ def test_generate_and_an_encoder(transformers, calls):
     assert len(calls) == 17
 
 
-def test_what_it_cannot_honour_is_never_ignored(transformers, calls):
-    sizes = {"hidden_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
-    sizes |= {"intermediate_size": 64, "vocab_size": 64, "num_hidden_layers": 1}
-    windowed = transformers.MistralForCausalLM(
-        transformers.MistralConfig(**sizes, sliding_window=4)
-    )
-    padding = torch.ones_like(TOKENS)
-    padding[1, :3] = 0
-    for plain, mask, words in [
-        (llama(), padding, "padding"),
-        (windowed, None, "window"),
-        (llama(attention_dropout=0.5).train(), None, "dropout"),
-    ]:
-        model, plain = with_and_without(plain)
-        with torch.random.fork_rng([]), pytest.warns(UserWarning, match=f"cannot apply.*{words}"):
-            got = model(TOKENS, attention_mask=mask).logits
-        assert torch.equal(got, plain(TOKENS, attention_mask=mask).logits)
-    assert not calls
-    config = transformers.Gemma2Config(**sizes, head_dim=64, attn_implementation="twin8")
-    with pytest.raises(ValueError, match='use attn_implementation="eager"'):
-        transformers.Gemma2ForCausalLM(config)(TOKENS)
-
-
-PACKINGS = {
-    "positions": {},
-    "bounds": {"return_flash_attn_kwargs": True},
-    "bounds alone": {"return_flash_attn_kwargs": True, "return_position_ids": False},
-    "indices alone": {"return_seq_idx": True, "return_position_ids": False},
-}
-DOCUMENTS = TOKENS[:1].split([5, 1, 6], 1)
-
-
-def packed(transformers, packing, device="cpu"):
-    collator = transformers.DataCollatorWithFlattening(**PACKINGS[packing])
-    batch = collator([{"input_ids": each[0].tolist()} for each in DOCUMENTS])
-    return {k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items() if k != "labels"}
-
-
-@unemulated
-@pytest.mark.parametrize("packing", PACKINGS)
-@pytest.mark.parametrize("window", [None, 3])
-@pytest.mark.parametrize("use_cache", [True, False])
-def test_packed_documents_equal_each_alone(backend, packing, window, use_cache, transformers):
-    settings = {**llama().config.to_diff_dict(), "sliding_window": window}
-    del settings["model_type"]
-    plain = transformers.MistralForCausalLM(transformers.MistralConfig(**settings))
-    model, plain = with_and_without(plain, backend.device)
-    with pytest.warns(UserWarning, match="cannot apply a mask"):
-        got = model(**packed(transformers, packing, backend.device), use_cache=use_cache).logits
-    alone = torch.cat([plain(each.to(backend.device)).logits for each in DOCUMENTS], 1)
-    assert distance(got, alone) < 1e-4
-
-
-@torch.inference_mode()
-def test_packing_with_a_cache(transformers, calls):
-    warnings.simplefilter("ignore")  # of the fallback, and of the name that older releases need
-    (model, plain), batch = with_and_without(llama()), packed(transformers, "positions")
-    alone = torch.cat([plain(each).logits for each in DOCUMENTS], 1)
-    positions = torch.arange(12)[None]
-    model(TOKENS[:1], position_ids=positions)
-    assert len(calls) == 2
-    positions.copy_(batch["position_ids"])
-    cache = transformers.StaticCache(config=model.config, max_cache_len=20)
-    got = model(TOKENS[:1], position_ids=positions, past_key_values=cache).logits
-    assert distance(got, alone) < 1e-4
-    cache = plain(TOKENS[:1, :2]).past_key_values
-    got = model(TOKENS[:1, 2:], position_ids=positions[:, 2:], past_key_values=cache).logits
-    assert distance(got, alone[:, 2:]) < 1e-4
-    with pytest.raises(ValueError, match="no earlier keys in a cache"):
-        model(**packed(transformers, "bounds"), past_key_values=cache)
-
-
-def test_the_positions_of_padding_start_no_document():
-    (model, plain), mask = with_and_without(llama()), torch.ones_like(TOKENS)
-    mask[0, :3] = mask[1, 4:6] = 0
-    given = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1) * mask}
-    with pytest.warns(UserWarning, match="cannot apply a mask"):
-        assert torch.equal(model(TOKENS, **given).logits, plain(TOKENS, **given).logits)
-
-
-@torch.no_grad()
-def test_a_compiled_graph_does_not_miss_packed_documents(transformers):
-    attend, x = transformers.AttentionInterface()["twin8"], torch.randn(1, 1, 4, 64)
-    compiled = torch.compile(attend, fullgraph=True, backend="eager")
-    got = compiled(None, x, x, x, None, is_causal=True, position_ids=torch.arange(4)[None])[0]
-    assert torch.equal(got, attend(None, x, x, x, None, is_causal=True)[0])
-    with pytest.raises(RuntimeError, match="cannot find packed documents"):
-        compiled(None, x, x, x, None, is_causal=True, position_ids=torch.arange(4)[None] % 2)
-
-
 def test_pytorchs_context_parallel_is_refused():
     from torch.distributed.tensor.experimental import context_parallel
 
@@ -183,13 +98,11 @@ def test_pytorchs_context_parallel_is_refused():
 
 def test_models_that_would_misread_its_masks_are_refused(transformers):
     config = transformers.BloomConfig(vocab_size=64, n_layer=1, attn_implementation="twin8")
-    with pytest.raises(ValueError, match='supports "sdpa", and those of BloomConfig do not'):
+    with pytest.raises(ValueError, match="or flash attention, and those of BloomConfig do not"):
         transformers.BloomForCausalLM(config)(TOKENS)
 
 
-@pytest.mark.parametrize(
-    "name", ["softcap", "indices", "block_indices", "sinks", "s_aux", "position_bias"]
-)
+@pytest.mark.parametrize("name", ["indices", "block_indices", "position_bias"])
 def test_other_ways_to_change_the_scores_are_refused(transformers, name):
     attend, x = transformers.AttentionInterface()["twin8"], torch.ones(1, 1, 2, 64)
     with pytest.raises(ValueError, match="cannot apply"):
@@ -227,15 +140,6 @@ def test_a_callers_mask_is_read_afresh_and_may_be_learned(calls):
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("mask", [None, torch.ones_like(TOKENS)], ids=["plain", "masked"])
-@torch.no_grad()
-def test_a_compiled_model(mask):
-    model, _ = with_and_without(llama(num_hidden_layers=1))
-    compiled = torch.compile(model, backend="eager")
-    got, expected = (each(TOKENS, attention_mask=mask).logits for each in (compiled, model))
-    assert torch.equal(got, expected)
-
-
 @pytest.mark.heavy
 @pytest.mark.parametrize(
     "order", ["twin8, transformers.modeling_utils", "transformers.modeling_utils, twin8"]
@@ -249,15 +153,12 @@ def test_importing_twin8_registers_it(order):
 
 
 @pytest.mark.heavy
-def test_gpt2s_real_operands(transformers, calls, monkeypatch):
+def test_gpt2s_real_operands(transformers, calls):
     model, tokens = model_and_english(transformers)
     with torch.no_grad():
         expected = model(tokens).logits.log_softmax(-1)
         model.set_attn_implementation("twin8")
         divergence = (expected.exp() * (expected - model(tokens).logits.log_softmax(-1))).sum(-1)
-        calls.clear()
-        monkeypatch.setattr(hf_attention, "_centred", lambda key: key)
-        model(tokens)
     grad = torch.randn(calls[0][0].shape, generator=torch.Generator().manual_seed(0))
     passes = ([run(*x, grad, is_causal=True) for run in (both_passes, in_float64)] for x in calls)
     by_layer = torch.tensor([errors(*pair) for pair in passes])

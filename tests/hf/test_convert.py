@@ -149,3 +149,10 @@ def test_the_example_learns(transformers, tmp_path, monkeypatch):
     results = json.loads(losses.read_text())["recipes"]
     assert list(results) == RECIPES
     assert all(each["held_out"] < 0.8 * each["losses"][0] for each in results.values())
+
+
+def test_the_example_packs_documents(transformers):
+    packed = runpy.run_path(str(ROOT / "examples/train_llama.py"))["packed"]
+    given = packed(torch.tensor([[*b"a.\nb\nc.\nd"]]))
+    assert given["position_ids"].tolist() == [[0, 1, 2, 0, 1, 2, 3, 4, 0]]
+    assert (given["labels"] < 0).nonzero()[:, 1].tolist() == [3, 8]

@@ -1,70 +1,62 @@
 """The attention implementation "twin8" of Hugging Face's transformers."""
 
 import importlib
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.utils.weak import WeakIdKeyDictionary
 
-from twin8.common.torch_compat import (
-    constant_when_compiled,
-    is_capturing,
-    never_compiled,
-    version_of,
-)
-from twin8.hf import packing
-from twin8.nn.attention import attention
-from twin8.ops.attention.tiles import HEAD_SIZES
+from twin8.common.torch_compat import constant_when_compiled
+from twin8.hf import attention_fallback
+from twin8.hf.masks import dense
+from twin8.hf.masks.compact import Mask
+from twin8.hf.masks.documents import packing_in
+from twin8.hf.masks.layout import Layout
+from twin8.hf.masks.making import make_mask
+from twin8.hf.masks.sequences import Sequences
+from twin8.hf.masks.sharing import shared_layout
+from twin8.nn.attention import attention, varlen_attention
+from twin8.ops.attention.tiles import HEAD_MULTIPLE
 
 Tensor = torch.Tensor
 
 _NAME = "twin8"
 _NEVER_HONOURED = {
-    "softcap": "a soft cap",
     "position_bias": "a position bias",
-    **dict.fromkeys(("s_aux", "sinks"), "sinks"),
     **dict.fromkeys(("indices", "block_indices"), "a sparse choice of keys"),
 }
-
-_shifts = WeakIdKeyDictionary()  # every layer of a model is given the same mask
 
 
 def register(modeling: Any) -> None:
     """`modeling` is the module `transformers.modeling_utils`."""
     try:
-        masks = importlib.import_module("transformers.masking_utils")
+        masking = importlib.import_module("transformers.masking_utils")
     except ImportError:  # an old release, which could not say what a mask hides
         return
 
     def mask(*arguments: Any, **options: Any) -> Any:
         _check_family(type(options.get("config")), modeling.PreTrainedModel)
-        made = masks.sdpa_mask(*arguments, **options)
-        if not torch.compiler.is_compiling():
-            packing.begin_pass()
-            if made is not None:
-                _shifts[made] = None, None
-        return made
+        return make_mask(masking, *arguments, **options)
 
-    masks.AttentionMaskInterface.register(_NAME, mask)
-    modeling.AttentionInterface.register(_NAME, _forward)
+    masking.AttentionMaskInterface.register(_NAME, mask)
+    modeling.AttentionInterface.register(_NAME, forward)
 
 
 def _check_family(config: type, base: type) -> None:
-    """Models without "sdpa" misread its masks, and most would never call `_forward`."""
-    if not _takes_sdpa(config, base):
+    """Other models misread a boolean mask or its absence, and most would never call `forward`."""
+    if not _is_served(config, base):
         raise ValueError(
-            f'twin8\'s attention needs a model that supports "sdpa", and those of '
-            f'{config.__name__} do not; use attn_implementation="eager"'
+            f'twin8\'s attention needs a model that supports "sdpa" or flash attention, and those '
+            f'of {config.__name__} do not; use attn_implementation="eager"'
         )
 
 
 @constant_when_compiled
-def _takes_sdpa(config: type, base: type) -> bool:
+def _is_served(config: type, base: type) -> bool:
     flags = [
         getattr(model, "_supports_sdpa", False)
+        or all(getattr(model, f"_supports_{x}", False) for x in ("flash_attn", "attention_backend"))
         for model in _descendants(base)
         if getattr(model, "config_class", None) is config
     ]
@@ -77,17 +69,68 @@ def _descendants(base: Any) -> Iterator[type]:
         yield from _descendants(child)
 
 
-def _forward(
+def forward(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Mask | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
     **others: Any,
-) -> Any:
+) -> tuple[Tensor, None]:
+    """From `[batch, heads, tokens, size]` to `[batch, tokens, heads, size]`, with no weights."""
+    _check_call(others)
+    sizes = batch, rows, keys = query.shape[0], query.shape[2], key.shape[2]
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    sinks = others.get("sinks") if others.get("s_aux") is None else others["s_aux"]
+    if (tensor := _tensor_of(attention_mask, sizes)) is not None:
+        mask = _read_from(tensor, sizes, query.device)
+    elif isinstance(attention_mask, Mask):
+        mask = attention_mask
+        mask = mask if mask.device == query.device else mask.to(query.device)
+    else:
+        mask = _implied(sizes, query.device, is_causal, others.get("sliding_window"))
+    packing = packing_in(others, batch, rows, is_causal if mask is None else mask.is_causal)
+    layout = Layout() if mask is None else shared_layout(mask, packing)
+    scaling = query.shape[3] ** -0.5 if scaling is None else scaling
+
+    if mask is None or layout.obstacle or dropout:
+        why = "dropout" if dropout else layout.obstacle or "a mask that is not plainly causal"
+        is_plain = mask is not None and layout.sequences is None and not layout.obstacle
+        if mask is not None:
+            is_causal = mask.is_causal
+            tensor = None if is_plain and mask.is_default else mask.dense()
+        if packing is not None and tensor is not None and not is_plain:
+            tensor = dense.narrowed(tensor, packing, *sizes)
+        settings = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal, **others}
+        operands = query, key, value
+        return attention_fallback.attend(why, module, operands, tensor, sinks, settings), None
+
+    options: dict[str, Any] = {
+        "is_causal": mask.is_causal,
+        "scale": scaling,
+        "window": mask.window,
+        "softcap": others.get("softcap"),
+        "sinks": sinks,
+    }
+    size = value.shape[3]
+    if mask.used_keys < keys:
+        key, value = key[:, :, : mask.used_keys], value[:, :, : mask.used_keys]
+    q, k, v = _padded(query), _padded(key), _padded(value)
+    if layout.sequences is None:
+        past = mask.keys - rows if isinstance(mask.past, Tensor) else mask.past
+        out = attention(q, k, v, q_offset=past, **options).transpose(1, 2)
+    else:
+        out = _in_sequences(q, k, v, layout.sequences, options)
+    # Padding gives zeros, but `generate` takes the next token from a row's end whatever is there.
+    if layout.last_query is not None and not (getattr(module, "training", 0) or out.requires_grad):
+        out[:, -1:] = _in_sequences(q[:, :, -1:], k, v, layout.last_query, options)
+    return (out if out.shape[3] == size else out[..., :size]).contiguous(), None
+
+
+def _check_call(others: dict[str, Any]) -> None:
     for name, what in _NEVER_HONOURED.items():
         if others.get(name) is not None:
             raise ValueError(
@@ -98,43 +141,6 @@ def _forward(
             "under PyTorch's context_parallel, twin8's attention would see only this rank's keys; "
             'use attn_implementation="sdpa", or call twin8.attention with group='
         )
-    keys, shift = key.shape[2], None
-    if attention_mask is None and keys > (window := others.get("sliding_window") or keys):
-        raise ValueError(
-            f"twin8's attention cannot apply a sliding window of {window} to {keys} keys"
-        )
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    packed = packing.packed_mask(query, keys, attention_mask, causal, others)
-    if packed is not None:
-        attention_mask = packed
-    elif attention_mask is not None:
-        shift = _shift_of(attention_mask, query.shape[2], keys)
-    else:  # as for "sdpa", whose masks these are: one query sees the whole KV cache
-        shift = 0 if causal and query.shape[2] > 1 else keys
-    if shift is None or dropout:
-        why = (
-            "dropout"
-            if dropout
-            else "a mask that is not plainly causal, as with padding, a window or packing"
-        )
-        warnings.warn(
-            f"twin8's FP8 attention cannot apply {why}. Such calls run PyTorch's "
-            "scaled_dot_product_attention instead, in the model's own precision.",
-            stacklevel=1,
-        )
-        sdpa = importlib.import_module("transformers.integrations.sdpa_attention")
-        settings = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal, **others}
-        return sdpa.sdpa_attention_forward(module, query, key, value, attention_mask, **settings)
-
-    key = _centred(key)
-    widest = max(query.shape[3], value.shape[3])
-    size = min([each for each in HEAD_SIZES if each >= widest] or [widest])
-    padded = [
-        x if x.shape[3] == size else F.pad(x, (0, size - x.shape[3])) for x in (query, key, value)
-    ]
-    scale = query.shape[3] ** -0.5 if scaling is None else scaling
-    out = attention(*padded, is_causal=True, scale=scale, q_offset=shift)
-    return out[..., : value.shape[3]].transpose(1, 2).contiguous(), None
 
 
 @constant_when_compiled
@@ -143,36 +149,45 @@ def _is_context_parallel(sdpa: object) -> bool:
     return str(sdpa.__module__).startswith("torch.distributed.")
 
 
-def _centred(key: Tensor) -> Tensor:
-    """Removes the keys' common offset, which softmax ignores but which can use up FP8's precision.
+def _tensor_of(mask: Mask | Tensor | None, sizes: tuple[int, int, int]) -> Tensor | None:
+    """None unless it is a tensor, or a `Mask` that no longer describes the call."""
+    if not isinstance(mask, Mask):
+        return mask
+    if mask.exposed is None and (mask.batch, mask.rows, mask.keys) != sizes:
+        return mask.dense()  # it may broadcast
+    return mask.exposed
 
-    The second key estimates it. The first is often unlike the rest, and a mean would let a token
-    depend on later ones. The first query sees one key, and so does not depend on the second.
-    """
-    return key - key[:, :, 1:2].detach() if key.shape[2] > 1 else key
 
-
-@never_compiled
-def _shift_of(mask: Tensor, rows: int, keys: int) -> int | None:
-    """The shift if query i sees exactly the keys up to i + shift, or None. It syncs the GPU."""
-    if mask.ndim != 4 or mask.shape[3] != keys or not mask.numel() or is_capturing(mask.device):
+def _read_from(tensor: Tensor, sizes: tuple[int, int, int], device: torch.device) -> Mask | None:
+    _, rows, keys = sizes
+    if (shift := dense.shift_of(tensor, rows, keys)) is None:
         return None
-    if mask.requires_grad:
-        return None
-    if mask.is_inference() and mask not in _shifts:  # the caller's, whose changes leave no trace
-        return _read_shift(mask, rows, keys)
-    version = version_of(mask)
-    if mask not in _shifts or _shifts[mask][0] != (version, rows):
-        _shifts[mask] = (version, rows), _read_shift(mask, rows, keys)
-    return _shifts[mask][1]  # type: ignore[no-any-return]
+    return Mask(sizes, device, True, shift) if shift < keys - 1 else Mask(sizes, device, False)
 
 
-def _read_shift(mask: Tensor, rows: int, keys: int) -> int | None:
-    seen = mask
-    if mask.dtype != torch.bool:  # it is added to the scores
-        seen = mask == 0
-        if not mask.is_floating_point() or not (seen | (mask <= torch.finfo(mask.dtype).min)).all():
-            return None
-    shift = int(seen[0, 0, 0].sum()) - 1
-    causal = seen.new_ones((rows, keys)).tril(shift)
-    return shift if shift >= 0 and bool((seen == causal).all()) else None
+def _implied(
+    sizes: tuple[int, int, int], device: torch.device, is_causal: bool, window: int | None
+) -> Mask:
+    """As for "sdpa": one query sees the whole KV cache, and more queries start at its first key."""
+    _, rows, keys = sizes
+    window = window if window and window < keys else None
+    if window and not is_causal:
+        raise ValueError(
+            f"twin8's attention cannot apply a bidirectional window of {window} to {keys} keys; "
+            'use attn_implementation="sdpa"'
+        )
+    return Mask(sizes, device, is_causal, keys - 1 if is_causal and rows == 1 else 0, window)
+
+
+def _padded(x: Tensor) -> Tensor:
+    return F.pad(x, (0, extra)) if (extra := -x.shape[3] % HEAD_MULTIPLE) else x
+
+
+def _in_sequences(
+    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, options: dict[str, Any]
+) -> Tensor:
+    queries, keys = sequences
+    (batch, _, rows, _), length = q.shape, k.shape[2]
+    q, k, v = queries.flattened(q), keys.flattened(k), keys.flattened(v)
+    out = varlen_attention(q, k, v, queries.bounds, keys.bounds, rows, length, **options)
+    return queries.restored(out).view(batch, rows, *out.shape[1:])

@@ -11,6 +11,7 @@ from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from twin8.common import torch_compat
+from twin8.hf import attention
 from twin8.hf.generation.fp8_cache import use_fp8_cache
 from twin8.hf.layers import records_outputs
 from twin8.nn.fusion.decoding import AttentionCall, Scores
@@ -63,8 +64,10 @@ def scores_of(call: AttentionCall) -> Scores | None:
 @functools.lru_cache(16)
 def _applies_softcap(function: Any) -> bool | None:
     """None for an unknown function. Each model has its own copy of the eager one."""
-    if function in (sdpa_attention_forward, flash_attention_forward, flex_attention_forward):
-        return function is not sdpa_attention_forward
+    if function is sdpa_attention_forward:
+        return False
+    if function in (flash_attention_forward, flex_attention_forward, attention.forward):
+        return True
     for family in ("llama", "gemma2"):
         modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
         if _body_of(function) == _body_of(modeling.eager_attention_forward):
