@@ -6,7 +6,7 @@ from twin8.common.tensor import Fp8Tensor
 from twin8.hf import plugin as _hf_plugin
 from twin8.hf.checkpoint.load import load
 from twin8.hf.checkpoint.save import save
-from twin8.nn.attention import attention
+from twin8.nn.attention import attention, varlen_attention
 from twin8.nn.convert import convert
 from twin8.nn.freeze import freeze
 from twin8.nn.scaling import DelayedScaling, update_scales
@@ -55,6 +55,7 @@ __all__ = [
     "save",
     "unpack_int4",
     "update_scales",
+    "varlen_attention",
 ]
 __version__ = "0.1.0"
 

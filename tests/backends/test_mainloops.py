@@ -16,7 +16,7 @@ from twin8.cli.compile import chosen_compiler
 from twin8.cli.compile_report import step_counts, valu_per_weight
 from twin8.cli.occupancy import occupancy
 from twin8.common.target import Target
-from twin8.ops.attention.cases import Attending
+from twin8.ops.attention.cases import Attending, Form
 from twin8.ops.gemm import cases as fp8_cases
 from twin8.ops.gemm.problem import Options
 from twin8.ops.grouped import cases as grouped_cases
@@ -55,8 +55,10 @@ class Kernel(NamedTuple):
 
     def case(self, target):
         name, fp8 = f"portable-{self.shape}-split1", E4M3FNUZ if target.is_amd else E4M3
-        if self.form == "attention":
-            return OPS["attention"], Attending("portable", int(self.shape), self.dtype, fp8).case()
+        if self.form.startswith("attention"):
+            call = Attending("portable", Form(int(self.shape), int(self.shape), self.dtype), fp8)
+            is_forward = self.form == "attention"
+            return OPS[self.form], call.forward_case() if is_forward else call.backward_case()
         if form := (INTS | SMALL_GROUPS).get(self.form):
             inputs = int_cases.Inputs(*form, ORDERS[target.wave], name, self.dtype)
             if self.is_grouped:
@@ -97,7 +99,7 @@ def counted(compiler_name, kernel):
         chosen_compiler(MI300X, compiler_name),
         kernels_of(*kernel.case(MI300X), MI300X),
     )
-    (spec,) = (each for each in specs if each.name != "list_row_tiles")
+    spec = next(each for each in specs if not each.name.endswith(("_tiles", "_rows", "_finish")))
     code = build(spec, MI300X, compiler).code
     return spec, compiler.resources(code), step_counts(spec, code)
 
@@ -175,12 +177,17 @@ def test_small_groups_add_only_their_own_arithmetic(compiled, form, most):
 @pytest.mark.parametrize("kernel", ATTENTION, ids=str)
 def test_a_wave_of_attention_has_32_queries(compiled, kernel):
     *_, step = compiled(kernel)
-    products, totals = 2 * 32 * 128 * int(kernel.shape), 32 * 128 * 16
-    assert step.mfmas == (products + totals) / (16 * 16 * 32)
+    gemm, totals = 32 * 128 * int(kernel.shape), 32 * 128 * 16
+    assert step.mfmas == gemm / (16 * 16 * 16) + (gemm + totals) / (16 * 16 * 32)
     assert step.lds_bytes_per_16_cycles <= 5
     assert (
         step.lds_reads == step.lds_bytes_read / 16
     )  # as the emulator's count of conflicts assumes
+
+
+@pytest.mark.parametrize("size", ["64", "128", "256"])
+def test_attentions_backward_pass_has_no_scratch(compiled, size):
+    assert compiled(Kernel("attention_gradients", size))[1].spill_bytes == 0
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "sm_90"])

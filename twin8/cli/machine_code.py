@@ -86,7 +86,8 @@ def _steady_state(block: Block, successor: int) -> Score:
     return (
         sum(map(_mfma_cycles, code)),
         sum(
-            bool(_loaded_bytes(each)) or each.name.startswith(("ds_", "s_barrier")) for each in code
+            bool(_loaded_bytes(each)) or each.name.startswith(("ds_read", "ds_write", "s_barrier"))
+            for each in code
         ),
         -(successor == block.when_idle),
         -sum(map(_is_valu, code)),

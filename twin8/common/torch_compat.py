@@ -51,6 +51,15 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
+@constant_when_compiled
+def may_break_graph() -> bool:
+    """Whether Dynamo is tracing, and without `fullgraph`."""
+    from torch._dynamo.symbolic_convert import tls
+
+    tracer = getattr(tls, "current_tx", None)
+    return tracer is not None and not (tracer.one_graph or tracer.error_on_graph_break)
+
+
 def strided_allocator(device: torch.device) -> Allocate:
     """What Inductor's code allocates with, on the current GPU. It takes half `new_empty`'s time."""
     return _GUARDS._empty_strided_cuda if device.type == "cuda" else _GUARDS._empty_strided_cpu  # type: ignore[no-any-return]
@@ -196,14 +205,6 @@ def is_cudnn_chosen(q: Tensor, mask: Tensor | None, dropout: float) -> bool:
     """
     choice = torch._fused_sdp_choice(q, q, q, mask, dropout, mask is None)
     return choice == torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value
-
-
-def flash_attention_backward(*arguments: Any, scale: float) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.ops.aten._scaled_dot_product_flash_attention_backward(*arguments, scale=scale)  # type: ignore[no-any-return]
-
-
-def cudnn_attention_backward(*arguments: Any, scale: float) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(*arguments, scale=scale)  # type: ignore[no-any-return]
 
 
 # A module's own tables. The public iterators drop None entries and repeated objects, and attribute

@@ -1,34 +1,48 @@
-"""`attention`."""
+"""`attention` and `varlen_attention`."""
 
-import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from twin8.backends.devices import device_of, stores_fnuz
-from twin8.common.formats import dtype_name, resolve_format
-from twin8.common.tensor import describe
+from twin8.backends.devices import device_of
 from twin8.common.torch_compat import is_any_autocast_enabled, never_compiled
 from twin8.distributed.ranks import check_group, check_on_every_rank
 from twin8.distributed.ring import Ring, RingAttention
-from twin8.nn import attention_state
+from twin8.nn import attention_checks, attention_state
 from twin8.nn.operands import autocast_dtype
 from twin8.nn.scaling import DelayedScaling
-from twin8.ops import checks
 from twin8.ops.attention import op
-from twin8.ops.attention.backward import WithGradients
+from twin8.ops.attention.autograd import Attention
 from twin8.ops.attention.plan import check_target
-from twin8.ops.attention.problem import Options, shift_for
-from twin8.ops.attention.tiles import HEAD_SIZES, MOST_TOKENS
+from twin8.ops.attention.problem import Operands, Options, band
 from twin8.ops.checks import requires_grad
 from twin8.runtime.cache import run
-from twin8.runtime.symbols import example
 
 Tensor = torch.Tensor
 
-_LARGEST_SCALE = 2.0**100
+_DIMS, _VARLEN_DIMS = ("batch", "heads", "tokens", "head size"), ("tokens", "heads", "head size")
+
+
+class _Scoring(NamedTuple):
+    is_causal: bool
+    scale: float | None
+    window: int | None
+    softcap: float | None
+
+    def options(self, q: Tensor, v: Tensor, offset: int | None) -> Options:
+        """Without an offset, each sequence's last query and key are aligned."""
+        rows, keys = q.shape[2], v.shape[2]
+        room = (rows, keys) if offset is not None else (rows + keys, rows + keys)
+        window = None if self.window is None else int(self.window)
+        return Options(
+            *(keys, v.shape[3], *band(self.is_causal, window, offset or 0, *room)),
+            scale=int(q.shape[3]) ** -0.5 if self.scale is None else float(self.scale),
+            softcap=float(self.softcap or 0),
+            dtype=q.dtype,
+            by_token=offset is None or bool(q.shape[1] > 1 and q.stride(1) < q.stride(2)),
+        )
 
 
 def attention(
@@ -38,91 +52,133 @@ def attention(
     *,
     is_causal: bool = False,
     scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
     group: "dist.ProcessGroup | None" = None,
     return_lse: bool = False,
     state: Mapping[str, DelayedScaling] | torch.nn.ModuleDict | None = None,
     q_offset: int = 0,
     k_offset: int = 0,
 ) -> Any:
-    """`softmax(q @ k.mT * scale) @ v`, with both GEMMs in FP8 and the result in q's dtype.
+    """`softmax(q @ k.mT * scale) @ v`, with the probabilities and v in FP8, in q's dtype.
 
     Args:
-        q: `[batch, heads, tokens, 64 or 128]`, in fp16 or bf16; on the CPU, also in fp32.
-        k, v: likewise, with any number of tokens. They may have fewer heads than q (GQA).
+        q: `[batch, heads, tokens, head size]`, in fp16 or bf16; on the CPU, also in fp32. A head
+            size is a multiple of 8 up to 256.
+        k, v: likewise, with any number of tokens. They may have fewer heads than q (GQA), and v
+            may have another head size.
         is_causal: query `i` sees key `j` only if `q_offset + i >= k_offset + j`.
-        scale: by default, one over the square root of the head size.
+        scale: by default, one over the square root of q's head size.
+        window: with `is_causal`, a query sees only this many keys, its own included.
+        softcap: each score becomes `softcap * tanh(score / softcap)`.
+        sinks: a logit for each head, which joins the softmax but has no value.
         group: its ranks all call this, each with its `twin8.distributed.shard_sequence`.
         return_lse: gives `(out, lse)`, with the fp32 log-sum-exp of each query's scores.
-        state: delayed scales in place of measured ones, by the names "q", "k", "v" and "grad".
+        state: delayed scaling, by the names "q", "k", "v" and "grad".
     """
     if is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    given = q, k, v, is_causal, scale, state, q_offset, k_offset
-    if group is not None:
-        return _on_every_rank(group, return_lse, *given)
+    scoring = _Scoring(is_causal, scale, window, softcap)
     is_positive = scale is None or (type(scale) is float and scale > 0)
-    if is_positive and state is None and not _has_gradients(q, k, v):
-        results = run(_forward, (is_causal, scale, type(is_causal)), q, k, v, q_offset, k_offset)
-        return results if return_lse else results[0]
-    _check(*given)
-    return _attend(None, return_lse, *given)
+    if group is not None:
+        results = _on_every_rank(group, q, k, v, scoring, sinks, state, q_offset, k_offset)
+    elif is_positive and state is None and sinks is None and not _has_gradients(q, k, v):
+        types = type(is_causal), type(window), type(softcap)
+        results = run(_forward, (scoring, types), q, k, v, q_offset, k_offset)
+    else:
+        _check(q, k, v, scoring, sinks, state, q_offset, k_offset)
+        results = _attend(q, k, v, scoring, sinks, state, q_offset - k_offset)
+    return results if return_lse else results[0]
 
 
-def _forward(is_causal: Any, scale: Any, _: type, q: Tensor, k: Tensor, v: Tensor, *at: Any) -> Any:
-    """Inference, as one plan. The unused type keeps True and 1 apart in the plan's key."""
-    _check(q, k, v, is_causal, scale, None, *at)
-    options = _options(q, k, is_causal, scale, at[0] - at[1])
-    return (*op.attend(op.rounded(q, k, v, op.MEASURED), options),)
-
-
-def _options(q: Tensor, k: Tensor, is_causal: bool, scale: float | None, offset: int) -> Options:
-    rows, keys = q.shape[2], k.shape[2]
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    by_token = bool(q.shape[1] > 1 and q.stride(1) < q.stride(2))
-    return Options(rows, keys, shift_for(is_causal, offset, rows, keys), scale, q.dtype, by_token)
-
-
-@never_compiled
-def _on_every_rank(group: "dist.ProcessGroup", return_lse: bool, *given: Any) -> Any:
-    check_group(group)
-    check_on_every_rank(lambda: _described(group, *given), group)
-    return _attend(group, return_lse, *given)
-
-
-def _attend(
-    group: "dist.ProcessGroup | None",
-    return_lse: bool,
+def varlen_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    *others: Any,
+    cu_seq_q: Tensor,
+    cu_seq_k: Tensor,
+    max_q: int,
+    max_k: int,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
 ) -> Any:
-    is_causal, scale, state, q_offset, k_offset = others
-    scale, offset = None if scale is None else float(scale), q_offset - k_offset
-    if scale is not None and scale <= 0:  # the kernels find the largest score before they scale it
-        q, scale = (-q, -scale) if scale else (q * 0, 1.0)
-    options = _options(q, k, is_causal, scale, offset)
-    scales = op.MEASURED if state is None else attention_state.scales_in(state)
+    """`attention` within each of several sequences that lie one after another.
 
-    if group is None or group.size() == 1:
-        operands = op.rounded(q, k, v, scales)
-        slots = None if state is None else operands.amaxes()[None]
-        if _has_gradients(q, k, v):
-            out, lse = WithGradients.apply(q, k, v, options, return_lse, *operands.tensors())  # type: ignore[no-untyped-call]
+    Args:
+        q, k, v: `[tokens, heads, head size]`.
+        cu_seq_q, cu_seq_k: int32, on q's device: 0, and then where each sequence ends. Tokens
+            outside every sequence see nothing, and are not seen.
+        max_q, max_k: the longest lengths. The kernels do not rely on them.
+        is_causal: it aligns each sequence's last query with its last key.
+        return_lse: gives `(out, lse)`, where `lse` is `[heads, tokens]`.
+    """
+    if is_any_autocast_enabled():
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    scoring = _Scoring(is_causal, scale, window, softcap)
+    attention_checks.check_tensors(q, k, v, _VARLEN_DIMS)
+    attention_checks.check_bounds(q, cu_seq_q, cu_seq_k, max_q, max_k)
+    attention_checks.check_scoring(*scoring)
+    attention_checks.check_sinks(sinks, q)
+    q, k, v = (x.unsqueeze(0).transpose(1, 2) for x in (q, k, v))
+    out, lse = _attend(q, k, v, scoring, sinks, bounds=(cu_seq_q, cu_seq_k))
+    out = out.transpose(1, 2).squeeze(0)
+    return (out, lse.squeeze(0)) if return_lse else out
+
+
+def _forward(scoring: _Scoring, _: object, q: Tensor, k: Tensor, v: Tensor, *at: Any) -> Any:
+    """Inference, as one plan. The unused types keep True and 1 apart in the plan's key."""
+    _check(q, k, v, scoring, None, None, *at)
+    return (*op.attend(Operands(q, *op.tiles_of(k, v)), scoring.options(q, v, at[0] - at[1])),)
+
+
+@never_compiled
+def _on_every_rank(group: "dist.ProcessGroup", *given: Any) -> Any:
+    check_group(group)
+    check_on_every_rank(lambda: _described(group, *given), group)
+    q, k, v, scoring, sinks, state, q_offset, k_offset = given
+    return _attend(q, k, v, scoring, sinks, state, q_offset - k_offset, group)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scoring: _Scoring,
+    sinks: Tensor | None,
+    state: Any = None,
+    offset: int | None = None,
+    group: "dist.ProcessGroup | None" = None,
+    bounds: tuple[Tensor | None, Tensor | None] = (None, None),
+) -> tuple[Tensor, Tensor]:
+    given, scale = (q, k, v), scoring.scale
+    if scale is not None and scale <= 0:  # the kernels find the largest score before they scale it
+        q, scoring = -q if scale else q * 0, scoring._replace(scale=-scale or 1.0)
+    options, delayed = scoring.options(q, v, offset), attention_state.of_values(state)
+    sinks = None if sinks is None else sinks.float().contiguous()
+
+    if group is not None and group.size() > 1:
+        ring = Ring(group, scoring.is_causal, scoring.window, offset or 0, options)
+        out, lse = RingAttention.apply(q, k, v, sinks, ring, delayed)  # type: ignore[no-untyped-call]
+    else:
+        operands = Operands(q, *op.tiles_of(k, v, bounds[1], delayed), *bounds, sinks)
+        if _has_gradients(q, k, v, sinks):
+            if torch.compiler.is_compiling():  # which cannot give the function one tensor twice
+                k, v = k[:], v[:]
+                operands = operands._replace(k_bounds=None if bounds[1] is None else bounds[1][:])
+            out, lse = Attention.apply(k, v, options, *operands)  # type: ignore[no-untyped-call]
         else:
             out, lse = op.attend(operands, options)
-    else:
-        slots = None if state is None else q.new_zeros((group.size(), 3), dtype=torch.float32)
-        out, lse = RingAttention.apply(
-            q, k, v, Ring(group, is_causal, offset, options), scales, slots
-        )  # type: ignore[no-untyped-call]
-    if state is not None and slots is not None:
-        out = attention_state.record(state, slots, out, group)
-    return (out, lse) if return_lse else out
+    return out if state is None else attention_state.record(state, given, out, group), lse
 
 
-def _has_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return torch.is_grad_enabled() and (requires_grad(q) or requires_grad(k) or requires_grad(v))
+def _has_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(map(requires_grad, tensors))
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -133,54 +189,20 @@ def _autocast(x: Tensor) -> Tensor:
 
 
 def _check(
-    q: Tensor, k: Tensor, v: Tensor, is_causal: object, scale: Any, state: object, *offsets: object
+    q: Tensor, k: Tensor, v: Tensor, scoring: _Scoring, sinks: Any, state: Any, *offsets: Any
 ) -> None:
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        checks.check_input(name, x)
-        if x.ndim != 4:
-            raise ValueError(
-                f"{name} must be [batch, heads, tokens, head size], got {list(x.shape)}"
-            )
-        if x.dtype != q.dtype:
-            raise TypeError(f"{name} is {x.dtype}, but q is {q.dtype}; give all three one dtype")
-        checks.check_device(name, x, q.device)
-    if q.dtype == torch.float32 and q.is_cuda:
-        raise TypeError(
-            "q, k and v must be float16 or bfloat16 on a GPU; convert them, or use autocast"
-        )
-    _check_shapes(q.shape, k.shape, v.shape)
-    if not isinstance(is_causal, bool):
-        raise TypeError(f"is_causal must be True or False, got {describe(is_causal)}")
-    if scale is not None:
-        if isinstance(scale, bool) or not isinstance(scale, (float, int, numbers.Real)):
-            raise TypeError(f"scale must be a number or None, got {describe(scale)}")
-        if not -_LARGEST_SCALE <= scale <= _LARGEST_SCALE:  # type: ignore[operator]
-            raise ValueError(f"scale must be finite, and at most 2**100 in size; got {scale}")
-    for offset in map(example, offsets):
-        if isinstance(offset, bool) or not isinstance(offset, (int, torch.SymInt)):
-            raise TypeError(f"q_offset and k_offset must be integers, got {describe(offset)}")
+    attention_checks.check_tensors(q, k, v, _DIMS)
+    attention_checks.check_scoring(*scoring)
+    attention_checks.check_sinks(sinks, q)
+    attention_checks.check_integers("q_offset and k_offset must be integers", *offsets)
     if state is not None:
         attention_state.check(state, q.device)
-
-
-def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size) -> None:
-    if k != v:
-        raise ValueError(f"k and v must have one shape, got {list(k)} and {list(v)}")
-    if q[0] != k[0] or q[3] != k[3]:
-        raise ValueError(f"q and k must have one batch and head size, got {list(q)} and {list(k)}")
-    if q[3] != HEAD_SIZES[0] and q[3] != HEAD_SIZES[1]:
-        remedy = "; pad it with zeros, and give the scale" * (q[3] < HEAD_SIZES[1])
-        raise ValueError(f"the head size must be 64 or 128, got {q[3]}{remedy}")
-    if k[1] == 0 or q[1] % k[1]:
-        raise ValueError(f"q's {q[1]} heads must be a multiple of the {k[1]} of k and v")
-    if q[2] > MOST_TOKENS or k[2] > MOST_TOKENS:
-        raise ValueError(f"a device takes at most 2**29 tokens, got {max(q[2], k[2])}")
 
 
 def _described(group: "dist.ProcessGroup", q: Tensor, k: Tensor, v: Tensor, *others: Any) -> str:
     """All that the ranks must agree on."""
     _check(q, k, v, *others)
-    is_causal, scale, state, q_offset, k_offset = others
+    (is_causal, scale, window, softcap), sinks, state, q_offset, k_offset = others
     if f"{q.device.type}:" not in (backends := dist.get_backend_config(group)):
         raise ValueError(f"q is on {q.device}, and the group's backends are {backends}")
     if is_causal and group.size() > 1 and (q.shape[2] % 2 or k.shape[2] % 2):
@@ -190,10 +212,11 @@ def _described(group: "dist.ProcessGroup", q: Tensor, k: Tensor, v: Tensor, *oth
         )
     if (device := device_of(q)) is not None:
         check_target(device.target)
-    encoding = resolve_format("e4m3", stores_fnuz(q.device)).dtype
+    scale, softcap = (None if each is None else float(each) for each in (scale, softcap))
     return (
-        f"q {list(q.shape)} and k {list(k.shape)} in {q.dtype} on {q.device.type} "
-        f"({dtype_name(encoding)}), is_causal={is_causal}, "
-        f"scale={None if scale is None else float(scale)}, offset={q_offset - k_offset}, "
-        f"state={None if state is None else sorted(state)}, gradients={_has_gradients(q, k, v)}"
+        f"q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)} in {q.dtype} on "
+        f"{q.device.type}, {is_causal=}, {scale=}, window={window}, {softcap=}, "
+        f"sinks={sinks is not None}, offset={q_offset - k_offset}, "
+        f"state={None if state is None else sorted(state)}, "
+        f"gradients={_has_gradients(q, k, v, sinks)}"
     )

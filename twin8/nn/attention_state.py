@@ -1,6 +1,6 @@
-"""Delayed scaling in attention. An amax is recorded after reducing over ring steps and ranks."""
+"""Delayed scaling in attention. Each amax is the largest over a group's ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,45 +31,42 @@ def check(state: object, device: torch.device) -> None:
         checks.check_device(f"state[{name!r}]", checked_tensors(each)[0], device)
 
 
-def scales_in(state: Any) -> tuple[Tensor | None, ...]:
-    """The scale and the history of q, k and v in turn."""
-    scales: list[Tensor | None] = []
-    for name in _OPERANDS:
-        scales += (state[name].scale, state[name].history) if name in state else (None, None)
-    return tuple(scales)
+def of_values(state: Any) -> tuple[Tensor | None, Tensor | None]:
+    """v's scale and history. The other states only record an amax."""
+    return (state["v"].scale, state["v"].history) if state and "v" in state else (None, None)
 
 
-def record(state: Any, slots: Tensor, out: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
-    """`slots` has amaxes by ring step. The returned output records its gradient's amax."""
-    amaxes = _over_steps_and_ranks(slots, group)
-    for i, name in enumerate(_OPERANDS):
-        if name in state:
-            _raise(state[name], amaxes[i])
+def record(
+    state: Any, operands: Sequence[Tensor], out: Tensor, group: "dist.ProcessGroup | None"
+) -> Tensor:
+    """The returned output records its gradient's amax."""
+    _record(state, dict(zip(_OPERANDS, operands, strict=True)), group)
     if _GRAD in state and out.requires_grad:
-        return _RecordsGradient.apply(out, state[_GRAD], group)  # type: ignore[no-any-return,no-untyped-call]
+        return _RecordsGradient.apply(out, state, group)  # type: ignore[no-any-return,no-untyped-call]
     return out
 
 
 class _RecordsGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, out: Tensor, state: DelayedScaling, group: Any) -> Tensor:
+    def forward(ctx: Any, out: Tensor, state: Any, group: Any) -> Tensor:
         ctx.state, ctx.group = state, group
         return out.view_as(out)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        """The gradient does not travel, so one slot serves all of this rank's steps."""
-        ends = torch.stack(grad.detach().aminmax()) if grad.numel() else grad.new_zeros(2)
-        _raise(ctx.state, _over_steps_and_ranks(ends.float().abs()[:, None], ctx.group)[0])
+        _record(ctx.state, {_GRAD: grad}, ctx.group)
         return grad, None, None
 
 
-def _over_steps_and_ranks(slots: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
-    amaxes = slots.amax(0)
+def _record(state: Any, tensors: Mapping[str, Tensor], group: "dist.ProcessGroup | None") -> None:
+    if not (names := [name for name in tensors if name in state]):
+        return
+    amaxes = torch.stack([_amax(tensors[name].detach()) for name in names])
     if group is not None:
         reduce_amaxes(amaxes, group)
-    return amaxes
+    for name, amax in zip(names, amaxes, strict=True):
+        state[name].amax.copy_(torch.maximum(state[name].amax, amax))
 
 
-def _raise(state: DelayedScaling, amax: Tensor) -> None:
-    state.amax.copy_(torch.maximum(state.amax, amax))
+def _amax(x: Tensor) -> Tensor:
+    return (torch.linalg.vector_norm(x, torch.inf) if x.numel() else x.new_zeros(())).float()

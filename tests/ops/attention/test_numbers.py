@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import twin8
-from tests.nn.support import assert_identical, distance, unemulated, with_kernels
+from tests.nn.support import assert_identical, distance, with_kernels
 from tests.ops.attention.support import (
     assert_within,
     both_passes,
@@ -21,7 +21,7 @@ from tests.ops.attention.support import (
 )
 from tests.support import INF, NAN, assert_same
 from twin8.ops.attention import op
-from twin8.ops.attention.problem import Options, Result
+from twin8.ops.attention.problem import Operands, Options, Result
 
 F16, F32 = torch.float16, torch.float32
 
@@ -33,8 +33,11 @@ F16, F32 = torch.float16, torch.float32
         {"rows": 300, "heads": (4, 2), "size": 128},
         {"rows": 129, "keys": 257, "batch": 2, "dtype": F16},
         {"rows": 260, "keys": 70, "heads": (3, 3), "dtype": F16},
+        {"rows": 70, "keys": 140, "heads": (1, 1), "size": 192, "value_size": 128},
+        {"rows": 70, "heads": (1, 1), "size": 256},
+        {"rows": 140, "size": 8, "value_size": 24},
     ],
-    ids=["square", "wide", "tall"],
+    ids=["square", "wide", "tall", "narrower values", "widest", "narrowest"],
 )
 def test_against_float64(backend, sizes, is_causal):
     given = operands(backend.device, **sizes)
@@ -44,20 +47,59 @@ def test_against_float64(backend, sizes, is_causal):
     assert_identical(twin8.attention(*given[:3], is_causal=is_causal), got[0])
 
 
+OPTIONS = {
+    "window": {"is_causal": True, "window": 150},
+    "softcap": {"softcap": 2},
+    "sinks": {"is_causal": True, "sinks": torch.tensor([3.0, -1.0, 5.0, 0.0])},
+}
+OPTIONS["all"] = OPTIONS["window"] | OPTIONS["softcap"] | OPTIONS["sinks"]
+
+
+def on(device, options):
+    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in options.items()}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_each_option(backend, name):
+    given = operands(backend.device, 90, 330, heads=(4, 1))
+    options = on(backend.device, OPTIONS[name]) | {"q_offset": 240, "lse_grad": given[3][..., 0]}
+    assert_within(both_passes(*given, **options), in_float64(*given, **options))
+
+
 @pytest.mark.gpu
 @pytest.mark.heavy
-@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"is_causal": True}, *OPTIONS.values()],
+    ids=["no mask", "causal", *OPTIONS],
+)
 @pytest.mark.parametrize(
     ("rows", "keys", "size", "dtype"), [(4096, 4096, 128, torch.bfloat16), (2100, 4301, 64, F16)]
 )
-def test_long_sequences(rows, keys, size, dtype, is_causal):
-    given = operands("cuda", rows, keys, (4, 2), size, dtype=dtype)
+def test_long_sequences(rows, keys, size, dtype, options):
+    given = operands("cuda", rows, keys, (4, 2), size, batch=2, dtype=dtype)
     if rows != keys:
         given = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in given]
-    options = {"is_causal": is_causal, "q_offset": keys - rows}
+    options = on("cuda", options) | {"q_offset": keys - rows}
     got, expected = both_passes(*given, **options), in_float64(*given, **options)
-    print(f"errors at {rows}x{keys}, {is_causal=}:", [f"{e:.4f}" for e in errors(got, expected)])
+    print(f"errors at {rows}x{keys}, {[*options]}:", [f"{e:.4f}" for e in errors(got, expected)])
     assert_within(got, expected)
+
+
+@pytest.mark.parametrize("base", [1e4, 1e6])
+def test_keys_with_a_large_common_part_after_rope(backend, base):
+    """Such scores are far from unit normal, and the gradient of q is a small difference."""
+    q, k, v, grad = operands(backend.device, 260, heads=(1, 1), dtype=F32)
+    pair = torch.arange(32, device=q.device)
+    angles = torch.arange(260, device=q.device)[:, None] * base ** (-pair / 32)
+
+    def rotated(x):
+        turned = torch.complex(*x.chunk(2, 3)) * torch.polar(torch.ones_like(angles), angles)
+        return torch.cat((turned.real, turned.imag), 3)
+
+    for bias in (30 * v[:, :, :1], 100 * v[:, :, :1] * (pair >= 24).repeat(2)):
+        given = [x.half() for x in (rotated(q), rotated(k + bias), v, grad)]
+        assert_within(both_passes(*given, is_causal=True), in_float64(*given, is_causal=True))
 
 
 @with_kernels
@@ -68,23 +110,16 @@ def test_long_sequences(rows, keys, size, dtype, is_causal):
     q_offset=st.integers(0, 200),
     k_offset=st.integers(0, 200),
     scale=st.sampled_from([None, 0.05, -0.1, 0]),
+    window=st.none() | st.integers(1, 300),
 )
-def test_any_lengths_and_offsets(backend, rows, keys, q_offset, k_offset, scale):
-    """On these operands only the probabilities are rounded, so a wrong mask cannot hide."""
+def test_any_lengths_and_offsets(backend, rows, keys, q_offset, k_offset, scale, window):
+    """These values need no rounding, so a wrong mask cannot hide."""
     given = [on_fp8_grid(x) for x in operands(backend.device, rows, keys)]
     options = {"is_causal": True, "q_offset": q_offset, "k_offset": k_offset, "scale": scale}
-    assert_within(both_passes(*given, **options), in_float64(*given, **options), 0.03, 0.06, 0.04)
+    got, expected = (run(*given, window=window, **options) for run in (both_passes, in_float64))
+    assert_within(got, expected, 0.05, 0.08, 0.04)
 
 
-@unemulated
-def test_the_backward_pass_sees_the_rounded_operands(backend):
-    q, k, v, grad = operands(backend.device, 200)
-    got = both_passes(q, k, v, grad, scale=0.5)
-    rounded = in_float64(*map(on_fp8_grid, (q, k, v)), grad, scale=0.5)
-    assert max(errors(got, rounded)) < 0.02 < min(errors(got, in_float64(q, k, v, grad, scale=0.5)))
-
-
-@unemulated
 @pytest.mark.parametrize("with_output", [True, False])
 def test_the_log_sum_exp_has_a_gradient(backend, with_output):
     q, k, v, grad = operands(backend.device, 140, 150)
@@ -139,7 +174,7 @@ def test_what_is_not_finite_is_not_swallowed(backend, value, delayed):
             twin8.update_scales(state)
         given[which][0, 1, 5, 7] = value
         out = twin8.attention(*given[:3], state=state)
-        assert out[0, 1, 5, 7].isnan()
+        assert not out[0, 1, 5, 7].isfinite()
         assert out[0, 0].isfinite().all()
         assert not state["qkv"[which]].amax.isfinite()
 
@@ -149,10 +184,10 @@ def test_merging(backend):
         """Each is an output and its log-sum-exp."""
         q, k, v = torch.zeros(3, 1, 1, 1, 64, dtype=F16, device=backend.device)
         q[..., 0], k[..., 0] = 1, own[1] not in (0, -INF)
-        shift, scale = -(own[1] == -INF), abs(own[1]) if k.any() else 1.0
+        last, scale = -(own[1] == -INF), abs(own[1]) if k.any() else 1.0
         before = Result(torch.full_like(q, earlier[0], dtype=F32), backend.tensor([[[earlier[1]]]]))
-        rounded = op.rounded(q, k, v + own[0], op.MEASURED)
-        out, lse = op.attend(rounded, Options(1, 1, shift, scale, F32, False), before)
+        options = Options(1, 64, -1, last, scale, 0.0, F32, False)
+        out, lse = op.attend(Operands(q, *op.tiles_of(k, v + own[0])), options, before)
         return out.mean().item(), lse.item()
 
     assert merged((0, -INF), (0, -INF)) == (0, -INF)
@@ -161,13 +196,33 @@ def test_merging(backend):
     assert merged((1, 0), (5, math.log(3))) == pytest.approx((4, math.log(4)), rel=1e-5)
 
 
-@with_kernels
-def test_a_token_does_not_depend_on_later_ones(backend):
-    q, k, v = (x.where(x.abs() > 0.01, 1) for x in operands(backend.device, 200)[:3])
-    k[:, :, 150], v[:, :, 160] = 20, -30
-    whole = twin8.attention(q, k, v, is_causal=True)
-    last = twin8.attention(q[:, :, 149:150], k[:, :, :150], v[:, :, :150])
-    assert distance(last, whole[:, :, 149:150]) < 1e-3
+def test_a_later_outlier_leaves_the_first_value(backend):
+    q, v = torch.zeros(2, 1, 1, 2, 8, dtype=torch.bfloat16, device=backend.device)
+    v[:, :, 0], v[:, :, 1] = 1, 1e30
+    out = twin8.attention(q, q, v, is_causal=True)[0, 0, :, 0]
+    assert out.tolist() == [1, pytest.approx(5e29, rel=0.04)]
+
+
+@pytest.mark.parametrize("factor", [0, 1e-30, 9, 1e3, 1e30, INF, NAN])
+def test_what_the_mask_hides_changes_no_bit(backend, factor):
+    """Queries 100 to 169 see neither token 20 nor 170, though they see others in both tiles."""
+    given, options = operands(backend.device, 200, heads=(1, 1)), {"is_causal": True, "window": 80}
+    before = both_passes(*given, **options)
+    for x in given:
+        x[:, :, [20, 170]] *= factor
+    after = both_passes(*given, **options)
+    for i in (0, 4):
+        assert_same(after[i][:, :, 100:170], before[i][:, :, 100:170])
+    assert distance(after[1][:, :, 100:170], before[1][:, :, 100:170]) < 1e-3
+
+
+def test_values_of_any_sizes_in_one_tile(backend):
+    q, k, v, grad = operands(backend.device, 140, heads=(1, 1))
+    v *= (torch.arange(140, device=v.device) * 0.7 - 50).exp2()[:, None].to(v.dtype)
+    got, expected = (run(q, k, v, grad, is_causal=True) for run in (both_passes, in_float64))
+    sizes = expected[0].norm(dim=3, keepdim=True)  # each row counts alike
+    for i, most in ((0, 0.06), (1, 0.12)):
+        assert distance(got[i] / sizes, expected[i] / sizes) < most
 
 
 @with_kernels

@@ -1,7 +1,5 @@
 """Arguments, and attention under PyTorch's tools."""
 
-import json
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,6 +11,8 @@ from tests.ops.attention.support import both_passes, errors, operands, states
 from tests.support import NAN
 from twin8.backends import devices
 from twin8.common.target import Target
+from twin8.ops.attention import op, reference
+from twin8.ops.attention.problem import Operands, Options
 
 Q, K, V, _ = operands("cpu", 4, heads=(4, 2))
 
@@ -26,7 +26,15 @@ Q, K, V, _ = operands("cpu", 4, heads=(4, 2))
         ((Q, K.to("meta"), V), {}, "k is on meta"),
         ((Q, K, V[:, :, :3]), {}, "k and v must have one shape"),
         ((Q.repeat(2, 1, 1, 1), K, V), {}, "one batch and head size"),
-        ([x[..., :48] for x in (Q, K, V)], {}, "64 or 128, got 48; pad"),
+        ([x[..., :44] for x in (Q, K, V)], {}, "multiple of 8 up to 256, got 44; pad"),
+        ((Q, K, V.repeat(1, 1, 1, 5)), {}, "up to 256, got 320$"),
+        ((Q, K, V), {"window": 3}, "needs is_causal=True"),
+        ((Q, K, V), {"window": 0, "is_causal": True}, "window must be at least 1"),
+        ((Q, K, V), {"window": (3, 0), "is_causal": True}, "window must be an integer"),
+        ((Q, K, V), {"softcap": 0}, "softcap must be positive"),
+        ((Q, K, V), {"softcap": True}, "softcap must be a number"),
+        ((Q, K, V), {"sinks": [0.0] * 4}, "sinks must be a floating-point tensor"),
+        ((Q, K, V), {"sinks": torch.zeros(2)}, "each of q's 4 heads"),
         ((Q[:, :3], K, V), {}, "3 heads must be a multiple of the 2"),
         ((Q[:, :, :1].expand(-1, -1, 2**29 + 1, -1), K, V), {}, r"at most 2\*\*29 tokens"),
         ((Q, K, V), {"is_causal": Q}, "is_causal must be True or False"),
@@ -61,11 +69,10 @@ def test_nothing_is_quadratic_in_the_sequence():
             return made
 
     sizes, (q, k, v, grad) = [], operands("cpu", 4096, heads=(1, 1))
-    reference, options = twin8.ops.attention.reference, (4096, 4096, 0, 0.1, q.dtype, False)
+    given = Operands(q, *op.tiles_of(k, v))
+    options = Options(4096, 64, -4096, 0, 0.1, 0.0, q.dtype, False)
     with Watch():
-        rounded = reference.rounded((q, k, v), torch.float8_e4m3fn, [None] * 6)
-        result = reference.attend(rounded, reference.Options(*options), None)
-        reference.gradients(grad, q, k, v, result, True, 0.1)
+        reference.gradients(given, options, reference.attend(given, options, None), grad, None)
     assert max(sizes) <= 4096**2 / 4
 
 
@@ -93,8 +100,9 @@ def test_compiles_as_one_graph_for_any_length(backend):
         given = [
             x.transpose(1, 2).contiguous().transpose(1, 2) for x in operands(backend.device, rows)
         ]
-        got = both_passes(*given, compiled, is_causal=True)
-        assert max(errors(got, both_passes(*given, is_causal=True))) < 5e-3
+        options = {"is_causal": True, "window": 99, "softcap": 9.0, "sinks": given[0][0, :, 0, 0]}
+        got = both_passes(*given, compiled, **options)
+        assert max(errors(got, both_passes(*given, **options))) < 5e-3
 
 
 @pytest.mark.gpu
@@ -116,9 +124,3 @@ def test_past_2_to_the_31_elements():
     k, v = torch.zeros(2, 1, 1, 2, 128, dtype=torch.float16, device="cuda")
     q[0, -1, -1], k[0, 0, 1], v[0, 0, 1] = 4, 4, 2
     assert twin8.attention(q, k, v)[0, -1, -2:, -1].tolist() == [1, 2]
-
-
-def test_the_benchmark_times_both_passes(twin8_command, no_gpu, tmp_path):
-    assert twin8_command("bench", "attention", "--json", tmp_path / "report")[0] == 0
-    (row,) = json.loads((tmp_path / "report").read_text())["results"]
-    assert list(row["us"]) == ["forward", "bf16 forward", "both", "bf16 both"]

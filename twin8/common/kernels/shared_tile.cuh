@@ -7,6 +7,11 @@
 
 namespace twin8 {
 
+// One phase of a read takes the same piece of eight rows (ldmatrix), four pieces of two rows
+// (NVIDIA's plain loads), or one piece of four rows and the next piece of the next four (gfx942).
+// An XOR with this spreads each of those over all banks.
+TWIN8_DEVICE int piece_swizzle(int row) { return (row & 1) << 2 | (row >> 1 & 3); }
+
 // `Name` tells two tiles of one shape apart. With two copies, one is written while the other is read.
 template <int kRows, int kRowBytes, class Name, int kCopies = 1>
 class SharedTile {
@@ -52,11 +57,8 @@ class SharedTile {
     alignas(Piece) u8 rows[kCopies][kTurns * kRowsATurn][kRowBytes];
   };
 
-  // One phase of a read takes the same piece of eight rows (ldmatrix), four pieces of two rows
-  // (NVIDIA's plain loads), or one piece of four rows and the next piece of the next four (gfx942).
-  // This swizzle spreads each of those over all banks.
   TWIN8_DEVICE static u8* place(int copy, int first_row, int row, int piece) {
-    const int swizzle = ((row & 1) << 2 | (row >> 1 & 3)) % kRowPieces;
+    const int swizzle = piece_swizzle(row) % kRowPieces;
     const u32 own = row * kRowBytes + (piece ^ swizzle) * sizeof(Piece);
     return shared<Storage>().rows[copy][first_row] + own;
   }

@@ -11,6 +11,8 @@ using i64 = long long;
 
 #define TWIN8_DEVICE __attribute__((device, always_inline)) inline
 #define TWIN8_UNROLL _Pragma("unroll")
+#define TWIN8_PRAGMA(text) _Pragma(#text)
+#define TWIN8_UNROLL_BY(count) TWIN8_PRAGMA(unroll count)
 #define TWIN8_ROLLED _Pragma("unroll 1")
 
 namespace twin8 {

@@ -31,6 +31,13 @@ TWIN8_DEVICE u32 uniform(u32 value) { return value; }
 // save registers.
 TWIN8_DEVICE void keep_order() {}
 
+// Hides from AMD's compiler where a value came from, so that it cannot take it apart or merge it into
+// its use.
+template <class T>
+TWIN8_DEVICE T in_one_register(T value) {
+  return value;
+}
+
 // Keeps either compiler from moving the loads above this point down to their use.
 TWIN8_DEVICE void start_loads() { __syncwarp(); }
 
@@ -82,6 +89,7 @@ TWIN8_DEVICE u32 from_lane(u32 value, u32 lane) { return __shfl_sync(kAllLanes, 
 
 TWIN8_DEVICE u32 wave_max(u32 value) { return __reduce_max_sync(kAllLanes, value); }
 TWIN8_DEVICE void atomic_max(int* address, int value) { atomicMax(address, value); }
+TWIN8_DEVICE void atomic_add(float* address, float value) { atomicAdd(address, value); }
 
 // Four of the eight bytes of high:low, counted from the least significant.
 template <u32 kByte0, u32 kByte1, u32 kByte2, u32 kByte3>
@@ -99,6 +107,9 @@ template <int N>
 TWIN8_DEVICE Words<N> load_words(const void* address) {
   return load<Words<N>>(address);
 }
+
+// Loads what all lanes need, and this kernel never writes. AMD keeps it in a scalar register.
+TWIN8_DEVICE u32 load_uniform(const void* address) { return load<u32>(address); }
 
 // Loads 16 bytes that are not needed yet. With kOnce, no other wave will need them, and the caches
 // need not keep them.

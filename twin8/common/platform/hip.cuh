@@ -38,7 +38,6 @@ TWIN8_DEVICE u32 uniform(u32 value) { return __builtin_amdgcn_readfirstlane(valu
 TWIN8_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 TWIN8_DEVICE void start_loads() { keep_order(); }
 
-// Hides where a value came from, so that the compiler cannot take it apart or merge it into its use.
 template <class T>
 TWIN8_DEVICE T in_one_register(T value) {
 #if !defined(TWIN8_HOST)
@@ -106,6 +105,11 @@ TWIN8_DEVICE void atomic_max(int* address, int value) {
 #endif
 }
 
+// A generic atomic would become a loop of compare-and-swap.
+TWIN8_DEVICE void atomic_add(float* address, float value) {
+  __builtin_amdgcn_global_atomic_fadd_f32((__attribute__((address_space(1))) float*)address, value);
+}
+
 template <u32 kByte0, u32 kByte1, u32 kByte2, u32 kByte3>
 TWIN8_DEVICE u32 pick_bytes(u32 low, u32 high) {
   return __builtin_amdgcn_perm(high, low, kByte0 | kByte1 << 8 | kByte2 << 16 | kByte3 << 24);
@@ -124,6 +128,14 @@ struct Native {
 template <int N>
 TWIN8_DEVICE Words<N> load_words(const void* address) {
   return __builtin_bit_cast(Words<N>, load<typename Native<N>::Vector>(address));
+}
+
+TWIN8_DEVICE u32 load_uniform(const void* address) {
+#if defined(TWIN8_HOST)
+  return load<u32>(address);
+#else
+  return *(const __attribute__((address_space(4))) u32*)address;  // constant memory
+#endif
 }
 
 template <bool kOnce>

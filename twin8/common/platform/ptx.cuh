@@ -15,6 +15,12 @@ TWIN8_DEVICE u32 cvt_f16x2(float high, float low) {
   return pair;
 }
 
+TWIN8_DEVICE u32 cvt_relu_f16x2(float high, float low) {
+  u32 pair;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 TWIN8_DEVICE u32 cvt_bf16x2(float high, float low) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -49,6 +55,12 @@ TWIN8_DEVICE float ex2_approx(float exponent) {
 TWIN8_DEVICE float rcp_approx(float divisor) {
   float value;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(divisor));
+  return value;
+}
+
+TWIN8_DEVICE float tanh_approx(float argument) {
+  float value;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(value) : "f"(argument));
   return value;
 }
 

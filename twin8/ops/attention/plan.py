@@ -1,6 +1,7 @@
-"""The launches of attention: rounding to tiles, the way back, and the forward pass itself."""
+"""The launches of attention's forward pass, and the arguments that the backward pass shares."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,37 +9,17 @@ import torch
 from twin8.common.errors import REFERENCE_HINT, SetupError
 from twin8.common.formats import ENCODINGS, INPUT_KERNEL_NAMES
 from twin8.common.target import Target
-from twin8.ops.attention import cases
+from twin8.ops.attention import cases, tiles
+from twin8.ops.attention.families import Sizes, chosen_family
 from twin8.ops.attention.problem import Operands, Options
-from twin8.ops.attention.tiles import TOKENS, encoding_of
-from twin8.ops.families import Family, own_families
 from twin8.ops.views import WIDEST_LOAD, aligned
-from twin8.runtime.plan import Launch, NothingToLaunchError, Steps, launch
+from twin8.runtime.plan import NothingToLaunchError, Steps, launch
 
 Defines = dict[str, int | str]
 
-_CONVERTING_THREADS = 256
+CONVERTING_THREADS = 256
+_FARTHEST_ROWS = 2**25  # in elements; offsets within 16 rows have 31 bits
 _CACHED_BYTES = 2**24  # of k and v: a third of an H100's L2, whose halves hold copies
-
-
-class Portable(Family):
-    op, name, rank = "attention", "portable", 1
-
-    def launch(self, target: Target, blocks: int, defines: Defines, a: Any) -> Launch:
-        # Either vendor's 256 threads have the registers for 128 queries: 32 a wave on AMD.
-        defines |= {"WAVES_PER_SIMD": 2}
-        return launch(target, "attention/attention.cu", blocks, 256, defines, {"a": a})
-
-
-class Hopper(Family):
-    op, name, rank, only_on = "attention", "hopper", 0, "sm_90"
-
-    def launch(self, target: Target, blocks: int, defines: Defines, a: Any) -> Launch:
-        stages, tile_bytes, ones_bytes = 4, TOKENS * int(defines["HEAD"]), 8 * TOKENS
-        shared = tile_bytes + stages * (2 * tile_bytes + ones_bytes) + 1024  # the last for barriers
-        defines |= {"STAGES": stages, "SHARED_BYTES": shared, "BLOCKS_PER_SM": 1}
-        path, threads = "attention/sm90/attention_hopper.cu", 3 * 4 * target.wave  # warpgroups
-        return launch(target, path, blocks, threads, defines, {"a": a}, dynamic_shared_bytes=shared)
 
 
 def check_target(target: Target) -> None:
@@ -49,75 +30,95 @@ def check_target(target: Target) -> None:
         )
 
 
-def rounding(target: Target, made: Any, q: Any, k: Any, v: Any, _: Any, *states: Any) -> Steps:
-    if q.dtype == torch.float32 or not k.numel():
+def rounding(target: Target, made: Any, k: Any, v: Any, bounds: Any, _: Any, *state: Any) -> Steps:
+    if k.dtype == torch.float32:
         raise NothingToLaunchError
     check_target(target)
-    arguments, counts = dict[str, Any](), [math.prod(codes.shape[:3]) for codes in made[::2]]
-    for i, (name, x) in enumerate(zip("qkv", (q, k, v), strict=True)):
-        starts = x.data_ptr(), *(step * x.itemsize for step in x.stride()[:3])
-        if x.stride(3) != 1 or any(start % WIDEST_LOAD for start in starts):
-            x = yield from aligned(x)
-        parts = x, *made[2 * i : 2 * i + 2], *states[2 * i : 2 * i + 2]
-        arguments[name] = dict(
-            zip(("real", "tiles", "terms", "scale", "history"), parts, strict=True)
-        )
-        arguments[f"{name}_shape"] = _tensor(x)
-    arguments |= {"q_tiles": counts[0], "k_tiles": counts[1]}
-    yield _converting("attention_round", target, sum(counts), q, arguments)
-    yield cases.rounding(int(q.shape[3]), q.dtype, target)
-
-
-def real_values(target: Target, out: Any, codes: Any, terms: Any, is_v: bool, *_: Any) -> Steps:
-    # An emulation may have begun or ended since they were rounded.
-    if out.dtype == torch.float32 or codes.dtype != encoding_of(target):
-        raise NothingToLaunchError
-    arguments = {"all_tiles": codes, "terms": terms, "out": out}
-    arguments |= {"shape": _tensor(out), "by_channel": is_v}
-    yield _converting("attention_values", target, math.prod(codes.shape[:3]), out, arguments)
-    yield cases.real_values(int(out.shape[3]), out.dtype, is_v, target)
+    sizes = Sizes.of(k.shape[3], v.shape[3])
+    arguments = {
+        "k": (yield from rows_of(k)),
+        "v": (yield from rows_of(v)),
+        "sequences": (yield from _sequences(bounds, k.shape[2], tiles.TOKENS)),
+        "made": dict(zip(tiles.Tiles._fields, made, strict=True)),
+        "delayed": dict(zip(("scale", "history"), state, strict=True)),
+    }
+    defines = defines_for(target, sizes, k.dtype)
+    defines["BLOCKS_PER_SM"] = 3 if sizes.values <= 128 else 2  # some load while others convert
+    path, blocks = "attention/attention_round.cu", math.prod(made[0].shape[:3])
+    yield launch(target, path, blocks, CONVERTING_THREADS, defines, arguments)
+    yield cases.Rounding(cases.Form(*sizes, k.dtype), tiles.encoding_of(target)).case()
 
 
 def attending(
-    target: Target,
-    made: Any,
-    operands: Operands,
-    earlier: Any,
-    options: Options,
-    kernel: str | None,
+    target: Target, made: Any, operands: Operands, options: Options, others: Sequence[Any]
 ) -> Steps:
-    (out, lse), (q, k, v), head_size = made, operands, int(operands.q.head_size)
-    if not k.codes.numel():
+    (out, lse), (earlier_out, earlier_lse, kernel), (q, k, *_) = made, others, operands
+    problem = yield from problem_of(target, operands, options, tiles.TOKENS)
+    family, sizes = chosen_family(target, kernel), Sizes.of(q.shape[3], options.value_size)
+    all_heads, slots = math.prod(q.shape[:2]), problem["queries"]["slots"]
+    head_bytes = k.shape[2] * tiles.TOKENS * (2 * sizes.keys + sizes.values)
+    together = max(_CACHED_BYTES // head_bytes, 1) * problem["gqa_group"]
+    items = all_heads * slots * sizes.value_parts
+    a = {
+        **{"problem": problem, "sinks": operands.sinks},
+        **{"earlier_out": earlier_out, "earlier_lse": earlier_lse},
+        **{"out": rows(out), "lse": lse, "items": items},
+        "heads_together": min(together, all_heads),
+    }
+    defines = defines_for(target, sizes, q.dtype)
+    defines |= {"OUTPUT": INPUT_KERNEL_NAMES[out.dtype], "SOFTCAP": options.softcap > 0}
+    yield from family.forward(target, sizes, defines, a)
+    yield cases.like(family, sizes, q.dtype, options, target).forward_case()
+
+
+def problem_of(target: Target, operands: Operands, options: Options, query_tile: int) -> Steps:
+    """Gives `Problem` in attention_problem.cuh."""
+    q, k, v = operands[:3]
+    # An emulation may have begun or ended since the values were rounded.
+    if q.dtype == torch.float32 or not options.keys or v.dtype != tiles.encoding_of(target):
         raise NothingToLaunchError
     check_target(target)
-    family = next(each for each in own_families("attention", target) if kernel in (None, each.name))
-    all_heads, gqa_group = math.prod(out.shape[:2]), int(out.shape[1]) // int(k.codes.shape[1])
-    cached_heads = max(_CACHED_BYTES // (2 * math.prod(k.codes.shape[2:])), 1) * gqa_group
-    a = {
-        **{"q": q.codes, "k": k.codes, "v": v.codes},
-        **{"q_terms": q.terms, "k_terms": k.terms, "v_terms": v.terms},
-        **{"earlier_out": earlier[0], "earlier_lse": earlier[1], "out": out, "lse": lse},
-        **{"shape": _tensor(out), "keys": options.keys, "shift": options.shift},
-        **{"all_heads": all_heads, "gqa_group": gqa_group, "scale": options.scale},
-        "heads_together": min(cached_heads, all_heads),
+    return {
+        "q": (yield from rows_of(q)),
+        "tiles": operands.tiles._asdict(),
+        "queries": (yield from _sequences(operands.q_bounds, q.shape[2], query_tile)),
+        "keys": (yield from _sequences(operands.k_bounds, options.keys, tiles.TOKENS)),
+        **{"first": options.first, "last": options.last},
+        **{"all_heads": math.prod(q.shape[:2]), "gqa_group": int(q.shape[1]) // int(k.shape[1])},
+        **{"scale": options.scale, "softcap": options.softcap},
+        # Never 0, which would turn a hidden score of -Inf into NaN.
+        "exponent_factor": max((options.softcap or options.scale) * math.log2(math.e), 2.0**-100),
     }
-    defines = _defines(target, head_size) | {"OUTPUT": INPUT_KERNEL_NAMES[out.dtype]}
-    yield family.launch(target, math.prod(q.codes.shape[:3]), defines, a)
-    yield cases.Attending(family.name, head_size, out.dtype, encoding_of(target)).case()
 
 
-def _converting(name: str, target: Target, blocks: int, real: Any, arguments: Any) -> Launch:
-    defines = _defines(target, real.shape[3]) | {"INPUT": INPUT_KERNEL_NAMES[real.dtype]}
-    defines["BLOCKS_PER_SM"] = 4  # some load while others convert
-    return launch(target, f"attention/{name}.cu", blocks, _CONVERTING_THREADS, defines, arguments)
+def defines_for(target: Target, sizes: Sizes, dtype: torch.dtype) -> Defines:
+    return {
+        **{"KEY_SIZE": sizes.keys, "VALUE_SIZE": sizes.values, "INPUT": INPUT_KERNEL_NAMES[dtype]},
+        **{"ENCODING": ENCODINGS[tiles.encoding_of(target)].kernel_name, "NATIVE_FP8": 1},
+    }
 
 
-def _defines(target: Target, head_size: int) -> Defines:
-    encoding = ENCODINGS[encoding_of(target)]
-    return {"HEAD": head_size, "ENCODING": encoding.kernel_name, "NATIVE_FP8": 1}
+def rows(x: Any) -> dict[str, Any]:
+    """`Rows` in attention_problem.cuh."""
+    names = "data", "batch_stride", "head_stride", "token_stride", "heads", "channels"
+    return dict(zip(names, (x, *x.stride()[:3], int(x.shape[1]), int(x.shape[3])), strict=True))
 
 
-def _tensor(x: Any) -> dict[str, int]:
-    """`tiles::Tensor` in attention_tiles.cuh."""
-    names = "batch_stride", "head_stride", "token_stride", "heads", "tokens"
-    return dict(zip(names, (*x.stride()[:3], int(x.shape[1]), x.shape[2]), strict=True))
+def rows_of(x: Any) -> Steps:
+    """Gives the `rows` of an input, or of a copy if they are not dense and aligned."""
+    starts = x.data_ptr(), *(step * x.itemsize for step in x.stride()[:3])
+    if (
+        x.stride(3) != 1
+        or x.stride(2) > _FARTHEST_ROWS
+        or any(start % WIDEST_LOAD for start in starts)
+    ):
+        x = yield from aligned(x)
+    return rows(x)
+
+
+def _sequences(bounds: Any, tokens: int, tile_tokens: int) -> Steps:
+    if bounds is not None and not bounds.is_contiguous():
+        bounds = yield from aligned(bounds)
+    count = 0 if bounds is None else bounds.shape[0]
+    slots = tiles.slots_for(tokens, bounds, tile_tokens)
+    return {"bounds": bounds, "count": count, "tokens": tokens, "slots": slots}

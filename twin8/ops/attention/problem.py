@@ -1,47 +1,82 @@
-"""One call of the attention kernel, apart from its tensors."""
+"""The arguments and results of attention's ops."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from twin8.ops.attention.tiles import Tiles
 
 Tensor = torch.Tensor
-Gradients = tuple[Tensor, Tensor, Tensor]  # of q, k and v
 
-
-class Result(NamedTuple):
-    out: Tensor  # [batch, heads, rows, head size]
-    lse: Tensor  # [batch, heads, rows], in fp32
+OPERANDS_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor v_scales, Tensor? q_bounds, Tensor? k_bounds, "
+    "Tensor? sinks"
+)
+OPTIONS_SCHEMA = (
+    "SymInt keys, SymInt value_size, SymInt first, SymInt last, float scale, float softcap, "
+    "ScalarType dtype, bool by_token"
+)
 
 
 class Operands(NamedTuple):
-    q: Tiles
-    k: Tiles
-    v: Tiles
+    q: Tensor  # [batch, heads, rows, head size]
+    k: Tensor
+    v: Tensor
+    v_scales: Tensor
+    q_bounds: Tensor | None = None  # cumulative lengths, which part a batch of one into sequences
+    k_bounds: Tensor | None = None
+    sinks: Tensor | None = None  # [heads], in fp32
 
-    @staticmethod
-    def of(tensors: Sequence[Tensor]) -> "Operands":
-        q_codes, q_terms, k_codes, k_terms, v_codes, v_terms = tensors
-        return Operands(Tiles(q_codes, q_terms), Tiles(k_codes, k_terms), Tiles(v_codes, v_terms))
-
-    def amaxes(self) -> Tensor:
-        return torch.stack([self.q.amax(), self.k.amax(), self.v.amax()])
-
-    def tensors(self) -> tuple[Tensor, ...]:
-        return (*self.q, *self.k, *self.v)
+    @property
+    def tiles(self) -> Tiles:
+        return Tiles(self.k, self.v, self.v_scales)
 
 
 class Options(NamedTuple):
-    rows: int
+    """Query i sees the keys from i + first to i + last.
+
+    With bounds, i counts within a sequence, from its number of keys less its number of queries.
+    """
+
     keys: int
-    shift: int  # query i sees the keys up to i + shift; from -rows to keys
+    value_size: int
+    first: int
+    last: int
     scale: float
-    dtype: torch.dtype  # of the result
+    softcap: float  # 0 for none
+    dtype: torch.dtype  # of the results; fp32 marks them as partial, to be merged with others
     by_token: bool  # see `empty_real`
 
 
-def shift_for(is_causal: bool, offset: int, rows: int, keys: int) -> int:
-    """`offset` is the position of the first query less that of the first key."""
-    return max(min(offset, keys), -rows) if is_causal else keys
+class Result(NamedTuple):
+    out: Tensor  # [batch, heads, rows, value size]
+    lse: Tensor  # [batch, heads, rows], in fp32
+
+
+class Gradients(NamedTuple):
+    """A row's score gradients have a known sum, which rounding misses by a little.
+
+    That error times the keys' common part would swamp q's gradient, so it is taken out along the
+    last key that the row sees. Partial results leave this to whoever merges them.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    score_sums: Tensor  # [batch, heads, rows]; over all keys they should be of_lse - sinks
+    sinks: Tensor  # [batch, heads, rows]: each row's share of its sink's gradient
+
+
+def split(arguments: Sequence[Any]) -> tuple[Operands, Options, Sequence[Any]]:
+    """An op's arguments start with the operands and the options."""
+    operands, end = len(Operands._fields), len(Operands._fields) + len(Options._fields)
+    return Operands(*arguments[:operands]), Options(*arguments[operands:end]), arguments[end:]
+
+
+def band(is_causal: bool, window: int | None, offset: int, rows: int, keys: int) -> tuple[int, int]:
+    """`first` and `last`. `offset` is the first query's position less the first key's."""
+    if not is_causal:
+        return -rows, keys
+    first = -rows if window is None else max(min(offset - window + 1, keys), -rows)
+    return first, max(min(offset, keys), -rows)

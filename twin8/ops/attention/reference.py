@@ -1,79 +1,63 @@
-"""The definition of attention in FP8. It takes a few queries at a time, so memory stays linear."""
+"""The definition of attention's ops. It takes a few queries at a time, so memory stays linear."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from twin8.common.formats import ENCODINGS, LEAST_AMAX, given_scale_factor, resolve_format
 from twin8.common.tensor import ceil_div
+from twin8.ops.attention import rounding
 from twin8.ops.attention.problem import Gradients, Operands, Options, Result
-from twin8.ops.attention.tiles import TOKENS, Tiles, places
-from twin8.ops.cast import reference as cast
+from twin8.ops.attention.tiles import TOKENS
 
 Tensor = torch.Tensor
 
 _SCORES_AT_ONCE = 2**22
-_LARGEST_WEIGHT = 256
+_LARGEST_WEIGHT, _ITS_CODE = 256, 0x78
+_CODE_OFFSET = 0.458  # which makes the codes right on average
 
 
-def rounded(
-    real: Sequence[Tensor], encoding: torch.dtype, states: Sequence[Tensor | None]
-) -> Operands:
-    """Of q, k and v. `states` has a delayed scale and its history for each."""
-    pairs = zip(real, (False, False, True), states[::2], states[1::2], strict=True)
-    return Operands(*(_tiles(x, encoding, *rest) for x, *rest in pairs))  # type: ignore[arg-type]
+class _Run(NamedTuple):
+    """Some queries of one sequence, with the whole tiles of keys that they see. All is fp32."""
 
-
-def _tiles(
-    x: Tensor, encoding: torch.dtype, is_v: bool, scale: Tensor | None, history: Tensor | None
-) -> Tiles:
-    fmt = resolve_format("e4m3", ENCODINGS[encoding].fnuz)
-    real = F.pad(x.float(), (0, 0, 0, -x.shape[2] % TOKENS))
-    real = real.reshape(*x.shape[:2], real.shape[2] // TOKENS, TOKENS * x.shape[3])
-    amax = real.abs().amax(3, keepdim=True)
-    least = amax.double().clamp(min=LEAST_AMAX) / fmt.max
-    scales = least.log2().ceil().exp2().float().where(amax.isfinite(), torch.nan)
-    if scale is not None and history is not None:
-        scales = scales.where(~(history[0] > 0), scale.reshape(()) * given_scale_factor(fmt))
-    scaled = (real * (torch.ones_like(scales) / scales)).clamp(-fmt.max, fmt.max)
-    unit = real.new_full((), 1 / given_scale_factor(fmt))
-    codes = cast.quantize(scaled.where(~real.isinf(), torch.nan), fmt, unit)[0].view(torch.uint8)
-    order = places(x.shape[3], is_v, x.device).flatten().argsort()
-    return Tiles(codes[..., order].contiguous().view(encoding), torch.cat((scales, amax), 3))
-
-
-def values(x: Tiles, is_v: bool, tokens: int, dtype: torch.dtype) -> Tensor:
-    codes = x.codes.float()[..., places(x.head_size, is_v, x.codes.device)]
-    real = (codes * x.terms[..., :1, None]).flatten(2, 3)[:, :, :tokens]
-    return within_range(real, dtype).to(dtype)
-
-
-def within_range(real: Tensor, dtype: torch.dtype) -> Tensor:
-    """The largest values of a dtype round up in FP8, and must not come back as Inf."""
-    return real.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    rows: slice
+    keys: slice  # without the last tile's padding
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scores: Tensor  # -Inf where hidden
+    is_hidden: Tensor  # [rows, keys]
+    is_spoiled: Tensor  # whether a row sees a key or a value that is not finite
 
 
 def attend(operands: Operands, options: Options, earlier: Result | None) -> Result:
     """In fp32. Each tile of keys has its probabilities rounded relative to its largest."""
-    q = values(operands.q, False, options.rows, torch.float32)
-    padded = operands.k.codes.shape[2] * TOKENS
-    k = values(operands.k, False, padded, torch.float32)
-    v = values(operands.v, True, padded, torch.float32)
-    result = Result(torch.zeros_like(q), q.new_full(q.shape[:3], -torch.inf))
+    q = operands.q
+    out = q.new_zeros((*q.shape[:3], options.value_size), dtype=torch.float32)
+    result = Result(out, out.new_full(q.shape[:3], -torch.inf))
     with torch.autocast(q.device.type, enabled=False):
-        for rows, scores in _scores(q, k, options.keys, options.shift, options.scale):
-            by_tile = scores.unflatten(3, (-1, TOKENS))
-            tops = by_tile.amax(4, keepdim=True).clamp(min=torch.finfo(q.dtype).min)
+        for run in _runs(operands, options):
+            by_tile = run.scores.unflatten(3, (-1, TOKENS))
+            tops = by_tile.amax(4, keepdim=True).clamp(min=torch.finfo(out.dtype).min)
             top = tops.amax(3, keepdim=True)
-            weights = ((by_tile - tops).exp() * _LARGEST_WEIGHT).to(torch.float8_e4m3fn).float()
-            weights = (weights * ((tops - top).exp() / _LARGEST_WEIGHT)).flatten(3)
-            total = weights.sum(3, keepdim=True)
-            weights /= total.where(total != 0, 1)
-            result.out[:, :, rows] = _by_group(weights, v[:, :, : weights.shape[3]])
-            result.lse[:, :, rows] = (total.log() + top.squeeze(3)).squeeze(3)
-    out, lse = result if earlier is None else merged(result, earlier)
-    return Result(within_range(out, options.dtype), lse)
+            weights = (_rounded_exp(by_tile - tops) * (tops - top).exp()).flatten(3)
+            total = weights.sum(3, keepdim=True).masked_fill_(run.is_spoiled, torch.nan)
+            out[:, :, run.rows] = _by_group(weights / total.where(total != 0, 1), run.v)
+            result.lse[:, :, run.rows] = (total.log() + top.squeeze(3)).squeeze(3)
+    if earlier is not None:
+        result = merged(result, earlier)
+    if operands.sinks is not None:
+        sinks = operands.sinks[:, None].expand_as(result.lse)
+        result = merged(result, Result(out.new_zeros(()), sinks))
+    return Result(rounding.within_range(result.out, options.dtype), result.lse)
+
+
+def _rounded_exp(exponents: Tensor) -> Tensor:
+    """In e4m3, whose codes are nearly linear in the logarithm: eight to a binade."""
+    codes = (exponents * (8 / math.log(2)) + (_ITS_CODE - _CODE_OFFSET)).round_().clamp_(min=0)
+    return codes.nan_to_num_(0x7F).byte().view(torch.float8_e4m3fn).float() / _LARGEST_WEIGHT
 
 
 def merged(first: Result, second: Result) -> Result:
@@ -84,37 +68,94 @@ def merged(first: Result, second: Result) -> Result:
 
 
 def gradients(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Result, is_causal: bool, scale: float
+    operands: Operands, options: Options, result: Result, of_out: Tensor, of_lse: Tensor | None
 ) -> Gradients:
     """Of these keys' share in a result, which may cover more keys. They are in fp32."""
-    grad, q, k, v, out = (each.float() for each in (grad, q, k, v, result.out))
-    of_q, of_k, of_v = (torch.zeros_like(each) for each in (q, k, v))
-    keys, key_heads = k.shape[2], k.shape[1]
+    q, lse, (batch, key_heads) = operands.q, result.lse, operands.k.shape[:2]
+    of_q = torch.zeros_like(q, dtype=torch.float32)
+    sizes = q.shape[3], options.value_size
+    of_k, of_v = (of_q.new_zeros((batch, key_heads, options.keys, size)) for size in sizes)
+    rounded = rounding.rounded_rows(of_out)
+    of_lse = torch.zeros_like(lse) if of_lse is None else of_lse
+    mean = (rounded * result.out).sum(3) - of_lse
+    score_sums, of_sinks = torch.zeros_like(lse), torch.zeros_like(lse)
+    if operands.sinks is not None:
+        of_sinks = -mean * (operands.sinks[:, None] - lse).exp().where(~lse.isneginf(), 0)
+
     with torch.autocast(q.device.type, enabled=False):
-        for rows, scores in _scores(q, k, keys, 0 if is_causal else keys, scale):
-            seen, own = slice(scores.shape[3]), grad[:, :, rows]
-            weights = (scores - result.lse[:, :, rows, None]).exp()
-            mean = (own * out[:, :, rows]).sum(3, keepdim=True)
-            of_scores = weights * (_by_group(own, v[:, :, seen].mT) - mean) * scale
-            of_q[:, :, rows] = _by_group(of_scores, k[:, :, seen])
-            for total, left, right in ((of_k, of_scores, q[:, :, rows]), (of_v, weights, own)):
-                total[:, :, seen] += _stacked(left, key_heads).mT @ _stacked(right, key_heads)
-    return of_q, of_k, of_v
+        for run in _runs(operands, options):
+            rows, count = run.rows, run.keys.stop - run.keys.start
+            weights = (run.scores - lse[:, :, rows, None]).exp_().masked_fill_(run.is_hidden, 0)
+            of_scores = weights * (
+                _by_group(rounded[:, :, rows], run.v.mT) - mean[:, :, rows, None]
+            )
+            if options.softcap:
+                of_scores *= 1 - (run.scores / options.softcap).square()
+            of_scores.masked_fill_(run.is_hidden, 0)
+            score_sums[:, :, rows] = of_scores.sum(3)
+            for total, left, right in (
+                (of_k, of_scores, run.q * options.scale),
+                (of_v, weights, of_out[:, :, rows].float()),
+            ):
+                part = _stacked(left, key_heads).mT @ _stacked(right, key_heads)
+                total[:, :, run.keys] += part[:, :, :count]
+            if is_anchored(options):
+                excess = (score_sums - of_lse + of_sinks)[:, :, rows, None]
+                of_scores -= torch.where(_last_seen(run.is_hidden), excess, 0)
+            of_q[:, :, rows] = _by_group(of_scores, run.k) * options.scale
+    return Gradients(of_q, of_k, of_v, score_sums, of_sinks)
 
 
-def _scores(
-    q: Tensor, k: Tensor, keys: int, shift: int, scale: float
-) -> Iterator[tuple[slice, Tensor]]:
-    """Of each run of queries, with the tiles of keys that it sees. Masked ones are -Inf."""
-    if not (q.numel() and keys):
+def is_anchored(options: Options) -> bool:
+    """Whether q's gradient is corrected, as `Gradients` says. Under a cap, no sum is known."""
+    return not options.softcap > 0 and options.dtype != torch.float32
+
+
+def _last_seen(is_hidden: Tensor) -> Tensor:
+    return ~is_hidden & F.pad(is_hidden[:, 1:], (0, 1), value=True)
+
+
+def _runs(operands: Operands, options: Options) -> Iterator[_Run]:
+    q, device = operands.q, operands.q.device
+    if not (q.numel() and options.keys):
         return
-    run = max(_SCORES_AT_ONCE // (q.shape[0] * q.shape[1] * keys), 16)
-    for first in range(max(-shift, 0), q.shape[2], run):
-        rows = torch.arange(first, min(first + run, q.shape[2]), device=q.device)
-        seen = min(ceil_div(first + len(rows) + shift, TOKENS) * TOKENS, k.shape[2])
-        scores = _by_group(q[:, :, first : first + run], k[:, :, :seen].mT) * scale
-        hidden = torch.arange(seen, device=q.device) > (rows[:, None] + shift).clamp(max=keys - 1)
-        yield slice(first, first + run), scores.masked_fill_(hidden, -torch.inf)
+    pairs = zip(
+        rounding.spans(operands.q_bounds, q.shape[2]),
+        rounding.spans(operands.k_bounds, options.keys),
+        strict=True,
+    )
+    is_packed = operands.q_bounds is not None
+    for rows, keys in pairs:
+        if not (rows.length and keys.length) or rows.is_gap:
+            continue
+        k, v, is_finite = rounding.real_values(operands.tiles, keys, q.shape[3], options.value_size)
+        shift = (keys.length - rows.length) * is_packed
+        first, last = options.first + shift, options.last + shift
+        step = max(_SCORES_AT_ONCE // (q.shape[0] * q.shape[1] * keys.length), 16)
+        for top in range(0, rows.length, step):
+            end = min(top + step, rows.length)
+            left, right = max(top + first, 0), min(end + last, keys.length)
+            if left >= right:
+                continue
+            seen = slice(left - left % TOKENS, ceil_div(right, TOKENS) * TOKENS)
+            row = torch.arange(top, end, device=device)[:, None]
+            key = torch.arange(seen.start, seen.stop, device=device)
+            is_hidden = (key < row + first) | (key > row + last) | (key >= keys.length)
+            own = slice(rows.start + top, rows.start + end)
+            scores = _by_group(queries := q[:, :, own].float(), k[:, :, seen].mT) * options.scale
+            if options.softcap:
+                scores = (scores / options.softcap).tanh() * options.softcap
+            is_spoiled = (~is_hidden & ~is_finite[:, :, None, seen]).any(3, keepdim=True)
+            yield _Run(
+                *(own, slice(keys.start + seen.start, keys.start + min(seen.stop, keys.length))),
+                *(
+                    queries,
+                    k[:, :, seen],
+                    v[:, :, seen],
+                    scores.masked_fill_(is_hidden, -torch.inf),
+                ),
+                *(is_hidden, is_spoiled.repeat_interleave(q.shape[1] // k.shape[1], 1)),
+            )
 
 
 def _by_group(of_queries: Tensor, of_keys: Tensor) -> Tensor:

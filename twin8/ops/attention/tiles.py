@@ -1,7 +1,7 @@
-"""Attention's operands in FP8, as attention_tiles.cuh lays them out."""
+"""Attention's keys and values in tiles, as attention_tiles.cuh lays them out."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,31 +13,48 @@ from twin8.runtime.buffers import dense_strides
 
 Tensor = torch.Tensor
 
-TOKENS = 128
-HEAD_SIZES = (64, 128)
+TOKENS = 128  # of a tile
+ROW_BYTES = 128
+CHUNK = 64  # the 16-bit channels in a row
+SCALES = TOKENS + 4  # each token's, then the largest and the least, and padding
+HEAD_MULTIPLE, WIDEST_HEAD = 8, 256
 MOST_TOKENS = 2**29  # positions and their sums are 32-bit in the kernels
 
 
 class Tiles(NamedTuple):
-    codes: Tensor  # [batch, heads, tiles, TOKENS * head size], in FP8
-    terms: Tensor  # [batch, heads, tiles, 2]: each tile's scale and amax
+    """Each is [batch, heads, slots, the elements of a tile]."""
 
-    @property
-    def head_size(self) -> int:
-        return self.codes.shape[3] // TOKENS
-
-    def amax(self) -> Tensor:
-        return self.terms[..., 1].amax() if self.terms.numel() else self.terms.new_zeros(())
+    keys: Tensor  # in their own dtype
+    values: Tensor  # in FP8
+    scales: Tensor  # of the values
 
 
 def encoding_of(target: Target) -> torch.dtype:
     return resolve_format("e4m3", computes_in_fnuz(target.arch)).dtype
 
 
-def empty_tiles(x: Tensor, encoding: torch.dtype) -> Tiles:
-    grid = *x.shape[:2], ceil_div(x.shape[2], TOKENS)
-    codes = x.new_empty((*grid, TOKENS * x.shape[3]), dtype=encoding)
-    return Tiles(codes, x.new_empty((*grid, 2), dtype=torch.float32))
+def padded_key_size(size: int) -> int:
+    return ceil_div(int(size), CHUNK) * CHUNK
+
+
+def padded_value_size(size: int) -> int:
+    return max(1 << (int(size) - 1).bit_length(), CHUNK)
+
+
+def slots_for(tokens: int, bounds: Any, tile_tokens: int = TOKENS) -> int:
+    """Room for the tiles of one head, whatever the lengths that `bounds` holds."""
+    if bounds is None:
+        return ceil_div(tokens, tile_tokens)
+    return tokens // tile_tokens + bounds.shape[0] + 1  # type: ignore[no-any-return]
+
+
+def empty_tiles(k: Tensor, v: Tensor, bounds: Tensor | None, encoding: torch.dtype) -> Tiles:
+    grid = *k.shape[:2], slots_for(k.shape[2], bounds)
+    return Tiles(
+        k.new_empty((*grid, TOKENS * padded_key_size(k.shape[3]))),
+        k.new_empty((*grid, TOKENS * padded_value_size(v.shape[3])), dtype=encoding),
+        k.new_empty((*grid, SCALES), dtype=torch.float32),
+    )
 
 
 def empty_real(beside: Tensor, shape: Sequence[int], dtype: torch.dtype, by_token: bool) -> Tensor:
@@ -57,11 +74,21 @@ def _strides(shape: Sequence[int], by_token: bool) -> tuple[int, ...]:
     return (of_batch, of_head, of_token, 1) if by_token else dense_strides(shape)
 
 
-def places(head_size: int, by_channel: bool, device: torch.device) -> Tensor:
-    """Where each [token, channel] lies in a tile."""
-    token = torch.arange(TOKENS, device=device)[:, None]
-    channel = torch.arange(head_size, device=device)
-    slot = token & ~14 | (token & 8) >> 2 | (token & 6) << 1
-    row_bytes = TOKENS if by_channel else head_size
-    place = channel * row_bytes + slot if by_channel else token * row_bytes + channel
-    return place ^ (place >> 7 & row_bytes // 16 - 1) << 4
+def key_places(size: int, device: torch.device) -> Tensor:
+    """Where each [token, channel] lies in a tile of keys."""
+    token, channel = _tokens_and_channels(size, device)
+    return _swizzled(channel // CHUNK * TOKENS + token, channel % CHUNK * 2) // 2
+
+
+def value_places(size: int, device: torch.device) -> Tensor:
+    token, channel = _tokens_and_channels(size, device)
+    row = channel & ~30 | (channel & 6) << 2 | (channel & 24) >> 2
+    return _swizzled(row, token & ~14 | (token & 8) >> 2 | (token & 6) << 1)
+
+
+def _tokens_and_channels(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    return torch.arange(TOKENS, device=device)[:, None], torch.arange(size, device=device)
+
+
+def _swizzled(row: Tensor, byte: Tensor) -> Tensor:
+    return row * ROW_BYTES + (byte ^ (row & 7) << 4)

@@ -1,59 +1,78 @@
-// Attention's operands in FP8: tiles of 128 tokens of one head, each with one scale. On every
-// target, their layout in global memory is the one that WGMMA expects in shared memory. Parameter:
-// HEAD.
-//
-// Rows of q and k are tokens. Rows of v are channels, and its tokens are permuted within each 16,
-// so that a lane's accumulators from q @ k.T are already its operand for the GEMM with v.
+// Attention's keys and values, in tiles of 128 tokens of one head. On every target, their layout in
+// global memory is the one that WGMMA expects in shared memory. Parameters: KEY_SIZE, VALUE_SIZE and
+// INPUT.
 #pragma once
 
 #include "../fp8.cuh"
 
 namespace twin8::tiles {
 
-constexpr int kTokens = 128;
-constexpr int kPieceBytes = sizeof(Words<4>), kPieces = kTokens * HEAD / kPieceBytes;
+using Element = INPUT::Bits;
 
-struct Tile {
-  alignas(kPieceBytes) u8 codes[kTokens * HEAD];
+constexpr int kTokens = 128, kRowBytes = 128, kPieceBytes = sizeof(Words<4>);
+constexpr int kChunk = kRowBytes / sizeof(Element), kPieceChannels = kPieceBytes / sizeof(Element);
+constexpr int kKeyChunks = KEY_SIZE / kChunk;
+
+// The same piece of eight rows lies in different banks.
+TWIN8_DEVICE int swizzled(int row, int byte) { return row * kRowBytes + (byte ^ (row & 7) << 4); }
+
+// A matrix with wider rows is cut into chunks, which lie one after another.
+template <int kRows, int kBytes>
+struct Chunks {
+  alignas(kPieceBytes) u8 chunk[(kBytes + kRowBytes - 1) / kRowBytes][kRows * kRowBytes];
+
+  TWIN8_DEVICE const u8* at(int row, int byte) const {
+    return chunk[byte / kRowBytes] + swizzled(row, byte % kRowBytes);
+  }
+  TWIN8_DEVICE u8* at(int row, int byte) { return chunk[byte / kRowBytes] + swizzled(row, byte % kRowBytes); }
 };
 
-struct Terms {
-  float scale, amax;
-};
+// Within each 16, this order brings together the four columns that a lane has of an accumulator.
+TWIN8_DEVICE int slot_of(int column) { return (column & ~14) | (column & 8) >> 2 | (column & 6) << 1; }
+TWIN8_DEVICE int column_in(int slot) { return (slot & ~14) | (slot & 2) << 2 | (slot & 12) >> 1; }
 
-// Swizzles so that the same piece of eight rows lies in different banks.
-template <int kRowBytes>
-TWIN8_DEVICE int swizzled(int row, int byte) {
-  const int place = row * kRowBytes + byte;
-  return place ^ (place >> 7 & (kRowBytes / kPieceBytes - 1)) << 4;
+// Rows are tokens, in 16 bits.
+using Keys = Chunks<kTokens, KEY_SIZE * sizeof(Element)>;
+
+// Rows are channels, in FP8. Tokens lie in slots, so that a lane's scores are already its operand.
+// Channels are permuted within each 32, so that a lane gets eight neighbours in the output.
+using Values = Chunks<VALUE_SIZE, kTokens>;
+
+TWIN8_DEVICE int row_of(int channel) { return (channel & ~30) | (channel & 6) << 2 | (channel & 24) >> 2; }
+
+// Four neighbouring channels of one token.
+TWIN8_DEVICE u32 value_word(const Values& values, int token, int channel) {
+  u32 word = 0;
+  TWIN8_UNROLL
+  for (int i = 0; i < 4; ++i) word |= u32(load<u8>(values.at(row_of(channel + i), slot_of(token)))) << 8 * i;
+  return word;
 }
 
-TWIN8_DEVICE int place_by_token(int token, int channel) { return swizzled<HEAD>(token, channel); }
-TWIN8_DEVICE int place_by_channel(int channel, int slot) { return swizzled<kTokens>(channel, slot); }
+// The values' scales. Nearly always, all of a tile's tokens share one. A token whose key or value
+// is not finite has codes of zero and a scale of NaN, which counts as the largest.
+struct Scales {
+  float of_token[kTokens], largest, least, padding[2];
+};
 
-// The token in one of the slots of a row of v.
-TWIN8_DEVICE int token_in(int slot) { return (slot & ~14) | (slot & 2) << 2 | (slot & 12) >> 1; }
+constexpr float kLargestCode = Encoding::kFnuz ? 224.0f : 448.0f;
 
-TWIN8_DEVICE int count_for(int tokens) { return (tokens + kTokens - 1) / kTokens; }
-
-// The largest values of a 16-bit dtype round up in FP8, and must not come back as Inf.
-template <class Dtype>
-TWIN8_DEVICE float within_range(float value) {
-  if constexpr (sizeof(typename Dtype::Bits) == 2) {
-    if (!is_nan(value)) return clamp_number(value, Dtype::kIsBfloat ? 0x1.FEp127f : 65504.0f);
-  }
-  return value;
+// The smallest power of two that brings `amax` within the codes, or NaN.
+TWIN8_DEVICE float measured_scale(float amax) {
+  constexpr u32 kPastSevenQuarters = 0x1FFFFF, kLargestExponent = (Encoding::kFnuz ? 7 : 8) << 23;
+  const u32 bits = larger(to_bits(amax), to_bits(0x1p-100f));
+  return from_bits(bits >= kInfBits ? kNanBits : ((bits + kPastSevenQuarters) & kInfBits) - kLargestExponent);
 }
 
-// A 16-bit or 32-bit tensor of [batch, heads, tokens, HEAD], whose rows are aligned and dense.
-struct Tensor {
-  i64 batch_stride, head_stride, token_stride;
-  int heads, tokens;
+// It compares magnitudes as integers, where NaN is the largest.
+TWIN8_DEVICE float amax_of(const Words<4>& piece) {
+  u32 high = 0, low = 0;
+  TWIN8_UNROLL
+  for (const u32 pair : piece.word) high = larger(high, pair & 0x7FFF0000u), low = larger(low, pair & 0x7FFFu);
+  return INPUT::value(larger(high >> 16, low), 0);
+}
 
-  // `head` runs over batch * heads.
-  TWIN8_DEVICE i64 offset(u32 head, int token) const {
-    return head / heads * batch_stride + head % heads * head_stride + token * token_stride;
-  }
-};
+TWIN8_DEVICE float value_in(const Words<4>& piece, int channel) {
+  return INPUT::value(piece.word[channel / 2], channel % 2);
+}
 
 }  // namespace twin8::tiles

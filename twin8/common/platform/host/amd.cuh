@@ -4,6 +4,7 @@
 #define __gfx942__ 1
 #define amdgpu_flat_work_group_size(...) used
 #define amdgpu_waves_per_eu(...) used
+#define address_space(...)
 #define _Float16 ::twin8::host::Half
 
 namespace twin8::host::amd {
@@ -106,6 +107,13 @@ inline int ds_bpermute(u32 byte_address, int value) {
   return from_every_lane(value)[byte_address / 4 % kLanes];
 }
 
+inline u64 ballot(bool holds) {
+  const bool* of_lane = from_every_lane(holds);
+  u64 lanes = 0;
+  for (u32 lane = 0; lane < kLanes; ++lane) lanes |= u64(of_lane[lane]) << lane;
+  return lanes;
+}
+
 inline u32 pk_sub_f16(u32 a, u32 b) {
   constexpr auto value = value_in_pair<false>;
   return Half(value(a, 0) - value(b, 0)).bits | u32(Half(value(a, 1) - value(b, 1)).bits) << 16;
@@ -149,9 +157,11 @@ T buffer_load(IntQuad descriptor, u32 offset, int, int) {
 #define __builtin_amdgcn_exp2f(x) ::twin8::host::flushed(__builtin_exp2f(x))
 #define __builtin_amdgcn_logf __builtin_log2f
 #define __builtin_amdgcn_rcpf(x) ::twin8::host::flushed(1.0f / (x))
+#define __builtin_amdgcn_ballot_w64 ::twin8::host::amd::ballot
 #define __builtin_amdgcn_perm ::twin8::host::amd::perm
 #define __builtin_amdgcn_alignbyte ::twin8::host::amd::alignbyte
 #define __builtin_amdgcn_ds_bpermute ::twin8::host::amd::ds_bpermute
+#define __builtin_amdgcn_global_atomic_fadd_f32 ::twin8::host::add_float
 #define __builtin_nontemporal_load(address) ::twin8::load<::twin8::Words<4>>(address)
 #define __builtin_nontemporal_store(value, address) \
   ::twin8::store(address, __builtin_bit_cast(::twin8::Words<sizeof(value) / 4>, value))

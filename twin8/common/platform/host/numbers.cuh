@@ -61,9 +61,11 @@ inline u32 byte_of_pair(u32 low, u32 high, u32 index) {
   return (u64(high) << 32 | low) >> 8 * index & 0xFF;
 }
 
-// Blocks run one after another, so this needs no atomic instruction.
+// Blocks run one after another, so these need no atomic instruction.
 inline void raise_integer(int* address, int value) {
   store(address, larger(load<int>(address), value));
 }
+
+inline void add_float(float* address, float value) { store(address, load<float>(address) + value); }
 
 }  // namespace twin8::host

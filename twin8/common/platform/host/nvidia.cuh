@@ -25,6 +25,7 @@ inline float fabsf(float value) { return __builtin_fabsf(value); }
 inline float fminf(float a, float b) { return __builtin_fminf(a, b); }
 inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
 inline void atomicMax(int* address, int value) { host::raise_integer(address, value); }
+inline void atomicAdd(float* address, float value) { host::add_float(address, value); }
 
 inline u32 __reduce_max_sync(u32 lanes, u32 value) {
   const u32* of_lane = host::from_every_lane(value);
@@ -33,6 +34,8 @@ inline u32 __reduce_max_sync(u32 lanes, u32 value) {
   }
   return value;
 }
+
+inline bool __any_sync(u32 lanes, bool holds) { return __reduce_max_sync(lanes, holds); }
 
 inline u32 __shfl_xor_sync(u32, u32 value, u32 mask) {
   return host::from_every_lane(value)[(threadIdx.x ^ mask) % 32];
@@ -83,9 +86,16 @@ inline u32 cvt_bf16x2(float high, float low) { return bfloat(high) << 16 | bfloa
 inline u32 cvt_f16x2(float high, float low) {
   return u32(host::Half(high).bits) << 16 | host::Half(low).bits;
 }
+inline u32 cvt_relu_f16x2(float high, float low) {
+  const auto half = [](float value) -> u32 {
+    return value != value ? 0x7FFF : value > 0 ? host::Half(value).bits : 0;
+  };
+  return half(high) << 16 | half(low);
+}
 inline float cvt_f32_f16(u16 half) { return __builtin_bit_cast(host::Half, half); }
 inline void st_evict_last(float* address, float value) { store(address, value); }
 inline float ex2_approx(float exponent) { return host::flushed(__builtin_exp2f(exponent)); }
+inline float tanh_approx(float value) { return __builtin_tanhf(value); }
 inline float rcp_approx(float divisor) { return host::flushed(1.0f / divisor); }
 
 template <int kMantissaBits>

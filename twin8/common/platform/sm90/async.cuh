@@ -169,6 +169,19 @@ TWIN8_DEVICE void copy_async(float& to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&to)), "l"(from) : "memory");
 }
 
+// The same for 16 aligned bytes. Unless they exist, it writes zeros and reads nothing.
+TWIN8_DEVICE void copy_piece_async(void* to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
+}
+
+// Adds an object's floats in shared memory to those in global memory by TMA, each atomically.
+template <class T>
+TWIN8_DEVICE void tma_add_bulk(T& to, const T& from) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               ::"l"(&to), "r"(shared_address(&from)), "n"(sizeof(T)) : "memory");
+}
+
 TWIN8_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Waits until this thread's TMA stores have finished reading shared memory.

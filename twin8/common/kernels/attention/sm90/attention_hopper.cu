@@ -1,37 +1,46 @@
-// Attention on Hopper. One producer wave fills a ring of stages by TMA. Two consumer warpgroups
-// have 64 queries each, and one computes its softmax while the other's WGMMAs run.
-// Parameters: STAGES and SHARED_BYTES.
-#include "../attention.cuh"
+// Attention's forward pass on Hopper. Parameters: STAGES, QUERY_COPIES and SHARED_BYTES.
+//
+// Blocks are persistent. One producer wave takes work items and fills a ring of stages, whose notes
+// tell the consumers what to do. Two consumer warpgroups have 64 queries each, and one computes its
+// softmax while the other's WGMMAs run. The pipeline runs on from one item into the next.
+#include "../attention_totals.cuh"
 #include "attention_wgmma.cuh"
 #include "../../../platform/sm90/ring.cuh"
 
 namespace twin8 {
 namespace sm90 {
 
-constexpr int kWaves = kTokens / kWgmmaRows * kWarpgroupWaves;
-constexpr int kThreads = (kWaves + kWarpgroupWaves) * kWave;
-
-// The operands of one iteration: a step's keys, and the previous step's values.
+// A step passes through three iterations: for its scores, for their product with the values, and to
+// be added to the output. A stage has one step's keys, and the previous step's values.
 struct Stage {
-  alignas(1024) tiles::Tile k;
-  ValuesAndOnes values;
+  alignas(1024) tiles::Keys keys;
+  ValuePart values;
+  u32 ones[8 * kTokens / 4];
+};
+
+struct Note {
+  enum Flag : u32 { kEndsItem = 16, kWritesItem = 32, kIsLast = 64 };  // among the step's own
+
+  Step step;
+  u32 written_item;  // which ends with the step that this iteration adds
 };
 
 struct Shared {
-  alignas(1024) tiles::Tile q;
+  static constexpr int kItems = 8;  // more than can be under way
+
+  alignas(1024) tiles::Keys q[QUERY_COPIES];
   Stage stages[STAGES];
-  Barrier full[STAGES], free[STAGES];
+  Note notes[STAGES];
+  Destination destinations[kItems];
+  Barrier full[STAGES], free[STAGES], q_full[QUERY_COPIES], q_free[QUERY_COPIES];
 
   // Every thread calls it.
   TWIN8_DEVICE void set_up() {
-    constexpr int kWords = sizeof(ValuesAndOnes::ones) / 4;
-    for (int i = thread_index(); i < STAGES * kWords; i += kThreads) {
-      stages[i / kWords].values.ones[i % kWords] = kFourOnes;
-    }
-    if (thread_index() < STAGES) {
-      full[thread_index()].set_up(1);
-      free[thread_index()].set_up(kWaves);
-    }
+    constexpr int kWords = sizeof(Stage::ones) / 4;
+    const int thread = thread_index();
+    for (int i = thread; i < STAGES * kWords; i += kThreads) stages[i / kWords].ones[i % kWords] = kFourOnes;
+    if (thread < STAGES) full[thread].set_up(1), free[thread].set_up(kWaves);
+    if (thread < QUERY_COPIES) q_full[thread].set_up(kWave), q_free[thread].set_up(kWaves);
     fence_for_tma();
   }
 };
@@ -39,135 +48,190 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 TWIN8_DEVICE Shared& memory() { return dynamic_shared<Shared>(); }
 
-// Run by one wave. The first stage has the queries instead of values, and the last has no keys.
-TWIN8_DEVICE void fetch_tiles(const Attention& a, const Queries& queries) {
-  Cursor cursor;
-  for (int step = 0; step <= queries.steps; ++step, cursor.step()) {
-    Stage& stage = memory().stages[cursor.stage];
-    Barrier& full = memory().full[cursor.stage];
-    memory().free[cursor.stage].wait(cursor.phase ^ 1);
-    if (!is_elected()) continue;
-    const bool has_keys = step < queries.steps;
-    full.arrive_and_expect((1 + has_keys) * sizeof(tiles::Tile));
-    if (step == 0) tma_load_bulk(memory().q, a.q[queries.q_tile], full);
-    if (step > 0) tma_load_bulk(stage.values.v, a.v[queries.first_kv_tile + step - 1], full);
-    if (has_keys) tma_load_bulk(stage.k, a.k[queries.first_kv_tile + step], full);
-  }
-}
-
-// One wave's queries and their output accumulator. The tensor cores would lose the small terms of a
-// long sum, so each step is accumulated separately and added in fp32.
-class Accumulator {
+// Run by one wave. An empty item before the first fills the pipeline, and one after the last drains it.
+class Producer {
  public:
-  TWIN8_DEVICE Accumulator(const Attention& a, const Queries& queries, int wave)
-      : softmax_(a, queries, wave * kWgmmaRows / kWarpgroupWaves),
-        q_(token_descriptor(memory().q.codes + wave / kWarpgroupWaves * kWgmmaRows * HEAD)) {}
-
-  // A step's softmax overlaps with the GEMM of the previous step's probabilities and values.
-  TWIN8_DEVICE void multiply(int steps) {
-    softmax_.fetch_scales(0);
-    await_stage();
-    start_scores();
-    finish_stage();
-    conversion_ = weigh(0);
-    round_weights();
-
-    for (int step = 1; step < steps; ++step) {
-      softmax_.fetch_scales(step);
-      await_stage();
-      start_scores();
-      start_values();
-      wgmma_wait<1>();
-      const Softmax::Conversion next = weigh(step);
-      scores_.fence_registers();
-      finish_stage();
-      add_values();
-      conversion_ = next;
-      round_weights();
+  // A block's first item is its own number. `taken` counts those that have been taken since.
+  TWIN8_DEVICE void run(const Attention& a, u32* taken) {
+    const Problem& p = a.problem;
+    if (is_elected()) memory().destinations[0] = {};
+    for (u32 item = block_index(); item < a.items; item = from_lane(item, 0)) {
+      Steps steps(a, item);
+      if (steps.queries.count) start_item(a, steps.queries);
+      for (bool is_last = !steps.queries.count; !is_last; steps.advance(p)) {
+        is_last = steps.is_last();
+        fill(steps.current(p), is_last ? Note::kEndsItem : 0, p.tiles.keys + steps.tile());
+        values_ = reinterpret_cast<const ValuePart*>(p.tiles.values + steps.tile()) + steps.queries.part;
+      }
+      if (lane() == 0) item = gridDim.x + atomicAdd(taken, 1);
     }
-
-    await_stage();
-    start_values();
-    wgmma_wait<0>();
-    add_values();
-  }
-
-  TWIN8_DEVICE void write() const {
-    softmax_.write([&](int line, int run) { return acc_[run][line]; },
-                   [](int run) { return Fragment::own_run(run); });
+    start_item(a, {});
+    fill({}, 0, nullptr);
+    fill({}, Note::kIsLast, nullptr);
+    await_copies();
   }
 
  private:
-  TWIN8_DEVICE void await_stage() const { memory().full[cursor_.stage].wait(cursor_.phase); }
+  TWIN8_DEVICE void start_item(const Attention& a, const Queries& queries) {
+    const int copy = items_ % QUERY_COPIES;
+    memory().q_free[copy].wait(items_ / QUERY_COPIES % 2 ^ 1);
+    copy_rows<kWave>(memory().q[copy], a.problem.q, queries.head, queries.token, queries.count, 0);
+    memory().q_full[copy].arrive_after_copies();
+    ++items_;
+    if (is_elected()) memory().destinations[items_ % Shared::kItems] = Destination::of(a, queries);
+  }
+
+  TWIN8_DEVICE void fill(Step step, u32 flags, const tiles::Keys* keys) {
+    Stage& stage = memory().stages[cursor_.stage];
+    Barrier& full = memory().full[cursor_.stage];
+    const bool writes = item_ends_ & 2;
+    step.flags |= flags | (writes ? Note::kWritesItem : 0);
+    memory().free[cursor_.stage].wait(cursor_.phase ^ 1);
+    if (is_elected()) {
+      memory().notes[cursor_.stage] = {step, items_written_ % Shared::kItems};
+      full.arrive_and_expect((keys ? sizeof(*keys) : 0) + (values_ ? sizeof(*values_) : 0));
+      if (keys) tma_load_bulk(stage.keys, *keys, full);
+      if (values_) tma_load_bulk(stage.values, *values_, full);
+    }
+    cursor_.step();
+    items_written_ += writes, item_ends_ = item_ends_ << 1 | bool(flags & Note::kEndsItem);
+  }
+
+  Cursor cursor_;
+  u32 items_ = 0, items_written_ = 0;
+  const ValuePart* values_ = nullptr;
+  u32 item_ends_ = 1;  // a bit for each step so far, the latest in the lowest
+};
+
+// One wave's queries and their output accumulator. The tensor cores would lose the small terms of a
+// long FP8 sum, so each step is accumulated separately and added in fp32.
+class Consumer {
+ public:
+  TWIN8_DEVICE Consumer(const Attention& a, int wave) : a_(a), wave_(wave) { totals_.start_item(); }
+
+  // An iteration adds one step to the output, multiplies the next one's probabilities and values, and
+  // meanwhile finds the probabilities of a third.
+  TWIN8_DEVICE void run() {
+    const auto score = [&](int line, int i) -> float& { return scores_(line, i); };
+    const auto key = [](int i) { return Fragment::own_run(i / 2) + i % 2; };
+    const auto acc = [&](int line, int i) -> float& { return acc_[line][i]; };
+    Units of_weights = {};
+    float factors[kLines] = {};
+    u32 flags = Note::kEndsItem;
+    if (warpgroup() == 1) pass_turn(1);
+    do {
+      const bool scales_differ = flags & Step::kScalesDiffer;
+      if (flags & Note::kEndsItem) start_item();
+      memory_.full[cursor_.stage].wait(cursor_.phase);
+      const Note& note = memory_.notes[cursor_.stage];
+      flags = note.step.flags;
+      await_turn(warpgroup());
+      add_product(factors);
+      start_scores();
+      start_product();
+      pass_turn(warpgroup());
+      flags = from_lane(flags, 0);
+      wgmma_wait<1>();
+      scores_.fence_registers();
+      if (flags & Note::kEndsItem) memory_.q_free[copy()].arrive_as_wave();
+      softmax_.mask(a_.problem, note.step, flags, top(), score, key);
+      Units of_product = of_weights;
+      of_weights = softmax_.find_units(a_.problem, note.step, flags, score, key);
+
+      wgmma_wait<0>();
+      if (flags & Note::kWritesItem || scales_differ) {
+        if (flags & Note::kWritesItem) write_item(note.written_item, acc);
+        if (scales_differ) totals_.limit(of_product, acc);
+      }
+      product_.fence_registers();
+      memory_.free[cursor_.stage].arrive_as_wave();
+      cursor_.step();
+      TWIN8_UNROLL
+      for (int line = 0; line < kLines; ++line) factors[line] = totals_.convert(line, of_product);
+      make_weights(score);
+    } while (!(flags & Note::kIsLast));
+    if (warpgroup() == 0) await_turn(0);
+  }
+
+ private:
+  static constexpr int kWords = Softmax::kScores / 4, kSums = kChannels / 4;  // of each line
+
+  TWIN8_DEVICE int warpgroup() const { return wave_ / kWarpgroupWaves; }
+  TWIN8_DEVICE int top() const { return wave_ * kWgmmaRows / kWarpgroupWaves; }
+  TWIN8_DEVICE int copy() const { return (items_ - 1) % QUERY_COPIES; }
+
+  TWIN8_DEVICE void start_item() {
+    memory_.q_full[items_ % QUERY_COPIES].wait(items_ / QUERY_COPIES % 2);
+    fence_for_tma();
+    softmax_.start_item();
+    ++items_;
+  }
 
   TWIN8_DEVICE void start_scores() {
     wgmma_fence();
-    scores_.start(q_, token_descriptor(&memory().stages[cursor_.stage].k));
+    scores_.start_product<false>(memory_.q[copy()], warpgroup() * kWgmmaRows, memory_.stages[cursor_.stage].keys);
     wgmma_commit();
   }
 
-  TWIN8_DEVICE void start_values() {
+  TWIN8_DEVICE void start_product() {
+    const u64 values = smem_descriptor(&memory_.stages[cursor_.stage].values);
     wgmma_fence();
-    of_step_.start(weights_, memory().stages[cursor_.stage].values);
+    TWIN8_UNROLL
+    for (int i = 0; i < kTokens / kWgmmaBytes; ++i) {
+      product_.add_fp8(weights_[i], advanced(values, i * kWgmmaBytes), i > 0);
+    }
     wgmma_commit();
   }
 
-  TWIN8_DEVICE void finish_stage() {
-    wgmma_wait<0>();
-    if (lane() == 0) memory().free[cursor_.stage].arrive();
-    cursor_.step();
-  }
-
-  TWIN8_DEVICE float& score(int line, int i) { return scores_.at[i / 2][line][i % 2]; }
-
-  TWIN8_DEVICE Softmax::Conversion weigh(int step) {
-    scores_.fence_registers();
-    return softmax_.weigh(step, [&](int line, int i) -> float& { return score(line, i); },
-                          [](int i) { return Fragment::own_run(i / 2) + i % 2; });
-  }
-
-  TWIN8_DEVICE void round_weights() {
+  template <class Score>
+  TWIN8_DEVICE void make_weights(Score score) {
     TWIN8_UNROLL
-    for (int word = 0; word < kTokens / 16; ++word) {
-      TWIN8_UNROLL
-      for (int line = 0; line < kLines; ++line) {
-        const auto codes = encode<4>([&](int byte) { return score(line, 4 * word + byte); });
-        weights_.at[word / 2][word % 2][line] = codes.word[0];
-      }
+    for (int n = 0; n < kLines * kWords; ++n) {
+      const int line = n % kLines, word = n / kLines;
+      weights_[word / 2][word % 2][line] = softmax_.codes(a_.problem, line, 4 * word, score);
     }
     TWIN8_UNROLL
-    for (auto& held : weights_.at) fence_operand(held);
+    for (Held& each : weights_) fence_operand(each);
   }
 
-  TWIN8_DEVICE void add_values() {
-    of_step_.fence_registers();
+  TWIN8_DEVICE void add_product(const float (&factors)[kLines]) {
     TWIN8_UNROLL
     for (int line = 0; line < kLines; ++line) {
-      const float factor = softmax_.add_total(conversion_, line, of_step_.total(line));
+      totals_.add(line, product_(line, kSums));
       TWIN8_UNROLL
-      for (int i = 0; i < 2 * WeightedValues::kRuns; ++i) {
-        float& sum = acc_[i / 2][line][i % 2];
-        sum = multiply_add(sum, factor, of_step_.at[i / 2][line][i % 2]);
+      for (int i = 0; i < kSums; ++i) {
+        acc_[line][i] = multiply_add(acc_[line][i], factors[line], product_(line, i));
       }
     }
   }
 
-  Softmax softmax_;
-  u64 q_;
+  template <class Acc>
+  TWIN8_DEVICE void write_item(u32 item, Acc acc) {
+    const Destination to = memory_.destinations[item];
+    totals_.write(a_, to, top(), acc);
+    totals_.start_item();
+    TWIN8_UNROLL
+    for (int i = 0; i < kLines * kSums; ++i) acc_[i % kLines][i / kLines] = 0.0f;
+  }
+
+  const Attention& a_;
+  int wave_;
+  Shared& memory_ = held_in_a_register(memory());
+  u32 items_ = 0;  // that have started
   Cursor cursor_;
-  Scores scores_;
-  Weights weights_;
-  Softmax::Conversion conversion_;
-  WeightedValues of_step_;
-  float acc_[WeightedValues::kRuns][2][2] = {};
+  Softmax softmax_;
+  Totals totals_;
+  Sums<kTokens> scores_;
+  Held weights_[kTokens / kWgmmaBytes] = {};
+  Sums<kChannels + 8> product_ = {};
+  float acc_[kLines][kSums] = {};
 };
 
 }  // namespace sm90
 
-TWIN8_KERNEL(sm90::kThreads) attention_hopper(const __grid_constant__ Attention a) {
+TWIN8_KERNEL(sm90::kThreads) attention_hopper(const __grid_constant__ Attention a, u32* taken) {
   using namespace sm90;
   const int wave = wave_index();
-  const Queries queries(a);
   memory().set_up();
   block_barrier();
   await_earlier_kernels();
@@ -175,12 +239,10 @@ TWIN8_KERNEL(sm90::kThreads) attention_hopper(const __grid_constant__ Attention 
 
   if (wave >= kWaves) {
     setmaxnreg_dec<24>();
-    if (wave == kWaves) fetch_tiles(a, queries);
+    if (wave == kWaves) Producer().run(a, taken);
   } else {
     setmaxnreg_inc<240>();
-    Accumulator acc(a, queries, wave);
-    acc.multiply(queries.steps);
-    acc.write();
+    Consumer(a, wave).run();
   }
 }
 
