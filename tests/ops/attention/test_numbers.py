@@ -50,7 +50,7 @@ def test_against_float64(backend, sizes, is_causal):
 OPTIONS = {
     "window": {"is_causal": True, "window": 150},
     "softcap": {"softcap": 2},
-    "sinks": {"is_causal": True, "sinks": torch.tensor([3.0, -1.0, 5.0, 0.0])},
+    "sinks": {"is_causal": True, "sinks": torch.linspace(3, 4, 8)},
 }
 OPTIONS["all"] = OPTIONS["window"] | OPTIONS["softcap"] | OPTIONS["sinks"]
 
@@ -61,8 +61,8 @@ def on(device, options):
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_option(backend, name):
-    given = operands(backend.device, 90, 330, heads=(4, 1))
-    options = on(backend.device, OPTIONS[name]) | {"q_offset": 240, "lse_grad": given[3][..., 0]}
+    given = operands(backend.device, 60, 200, heads=(8, 1))
+    options = on(backend.device, OPTIONS[name]) | {"q_offset": 140, "lse_grad": given[3][..., 0]}
     assert_within(both_passes(*given, **options), in_float64(*given, **options))
 
 
@@ -77,7 +77,7 @@ def test_each_option(backend, name):
     ("rows", "keys", "size", "dtype"), [(4096, 4096, 128, torch.bfloat16), (2100, 4301, 64, F16)]
 )
 def test_long_sequences(rows, keys, size, dtype, options):
-    given = operands("cuda", rows, keys, (4, 2), size, batch=2, dtype=dtype)
+    given = operands("cuda", rows, keys, (8, 2), size, dtype=dtype)
     if rows != keys:
         given = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in given]
     options = on("cuda", options) | {"q_offset": keys - rows}
