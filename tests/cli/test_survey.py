@@ -28,6 +28,7 @@ from twin8.common.target import Target
 from twin8.ops import tuning
 from twin8.ops.families import own_families
 from twin8.ops.tuning.table import Entry, GemmEntry, read_entries
+from twin8.runtime.op import every_case
 
 TARGET, CPU = TARGETS["gfx942"], torch.device("cpu")
 CRASH, HANG = partial(ctypes.string_at, 0), partial(time.sleep, 60)
@@ -246,7 +247,7 @@ def test_the_report_names_no_user_host_or_home(surveyed, monkeypatch):
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx90a", "sm_80", "sm_89", "sm_90"])
 def test_the_plan_tests_every_case_and_each_family_before_it_is_tuned(arch):
-    steps, cases = plan.steps_for(Target(arch)), selftest.cases_of(Target(arch))
+    steps, cases = plan.steps_for(Target(arch)), every_case(Target(arch))
     families = [selftest.family_of(*each) for each in cases]
     tests = [step for step in steps if step.kind == "selftest"]
     assert len({(step.stage, step.name) for step in steps}) == len(steps)

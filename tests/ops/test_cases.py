@@ -6,8 +6,7 @@ from twin8.backends.devices import device_for
 from twin8.runtime.conformance import mismatch
 from twin8.runtime.op import OPS
 
-# Only on a GPU does an op without a plan run anything but the code that it is compared with.
-EMULATED = [(arch, name) for arch in ("gfx942", "sm_90") for name in OPS if OPS[name].plan]
+EMULATED = [(arch, name) for arch in ("gfx942", "sm_90") for name in OPS]
 ON_A_GPU = [pytest.param("gpu", name, marks=pytest.mark.gpu) for name in OPS]
 
 

@@ -16,7 +16,8 @@ from twin8.runtime.op import every_case
 
 def is_counted(spec: KernelSpec, target: Target) -> bool:
     """Whether it is a mainloop of a GEMM or of attention, and the emulator can run it."""
-    is_matrix = spec.name.startswith(("gemm", "int_gemm")) or spec.name == "attention"
+    is_attention = spec.name in ("attention", "attention_backward")
+    is_matrix = is_attention or spec.name.startswith(("gemm", "int_gemm"))
     is_emulated = target.arch in TARGETS and "sm90" not in PurePath(spec.path).parts
     return is_matrix and is_emulated and not spec.name.endswith("_finish")
 

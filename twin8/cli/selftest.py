@@ -14,7 +14,6 @@ from twin8.backends.launcher import Device
 from twin8.cli import info
 from twin8.cli.console import UsageError, best_device, build_all, format_table, progress
 from twin8.common.errors import REFERENCE_HINT, KernelError
-from twin8.common.target import Target
 from twin8.runtime import conformance
 from twin8.runtime.conformance import Case
 from twin8.runtime.op import Op, every_case
@@ -38,11 +37,6 @@ def run(options: argparse.Namespace) -> int:
         return _check(device, where)
 
 
-def cases_of(target: Target) -> list[tuple[Op, Case]]:
-    # Without a GPU, an op that has no plan would only be compared with itself.
-    return [(op, case) for op, case in every_case(target) if op.plan or not target.emulated]
-
-
 def family_of(op: Op, case: Case) -> str:
     return case.family or op.name
 
@@ -61,7 +55,7 @@ def fault_of(op: Op, case: Case, device: Device, where: torch.device) -> str | N
 
 
 def _check(device: Device, where: torch.device) -> int:
-    target, cases = device.target, cases_of(device.target)
+    target, cases = device.target, every_case(device.target)
     build_cases(cases, device)
     faults = {
         each: fault

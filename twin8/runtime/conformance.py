@@ -81,11 +81,8 @@ def mismatch(op: "Op", case: Case, device: Device, where: torch.device) -> str |
     """How the kernels' results differ from the reference's on the CPU, or None."""
     op = op.running(case)
     moved, given = [_moved(each, where) for each in case.arguments()], case.arguments()
-    if op.plan is None:
-        found = op.reference(*moved)
-    else:
-        call = op.split(moved)
-        found = executor_for(plan_of(*call, device.target), device, call[2])(*call[2])
+    call = op.split(moved)
+    found = executor_for(plan_of(*call, device.target), device, call[2])(*call[2])
     got = _named(found, op.written(moved))
     expected = _named(op.reference(*given), op.written(given))
     if got.keys() != expected.keys():
@@ -95,7 +92,7 @@ def mismatch(op: "Op", case: Case, device: Device, where: torch.device) -> str |
 
 def kernels_of(op: "Op", case: Case, target: Target) -> list[KernelSpec]:
     op = op.running(case)
-    steps = plan_of(*op.split(case.arguments()), target).steps if op.plan else ()
+    steps = plan_of(*op.split(case.arguments()), target).steps
     return [step.spec for step in steps if isinstance(step, Launch)]
 
 

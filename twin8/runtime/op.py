@@ -27,8 +27,7 @@ class Op:
         schema: as for `torch.library`. The first argument is a tensor or a list of them. A plan may
             leave a `SymInt` or a `float` open, and is made anew for each value of any other type.
         results: makes the empty results with `new_empty`, from real tensors, fake ones or buffers.
-        plan: yields the steps that fill them. It takes the target and the results first. Without
-            one, the reference runs on every device.
+        plan: yields the steps that fill them. It takes the target and the results first.
         reference: computes the results in plain PyTorch. It serves the CPU and empty tensors.
         cases: gives the `Case`s that stand for the op on a target.
     """
@@ -38,7 +37,7 @@ class Op:
         schema: str,
         *,
         results: Callable[..., Any],
-        plan: Callable[..., Steps] | None,
+        plan: Callable[..., Steps],
         reference: Callable[..., Any],
         cases: Callable[[Target], Iterable[Case]],
     ) -> None:
@@ -71,7 +70,7 @@ class Op:
         # The way through the dispatcher and back to Python takes as long as a launch.
         if is_observed() or not are_plain(operands):
             return self._torch_op(*arguments)
-        return run_op(self._body, options, operands) if self.plan else self.reference(*arguments)
+        return run_op(self._body, options, operands)
 
     def split(self, arguments: Sequence[Any]) -> tuple[Callable[..., Any], tuple[Any, ...], Any]:
         """As `plan_of` and the cache take a call: a function, its options and its operands."""
@@ -84,8 +83,6 @@ class Op:
         return OPS[case.op] if case.op else self
 
     def _run(self, *arguments: Any) -> Any:
-        if self.plan is None:
-            return self.reference(*arguments)
         _, options, operands = self.split(arguments)
         hashable = tuple(tuple(each) if type(each) is list else each for each in options)
         return run_op(self._body, hashable, operands)
@@ -98,7 +95,7 @@ class Op:
         planner, first = buffers[0].planner, arguments[0]
         if others := [each.device for each in buffers if each.device != planner.device]:
             raise ValueError(f"{self.name} has tensors on both {planner.device} and {others[0]}")
-        if self.plan is None or (isinstance(first, Buffer) and not first.numel()):
+        if isinstance(first, Buffer) and not first.numel():
             raise NothingToLaunchError
         results, cases = self.results(*arguments), list[Any]()
         if not isinstance(steps := self.plan(planner.target, results, *arguments), Generator):

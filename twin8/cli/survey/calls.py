@@ -18,6 +18,7 @@ from twin8.ops import tuning
 from twin8.ops.families import families_of
 from twin8.ops.tuning.table import INT_MODES, AnyEntry
 from twin8.runtime.cache import forget_plans
+from twin8.runtime.op import every_case
 
 _ROUNDS = 15
 # The self-test has no GEMM of this family, whose only kernel is an op of its own.
@@ -35,7 +36,7 @@ def identify() -> tuple[dict[str, str], Target | None]:
 
 def check(family: str, part: slice) -> Row:
     device, where = _open()
-    every = selftest.cases_of(device.target)
+    every = every_case(device.target)
     cases = [each for each in every if selftest.family_of(*each) == family][part]
     selftest.build_cases(cases, device)
     failed = []

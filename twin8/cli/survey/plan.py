@@ -16,6 +16,7 @@ from twin8.common.formats import dtype_name
 from twin8.common.target import Target
 from twin8.ops.families import own_families
 from twin8.ops.tuning.table import INT_MODES, MODES
+from twin8.runtime.op import every_case
 
 # Llama 8B's: gate or up, down, q with k and v, o, and gate with up.
 _WEIGHTS = ((14336, 4096), (4096, 14336), (6144, 4096), (4096, 4096), (28672, 4096))
@@ -46,7 +47,7 @@ def steps_for(target: Target) -> list[Step]:
 
     A shape is timed after it is tuned, and tuned after its kernels are tested.
     """
-    counts = Counter(selftest.family_of(*each) for each in selftest.cases_of(target))
+    counts = Counter(selftest.family_of(*each) for each in every_case(target))
     first = [name for op in _TESTED_FIRST for name in counts if name.partition(",")[0] == op]
     casts, (bf16, fp32) = ["cast_transpose"], tune_casts.DTYPES
     return [
