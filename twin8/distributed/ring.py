@@ -10,6 +10,7 @@ from twin8.distributed.sequence import chunks_of
 from twin8.distributed.wire import Codec, start_passing
 from twin8.ops.attention import op, tiles
 from twin8.ops.attention.problem import Operands, Options, Result, band
+from twin8.ops.attention.reference import anchors
 from twin8.ops.attention.rounding import within_range
 
 Tensor = torch.Tensor
@@ -49,7 +50,7 @@ class Ring(NamedTuple):
         rank, ranks = self.group.rank(), self.group.size()
         rows, keys = rows_of_rank // self.chunks, self.of_rank.keys // self.chunks
         window = None if self.window is None else int(self.window)
-        options = self.of_rank._replace(keys=keys, dtype=torch.float32)
+        options = self.of_rank._replace(keys=keys, dtype=torch.float32, is_partial=True)
         for i, of_q in enumerate(chunks_of(rank, ranks)[: self.chunks]):
             for j, of_k in enumerate(chunks_of((rank - step) % ranks, ranks)[: self.chunks]):
                 offset = int(self.offset) + of_q * rows - of_k * keys
@@ -80,20 +81,21 @@ class Ring(NamedTuple):
                 message = arrival()
 
     def anchor(self, of_q: Tensor, excess: Tensor, k: Tensor) -> None:
-        """Corrects q's gradient as `Gradients` says, along the last own key that a query sees."""
+        """Corrects q's gradient as `Gradients` says, along own keys that each query sees."""
         rows, keys = of_q.shape[2] // self.chunks, k.shape[2] // self.chunks
         row = torch.arange(rows, device=k.device)
-        seen = row.new_full((self.chunks, rows), -1)
+        first, last = row.new_zeros((self.chunks, rows)), row.new_full((self.chunks, rows), -1)
         for i, j, options, _ in self.pairs(0, of_q.shape[2]):
-            first, last = (
+            left, right = (
                 (row + options.first).clamp(min=0),
                 (row + options.last).clamp(max=keys - 1),
             )
-            seen[i] = seen[i].where(first > last, last + j * keys)
-        anchors = k[:, :, seen.flatten()].where(seen.view(-1, 1) >= 0, 0)
+            first[i] = first[i].where(left > right, left + j * keys)
+            last[i] = last[i].where(left > right, right + j * keys)
+        along = anchors(k, first.flatten(), last.flatten())
         by_group = k.shape[1], of_q.shape[1] // k.shape[1]
         of_q.unflatten(1, by_group).addcmul_(
-            excess.unflatten(1, by_group)[..., None], anchors[:, :, None], value=-self.of_rank.scale
+            excess.unflatten(1, by_group)[..., None], along[:, :, None], value=-self.of_rank.scale
         )
 
 
@@ -141,7 +143,7 @@ class RingAttention(torch.autograd.Function):
             arrival = start_passing(of_kv.add_(arrival()) if arrival else of_kv, ring.group)
 
         if k.numel() and not ring.of_rank.softcap:
-            ring.anchor(of_q, score_sums + of_sinks - (0 if of_lse is None else of_lse), k)
+            ring.anchor(of_q, score_sums - (0 if of_lse is None else of_lse), k)
         assert arrival is not None
         gradients = (each.to(q.dtype) for each in (of_q, *arrival().split(sizes, 3)))
         return *gradients, None if sinks is None else of_sinks.sum((0, 2)), None, None

@@ -63,7 +63,7 @@ def check_scoring(is_causal: object, scale: Any, window: Any, softcap: Any) -> N
             f"softcap must be positive, from 2**-20 to 2**40, or None for no cap; got {softcap}"
         )
     if window is not None:
-        check_integers("window must be an integer or None", window)
+        check_integers("window must be an integer or None", _plain(window))
         if window < 1:
             raise ValueError(f"window must be at least 1, or None for no window; got {window}")
         if not is_causal:
@@ -72,8 +72,14 @@ def check_scoring(is_causal: object, scale: Any, window: Any, softcap: Any) -> N
 
 def check_integers(rule: str, *given: object) -> None:
     for each in map(example, given):
-        if isinstance(each, bool) or not isinstance(each, (int, numbers.Integral, torch.SymInt)):
+        if isinstance(each, bool) or not isinstance(each, (int, torch.SymInt)):
             raise TypeError(f"{rule}, got {describe(each)}")
+
+
+def _plain(number: object) -> object:
+    """Lengths often come from NumPy."""
+    is_foreign = not isinstance(number, int) and isinstance(number, numbers.Integral)
+    return int(number) if is_foreign else number  # type: ignore[call-overload]
 
 
 def check_sinks(sinks: Any, q: Tensor) -> None:
@@ -103,6 +109,6 @@ def check_bounds(q: Tensor, cu_seq_q: Any, cu_seq_k: Any, max_q: Any, max_k: Any
         raise ValueError(
             f"cu_seq_q and cu_seq_k must have one length, got {len(cu_seq_q)} and {len(cu_seq_k)}"
         )
-    check_integers("max_q and max_k must be integers", max_q, max_k)
+    check_integers("max_q and max_k must be integers", _plain(max_q), _plain(max_k))
     if max_q < 0 or max_k < 0:
         raise ValueError(f"max_q and max_k must not be negative, got {max_q} and {max_k}")

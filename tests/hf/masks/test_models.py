@@ -82,7 +82,10 @@ def test_packed_documents_equal_each_alone(kernels, packing, family):
 def test_packed_rows_may_be_padded_too(unrounded, compact, packing):
     (model, plain), mask = pair("mistral"), torch.ones_like(TOKENS)
     mask[0, :5] = mask[2, 9:] = 0
-    assert worst(model(**packed(packing), attention_mask=mask)[0], each_alone(plain), mask) < 1e-4
+    given = packed(packing)
+    if "position_ids" in given:
+        given["position_ids"] = given["position_ids"].where(mask.bool(), -1)
+    assert worst(model(**given, attention_mask=mask)[0], each_alone(plain), mask) < 1e-4
 
 
 @torch.inference_mode()

@@ -86,6 +86,12 @@ def test_long_sequences(rows, keys, size, dtype, options):
     assert_within(got, expected)
 
 
+def test_an_ignored_outlier_among_the_last_keys_stays_out_of_the_gradients(backend):
+    q, k, v, grad = operands(backend.device, 70, 140, heads=(1, 1))
+    q[..., 0], k[:, :, -1, 0] = q[..., 0].abs() + 1, -1000
+    assert_within(both_passes(q, k, v, grad), in_float64(q, k, v, grad))
+
+
 @pytest.mark.parametrize("base", [1e4, 1e6])
 def test_keys_with_a_large_common_part_after_rope(backend, base):
     """Such scores are far from unit normal, and the gradient of q is a small difference."""
@@ -186,7 +192,7 @@ def test_merging(backend):
         q[..., 0], k[..., 0] = 1, own[1] not in (0, -INF)
         last, scale = -(own[1] == -INF), abs(own[1]) if k.any() else 1.0
         before = Result(torch.full_like(q, earlier[0], dtype=F32), backend.tensor([[[earlier[1]]]]))
-        options = Options(1, 64, -1, last, scale, 0.0, F32, False)
+        options = Options(1, 64, -1, last, scale, 0.0, F32, by_token=False, is_partial=True)
         out, lse = op.attend(Operands(q, *op.tiles_of(k, v + own[0])), options, before)
         return out.mean().item(), lse.item()
 
@@ -266,6 +272,7 @@ def test_delayed_scales(backend):
 
 def test_fp32_on_the_cpu_and_autocast():
     given = operands("cpu", 70, dtype=F32)
+    given[1] += 30 * given[2][:, :, :1]
     assert_within(both_passes(*given), in_float64(*given))
     with torch.autocast("cpu", torch.bfloat16):
         out, *grads, _ = both_passes(given[0], given[1].bfloat16(), *given[2:])

@@ -1,5 +1,6 @@
 """Arguments, and attention under PyTorch's tools."""
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -41,6 +42,7 @@ Q, K, V, _ = operands("cpu", 4, heads=(4, 2))
         ((Q, K, V), {"scale": NAN}, "scale must be finite"),
         ((Q, K, V), {"scale": "1"}, "scale must be a number"),
         ((Q, K, V), {"q_offset": 1.5}, "must be integers"),
+        ((Q, K, V), {"q_offset": np.int64(1)}, "must be integers"),
         ((Q, K, V), {"group": 2}, "group must be a process group"),
         ((Q, K, V), {"state": twin8.DelayedScaling()}, "state must be a dict"),
         ((Q, K, V), {"state": {"key": twin8.DelayedScaling()}}, "got 'key'"),

@@ -82,10 +82,13 @@ def test_any_lengths_and_options(backend, lengths, window, softcap, has_sinks):
 
 @pytest.mark.gpu
 @pytest.mark.heavy
-def test_more_sequences_than_the_gpu_has_blocks():
+@pytest.mark.parametrize(
+    "sizes", [(128, 128), (192, 128), (256, 256), (64, 256), (256, 64)], ids=str
+)
+def test_more_work_than_the_gpu_has_blocks(sizes):
     lengths = torch.randint(0, 300, (60,), generator=torch.Generator().manual_seed(0)).tolist()
     ends = [0, *itertools.accumulate([*lengths, 3000])]
-    given = operands("cuda", ends[-1], heads=(8, 2), size=128)
+    given = operands("cuda", ends[-1], heads=(8, 2), size=sizes[0], value_size=sizes[1])
     got = assert_right(given, (ends, ends), is_causal=True)
     print("errors:", errors(got, in_float64(*given, one_by_one(ends, ends), is_causal=True)))
 

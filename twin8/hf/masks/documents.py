@@ -50,9 +50,12 @@ def starts_in(packing: Packing, batch: int, rows: int, is_real: Tensor | None) -
     if packing.keyword == INDICES:
         return changes_in(tensor)
     # As in flash attention, only the lowest position starts a document; a gap does not.
-    starts = tensor[:, 1:] == tensor.amin(1, keepdim=True)
     if is_real is not None:  # padding has any positions
-        starts = starts.to(is_real.device) & is_real[:, 1:] & is_real[:, :-1]
+        tensor = tensor.to(is_real.device)
+        tensor = tensor.where(is_real, tensor.amax() + 1)
+    starts = tensor[:, 1:] == tensor.amin(1, keepdim=True)
+    if is_real is not None:
+        starts = starts & is_real[:, 1:] & is_real[:, :-1]
     return F.pad(starts, (1, 0)).expand(batch, rows)
 
 

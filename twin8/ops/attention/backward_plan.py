@@ -57,7 +57,7 @@ def gradients(
     yield from family.backward(target, sizes, capped, blocks, arguments)
 
     after = {
-        **{"b": b, "of_lse": of_lse, "of_sinks": found.sinks, "is_anchored": is_anchored(options)},
+        **{"b": b, "of_lse": of_lse, "is_anchored": is_anchored(options)},
         **{"of_q": rows(found.q), "score_sums": found.score_sums},
     }
     path = "attention/attention_backward_finish.cu"

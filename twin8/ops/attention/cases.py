@@ -93,6 +93,7 @@ class Attending(NamedTuple):
         options = Options(
             *(keys, value_size, *band(True, self.window, self.offset, _ROWS, keys)),
             *(key_size**-0.5, self.softcap, torch.float32 if self.is_partial else dtype, True),
+            is_partial=self.is_partial,
         )
         of_rows = normal(*q.shape[:3])
         if self.is_backward:
@@ -106,7 +107,7 @@ def like(
     family: Any, sizes: Sizes, dtype: torch.dtype, options: Options, target: Target
 ) -> Attending:
     """A case that runs the same kernels as a call."""
-    softcap, is_partial = 2.0 * (options.softcap > 0), options.dtype == torch.float32
+    softcap, is_partial = 2.0 * (options.softcap > 0), options.is_partial
     form = Form(*sizes, dtype)
     return Attending(family.name, form, tiles.encoding_of(target), softcap, is_partial)
 

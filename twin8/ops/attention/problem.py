@@ -15,7 +15,7 @@ OPERANDS_SCHEMA = (
 )
 OPTIONS_SCHEMA = (
     "SymInt keys, SymInt value_size, SymInt first, SymInt last, float scale, float softcap, "
-    "ScalarType dtype, bool by_token"
+    "ScalarType dtype, bool by_token, bool is_partial"
 )
 
 
@@ -45,8 +45,9 @@ class Options(NamedTuple):
     last: int
     scale: float
     softcap: float  # 0 for none
-    dtype: torch.dtype  # of the results; fp32 marks them as partial, to be merged with others
+    dtype: torch.dtype  # of the results
     by_token: bool  # see `empty_real`
+    is_partial: bool = False  # the results are in fp32, and will be merged with those of other keys
 
 
 class Result(NamedTuple):
@@ -58,13 +59,15 @@ class Gradients(NamedTuple):
     """A row's score gradients have a known sum, which rounding misses by a little.
 
     That error times the keys' common part would swamp q's gradient, so it is taken out along the
-    last key that the row sees. Partial results leave this to whoever merges them.
+    row's `anchors`. Partial results leave this to whoever merges them.
     """
 
     q: Tensor
     k: Tensor
     v: Tensor
-    score_sums: Tensor  # [batch, heads, rows]; over all keys they should be of_lse - sinks
+    score_sums: (
+        Tensor  # [batch, heads, rows], with the sink's; in all they should be the LSE's gradient
+    )
     sinks: Tensor  # [batch, heads, rows]: each row's share of its sink's gradient
 
 

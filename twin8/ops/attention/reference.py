@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from twin8.common.tensor import ceil_div
 from twin8.ops.attention import rounding
@@ -80,7 +79,11 @@ def gradients(
     mean = (rounded * result.out).sum(3) - of_lse
     score_sums, of_sinks = torch.zeros_like(lse), torch.zeros_like(lse)
     if operands.sinks is not None:
-        of_sinks = -mean * (operands.sinks[:, None] - lse).exp().where(~lse.isneginf(), 0)
+        share = (operands.sinks[:, None] - lse).exp().where(~lse.isneginf(), 0)
+        score_sums, of_sinks = (
+            -mean * share,
+            (of_lse - (of_out.float() * result.out).sum(3)) * share,
+        )
 
     with torch.autocast(q.device.type, enabled=False):
         for run in _runs(operands, options):
@@ -92,27 +95,33 @@ def gradients(
             if options.softcap:
                 of_scores *= 1 - (run.scores / options.softcap).square()
             of_scores.masked_fill_(run.is_hidden, 0)
-            score_sums[:, :, rows] = of_scores.sum(3)
+            score_sums[:, :, rows] += of_scores.sum(3)
             for total, left, right in (
                 (of_k, of_scores, run.q * options.scale),
                 (of_v, weights, of_out[:, :, rows].float()),
             ):
                 part = _stacked(left, key_heads).mT @ _stacked(right, key_heads)
                 total[:, :, run.keys] += part[:, :, :count]
+            own = _by_group(of_scores, run.k)
             if is_anchored(options):
-                excess = (score_sums - of_lse + of_sinks)[:, :, rows, None]
-                of_scores -= torch.where(_last_seen(run.is_hidden), excess, 0)
-            of_q[:, :, rows] = _by_group(of_scores, run.k) * options.scale
+                is_seen = ~run.is_hidden
+                first = is_seen.byte().argmax(1)
+                along = anchors(run.k, first, first + is_seen.sum(1) - 1)
+                excess = (score_sums - of_lse)[:, :, rows, None]
+                own -= excess * along.repeat_interleave(q.shape[1] // key_heads, 1)
+            of_q[:, :, rows] = own * options.scale
     return Gradients(of_q, of_k, of_v, score_sums, of_sinks)
 
 
 def is_anchored(options: Options) -> bool:
     """Whether q's gradient is corrected, as `Gradients` says. Under a cap, no sum is known."""
-    return not options.softcap > 0 and options.dtype != torch.float32
+    return not options.softcap > 0 and not options.is_partial
 
 
-def _last_seen(is_hidden: Tensor) -> Tensor:
-    return ~is_hidden & F.pad(is_hidden[:, 1:], (0, 1), value=True)
+def anchors(k: Tensor, first: Tensor, last: Tensor) -> Tensor:
+    """For rows that see these keys, the median of the last three, which no one outlier moves."""
+    a, b, c = (k[:, :, torch.maximum(last - i, first).clamp(max=k.shape[2] - 1)] for i in range(3))
+    return c.clamp(a.minimum(b), a.maximum(b)).where((first <= last)[:, None], 0)
 
 
 def _runs(operands: Operands, options: Options) -> Iterator[_Run]:

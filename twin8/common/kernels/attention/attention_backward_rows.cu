@@ -26,7 +26,7 @@ attention_backward_rows(Backward b, InputRows out, const float* lse, const float
     outputs[turn] = piece_of(out, out.at(head, token), row < slot.count, channel);
     row_lse[turn] = row < slot.count ? load<float>(lse + p.entry(head, token)) : 0.0f;
   }
-  for (u32 byte = thread_index() * kPieceBytes; byte < sizeof(QuerySums); byte += kThreads * kPieceBytes) {
+  for (u32 byte = thread_index() * kPieceBytes; byte < sizeof(QuerySums::patches); byte += kThreads * kPieceBytes) {
     store(reinterpret_cast<u8*>(b.sums + tile) + byte, Words<4>{});
   }
 
@@ -39,22 +39,29 @@ attention_backward_rows(Backward b, InputRows out, const float* lse, const float
     store(b.codes[tile].at(row, channel), codes);
 
     // The mean is of the rounded gradient, as the mainloop's terms are, so that their errors cancel.
-    float rounded[2][4], mean = 0.0f;
+    // The sink's gradient needs no such care.
+    float rounded[2][4], mean = 0.0f, exact_mean = 0.0f;
     decode_word(codes.word[0], rounded[0]), decode_word(codes.word[1], rounded[1]);
     TWIN8_UNROLL
     for (int c = 0; c < kPieceChannels; ++c) {
       mean = multiply_add(rounded[c / 4][c % 4] * scale, value_in(outputs[turn], c), mean);
+      exact_mean = multiply_add(value_in(gradients[turn], c), value_in(outputs[turn], c), exact_mean);
     }
     mean = across_lanes<Sum, kAcross>(mean);
+    if (sinks) exact_mean = across_lanes<Sum, kAcross>(exact_mean);
     if (channel != 0) continue;
 
+    float of_sink = 0.0f;
     if (row < slot.count) {
       const i64 entry = p.entry(head, slot.token() + row);
-      mean -= of_lse ? load<float>(of_lse + entry) : 0.0f;
+      const float given = of_lse ? load<float>(of_lse + entry) : 0.0f;
       const float sink = sinks ? load<float>(sinks + head % p.q.heads) : minus_infinity();
-      store(of_sinks + entry,
-            sink == minus_infinity() ? 0.0f : -mean * fast_exp2((sink - row_lse[turn]) * kLog2E));
+      const bool has_sink = sink != minus_infinity();
+      const float share = fast_exp2((sink - row_lse[turn]) * kLog2E);
+      store(of_sinks + entry, has_sink ? (given - exact_mean) * share : 0.0f);
+      mean -= given, of_sink = has_sink ? -mean * share : 0.0f;
     }
+    store(&b.sums[tile].of_scores[row], of_sink);
     RowTerms& terms = b.terms[tile];
     store(&terms.bias[slot_of(row)], -row_lse[turn] * kLog2E);
     store(&terms.mean[slot_of(row)], RowTerms::with_scale(mean, scale));

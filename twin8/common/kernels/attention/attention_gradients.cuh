@@ -37,7 +37,7 @@ struct QuerySums {
   };
 
   Patch patches[kQueries / kRows][tiles::kKeyChunks];
-  float of_scores[kQueries];
+  float of_scores[kQueries];  // the sum of a row's score gradients, its sink's included
 
   TWIN8_DEVICE float* group(int row, int index) {
     return patches[row / kRows][index / kGroups].of_q[index % kGroups][row % kRows];
