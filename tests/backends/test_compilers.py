@@ -19,8 +19,12 @@ from twin8.common.errors import KernelError, SetupError
 from twin8.common.target import Target, UnknownTargetError
 
 MAIN_TARGETS = ("sm_90", "gfx942")
-HOPPER_KERNELS = ("gemm", "int_gemm", "attention")
+HOPPER_KERNELS = ("gemm", "int_gemm", "attention", "attention_backward")
 TENSOR_CORE_KERNELS = (*HOPPER_KERNELS, "gemm_skinny", "decode_attention")
+NEVER_CONVERTING = (
+    *("dequantize", "decode_attention"),
+    *("attention", "attention_backward", "attention_backward_finish"),
+)
 WIDTHS = {4: "dword", 8: "dwordx2", 16: "dwordx4"}
 
 pytestmark = pytest.mark.xdist_group("compilers")
@@ -93,14 +97,14 @@ def test_gfx942_code_is_what_was_planned(tmp_path):
     for spec, code in codes.items():
         defines, text = dict(spec.defines), disassembly(code, tmp_path)
         metadata = amdgpu.kernel_metadata(code.binary)
-        assert metadata[".vgpr_count"] <= (256 if spec.name in TENSOR_CORE_KERNELS else 128), label(
-            spec
-        )
+        waves = defines.get("WAVES_PER_SIMD", 2) if spec.name in TENSOR_CORE_KERNELS else 4
+        assert metadata[".vgpr_count"] <= 512 // waves, label(spec)
         if spec.name in ("gemm", "gemm_skinny"):
             a, b = ({3: "fp8", 2: "bf8"}[defines[f"{name}_MANTISSA"]] for name in "WX")
             assert set(re.findall(r"v_mfma_(\w+)", text)) == {f"f32_16x16x32_{a}_{b}"}
-        if spec.name == "attention":
-            assert set(re.findall(r"v_mfma_(\w+)", text)) == {"f32_16x16x32_fp8_fp8"}
+        if spec.name in ("attention", "attention_backward"):
+            in_16_bits = f"f32_16x16x16_{defines['INPUT'].lower()}"
+            assert set(re.findall(r"v_mfma_(\w+)", text)) == {"f32_16x16x32_fp8_fp8", in_16_bits}
         if spec.name == "int_gemm":
             assert set(re.findall(r"v_mfma_(\w+)", text)) == {
                 f"f32_16x16x16_{defines['INPUT'].lower()}"
@@ -112,8 +116,7 @@ def test_gfx942_code_is_what_was_planned(tmp_path):
         if "LOAD_BYTES" in defines:
             wide_loads = text.count(f"global_load_{WIDTHS[defines['LOAD_BYTES']]} ")
             assert wide_loads >= defines.get("CHUNKS", defines.get("STORE_BYTES")), label(spec)
-        decodes = spec.name in ("dequantize", "attention_values", "decode_attention")
-        rounds_to = None if decodes else defines.get("ENCODING")
+        rounds_to = None if spec.name in NEVER_CONVERTING else defines.get("ENCODING")
         conversion = {"E4M3Fnuz": {"fp8"}, "E5M2Fnuz": {"bf8"}}.get(rounds_to, set())
         assert set(re.findall(r"v_cvt_pk_([a-z]{2}8)_f32", text)) == conversion, label(spec)
         if defines.get("EXACT"):

@@ -132,7 +132,7 @@ class Stream {
     const u32 head = walk_.head(p, keys_), tile = walk_.tile(p, keys_);
     const int token = keys_.queries.start + walk_.row, count = keys_.queries.length - walk_.row;
     const auto rows_of = [&](const InputRows& x, int first_channel) {
-      return [=, &x, window = Window(x.at(head, token), kOutside)](int row, int byte) {
+      return [=, window = Window(x.at(head, token), kOutside)](int row, int byte) {
         const int channel = first_channel + byte / 2;
         return window.piece_or_zero(row < count && channel < x.channels,
                                     2 * (row * u32(x.token_stride) + channel));
@@ -265,7 +265,7 @@ class WaveKeys {
 
   template <int kChunks>
   TWIN8_DEVICE static void write(Accumulator (&sums)[kChunks][kDown][kOfChunk], const KeyTile& keys,
-                                 const OutputRows& to, int first_channel, float factor) {
+                                 OutputRows to, int first_channel, float factor) {
     each_key([&](int down, int line, int key) {
       TWIN8_UNROLL
       for (int n = 0; n < 2 * kChunks; ++n) {
