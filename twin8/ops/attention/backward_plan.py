@@ -13,7 +13,6 @@ from twin8.ops.attention import cases, tiles
 from twin8.ops.attention.families import QUERY_TILE, Sizes, chosen_family
 from twin8.ops.attention.plan import CONVERTING_THREADS, defines_for, problem_of, rows, rows_of
 from twin8.ops.attention.problem import Gradients, Operands, Options
-from twin8.ops.attention.reference import is_anchored
 from twin8.ops.views import aligned
 from twin8.runtime.plan import Steps, launch
 
@@ -57,7 +56,7 @@ def gradients(
     yield from family.backward(target, sizes, capped, blocks, arguments)
 
     after = {
-        **{"b": b, "of_lse": of_lse, "is_anchored": is_anchored(options)},
+        **{"b": b, "of_lse": of_lse, "is_anchored": options.is_anchored},
         **{"of_q": rows(found.q), "score_sums": found.score_sums},
     }
     path = "attention/attention_backward_finish.cu"

@@ -49,6 +49,11 @@ class Options(NamedTuple):
     by_token: bool  # see `empty_real`
     is_partial: bool = False  # the results are in fp32, and will be merged with those of other keys
 
+    @property
+    def is_anchored(self) -> bool:
+        """Whether q's gradient is corrected, as `Gradients` says. Under a cap, no sum is known."""
+        return not self.softcap > 0 and not self.is_partial
+
 
 class Result(NamedTuple):
     out: Tensor  # [batch, heads, rows, value size]

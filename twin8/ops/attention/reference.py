@@ -103,7 +103,7 @@ def gradients(
                 part = _stacked(left, key_heads).mT @ _stacked(right, key_heads)
                 total[:, :, run.keys] += part[:, :, :count]
             own = _by_group(of_scores, run.k)
-            if is_anchored(options):
+            if options.is_anchored:
                 is_seen = ~run.is_hidden
                 first = is_seen.byte().argmax(1)
                 along = anchors(run.k, first, first + is_seen.sum(1) - 1)
@@ -111,11 +111,6 @@ def gradients(
                 own -= excess * along.repeat_interleave(q.shape[1] // key_heads, 1)
             of_q[:, :, rows] = own * options.scale
     return Gradients(of_q, of_k, of_v, score_sums, of_sinks)
-
-
-def is_anchored(options: Options) -> bool:
-    """Whether q's gradient is corrected, as `Gradients` says. Under a cap, no sum is known."""
-    return not options.softcap > 0 and not options.is_partial
 
 
 def anchors(k: Tensor, first: Tensor, last: Tensor) -> Tensor:

@@ -33,8 +33,9 @@ struct Shared {
   Barrier handed_over;  // every wave has written a step's score gradients, and has used the step's before
 
   TWIN8_DEVICE void set_up() {
-    if (thread_index() < STAGES) full[thread_index()].set_up(kCopiers + 1), free[thread_index()].set_up(kWaves);
-    if (thread_index() == 0) has_keys.set_up(1 + kWaves), handed_over.set_up(kWaves);
+    const int thread = thread_index();
+    if (thread < STAGES) full[thread].set_up(kCopiers + 1), free[thread].set_up(kWaves * kWave);
+    if (thread == 0) has_keys.set_up(1 + kWaves), handed_over.set_up(kWaves);
     fence_for_tma();
   }
 };
@@ -123,7 +124,7 @@ class Consumer {
       previous_tile = note.tile;
       wgmma_wait<0>();
       of_k_.fence_registers(), of_v_.fence_registers();
-      memory_.free[cursor_.stage].arrive_as_wave();
+      memory_.free[cursor_.stage].arrive();  // every lane, since each has read the note
     }
     if (warpgroup() == 0) await_turn(0);
     memory_.handed_over.wait((steps - 1) & 1);

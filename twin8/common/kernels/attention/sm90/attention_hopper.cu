@@ -39,7 +39,7 @@ struct Shared {
     constexpr int kWords = sizeof(Stage::ones) / 4;
     const int thread = thread_index();
     for (int i = thread; i < STAGES * kWords; i += kThreads) stages[i / kWords].ones[i % kWords] = kFourOnes;
-    if (thread < STAGES) full[thread].set_up(1), free[thread].set_up(kWaves);
+    if (thread < STAGES) full[thread].set_up(1), free[thread].set_up(kWaves * kWave);
     if (thread < QUERY_COPIES) q_full[thread].set_up(kWave), q_free[thread].set_up(kWaves);
     fence_for_tma();
   }
@@ -144,7 +144,7 @@ class Consumer {
         if (scales_differ) totals_.limit(of_product, acc);
       }
       product_.fence_registers();
-      memory_.free[cursor_.stage].arrive_as_wave();
+      memory_.free[cursor_.stage].arrive();  // every lane, since each has read the note
       cursor_.step();
       TWIN8_UNROLL
       for (int line = 0; line < kLines; ++line) factors[line] = totals_.convert(line, of_product);
