@@ -14,6 +14,7 @@ from twin8.nn.frozen import making
 from twin8.nn.joined import joined_sets
 from twin8.nn.replacement import Unit
 from twin8.nn.report import Report, Times, shown
+from twin8.ops.int_gemm.weight import GROUP_SIZES
 
 Module = torch.nn.Module
 
@@ -26,6 +27,8 @@ def freeze(
     min_features: int = 0,
     autotune: tuple[Any, ...] | Mapping[str, Any] | torch.Tensor | None = None,
     kv_cache: str | None = None,
+    group_size: int | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> Report:
     """Quantizes the weights of a plain or converted model's layers and experts once, in place.
 
@@ -42,8 +45,10 @@ def freeze(
         autotune: example arguments of the model. Only layers that they show to be faster, in eager
             inference, are frozen. Experts are not timed, and are always frozen.
         kv_cache: "fp8" makes a transformers model keep its KV cache in e4m3, with no calibration.
+        group_size: 32, 64 or 128 elements of a row share a scale, in int4 or int8. A layer whose
+            width it does not divide is left.
     """
-    fates = fates_of(model, scheme, skip, min_features)
+    fates = fates_of(model, scheme, skip, min_features, group_size)
     check_kv_cache(kv_cache)
     attach_cache = extensions.kv_caches[kv_cache](model) if kv_cache else None
     times: dict[str, Times] = {}
@@ -54,11 +59,13 @@ def freeze(
                 autotune,
                 _units(model, dict.fromkeys(selection.chosen(model, fates)[0])),
                 scheme,
-                lambda units: _apply(model, units, scheme),
+                lambda units: _apply(model, units, scheme, group_size),
                 joined_sets(model),
             )
         fates |= losers
-    report = freeze_chosen(model, scheme, fates, times)
+    report = freeze_chosen(
+        model, scheme, fates, times, group_size=group_size, calibration=calibration
+    )
     if attach_cache:
         attach_cache()
     return report
@@ -69,15 +76,31 @@ def check_kv_cache(kv_cache: object) -> None:
         raise ValueError(f'kv_cache must be "fp8" or None, got {kv_cache!r}')
 
 
+def check_scheme(scheme: object, group_size: object = None) -> None:
+    if not isinstance(scheme, str) or scheme not in making.SCHEMES:
+        raise ValueError(f'scheme must be "fp8", "int8" or "int4", got {scheme!r}')
+    if group_size is None:
+        return
+    if type(group_size) is not int or group_size not in GROUP_SIZES:
+        raise ValueError(f"group_size must be 32, 64, 128 or None, got {group_size!r}")
+    if scheme == "fp8":
+        raise ValueError('group_size is for "int4" and "int8"; "fp8" has a scale for each row')
+
+
 def fates_of(
-    model: Module, scheme: str, skip: selection.Skip, min_features: int
+    model: Module,
+    scheme: str,
+    skip: selection.Skip,
+    min_features: int,
+    group_size: int | None = None,
 ) -> dict[str, str | None]:
     """For each linear layer and module of experts, by name: None, or the reason to leave it."""
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, got {describe(model)}")
-    if not isinstance(scheme, str) or scheme not in making.SCHEMES:
-        raise ValueError(f'scheme must be "fp8", "int8" or "int4", got {scheme!r}')
-    fates = selection.fates(model, skip, min_features, lambda layer: _obstacle(layer, scheme))
+    check_scheme(scheme, group_size)
+    fates = selection.fates(
+        model, skip, min_features, lambda layer: _obstacle(layer, scheme, group_size)
+    )
     selection.check_any(fates, "freeze")
     for unit in _units(model, fates):
         _check_finite(unit)
@@ -90,15 +113,22 @@ def freeze_chosen(
     fates: Mapping[str, str | None],
     times: Mapping[str, Times],
     progress: Callable[[Sequence[Unit]], Iterable[Unit]] = iter,
+    *,
+    group_size: int | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> Report:
+    if calibration is not None:
+        raise NotImplementedError("calibration")
     units = _units(model, fates)
-    mlps, decoder_layers = _apply(model, progress(units), scheme) if units else ([], {})
+    mlps, decoder_layers = _apply(model, progress(units), scheme, group_size) if units else ([], {})
     return Report(model, scheme, fates, mlps, {}, times, decoder_layers)
 
 
-def _apply(model: Module, units: Iterable[Unit], scheme: str) -> tuple[list[str], dict[str, Any]]:
+def _apply(
+    model: Module, units: Iterable[Unit], scheme: str, group_size: int | None
+) -> tuple[list[str], dict[str, Any]]:
     for unit in units:
-        making.freeze_layer(unit.module, scheme)
+        making.freeze_layer(unit.module, scheme, group_size)
     return making.finish(model)
 
 
@@ -107,7 +137,7 @@ def _units(model: Module, fates: Mapping[str, str | None]) -> list[Unit]:
     return [Unit(name, layer, {name: layer}) for name, layer in layers.items()]
 
 
-def _obstacle(layer: Any, scheme: str) -> str | None:
+def _obstacle(layer: Any, scheme: str, group_size: int | None) -> str | None:
     for weight in map(parameters_of(layer).get, selection.weight_names(layer)):
         if weight is None:
             return "its weight is not a parameter"
@@ -118,6 +148,8 @@ def _obstacle(layer: Any, scheme: str) -> str | None:
         if not weight.numel():
             return "its weight is empty"
     for width in (each.shape[-1] for each in selection.weights_of(layer)):
+        if group_size and width % group_size:
+            return f"group_size={group_size} does not divide its width of {width}"
         if scheme == "int4" and making.int4_group(width) is None:
             return f"no group of 128, 64 or 32 divides its width of {width}"
     return None

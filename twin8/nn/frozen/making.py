@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,31 +28,57 @@ Module = torch.nn.Module
 SCHEMES = ("fp8", "int8", "int4")
 
 
+class Grid(NamedTuple):
+    """The integers that a weight is rounded to."""
+
+    bits: int
+    group_size: int | None
+    zero_point: bool
+
+
 def int4_group(width: int) -> int | None:
     return max((size for size in GROUP_SIZES if width % size == 0), default=None)
 
 
+def grid_of(scheme: str, group_size: int | None, width: int, is_expert: bool) -> Grid:
+    """Of an integer scheme. transformers reads no experts with zero points."""
+    if scheme == "int8":
+        return Grid(8, group_size, False)
+    return Grid(4, group_size or int4_group(width), not is_expert)
+
+
+def width_of(layer: Module) -> int:
+    """What its groups must divide. vLLM needs one group size for both stacks of experts."""
+    return math.gcd(*(real.shape[-1] for real in weights_of(layer)))
+
+
+def quantized(
+    real: Tensor,
+    scheme: str,
+    group_size: int | None = None,
+    *,
+    width: int | None = None,
+    is_expert: bool = False,
+) -> Quantized:
+    """Rounds a matrix to nearest. For an expert's, `width` is `width_of` its module."""
+    if scheme == "fp8":
+        return quantize(real, scaling="row")
+    bits, size, zero_point = grid_of(scheme, group_size, width or real.shape[-1], is_expert)
+    return quantize_weight(real, bits, group_size=size, zero_point=zero_point)
+
+
 @torch.inference_mode(False)
-def freeze_layer(layer: Any, scheme: str) -> None:
+def freeze_layer(layer: Any, scheme: str, group_size: int | None = None) -> None:
     """It may also be a module of experts."""
     inputs, reals = "row" if scheme == "fp8" else None, weights_of(layer)
     if not follows_interface(layer):
-        return install(layer, _quantized(reals[0], scheme, reals[0].shape[1], True), inputs)
-    # transformers reads no experts with zero points, and vLLM needs one group size for both stacks.
-    width = math.gcd(*(real.shape[-1] for real in reals))
-    quantized = functools.partial(_quantized, scheme=scheme, width=width, zero_point=False)
+        return install(layer, quantized(reals[0], scheme, group_size), inputs)
+    rounded = functools.partial(
+        quantized, scheme=scheme, group_size=group_size, width=width_of(layer), is_expert=True
+    )
     # An expert at a time, which bounds the temporaries.
-    stacks = (stack_of(map(quantized, real), len(real)) for real in reals)
+    stacks = (stack_of(map(rounded, real), len(real)) for real in reals)
     return install_experts(layer, [FrozenStack(each, inputs, reals[0].dtype) for each in stacks])
-
-
-def _quantized(real: Tensor, scheme: str, width: int, zero_point: bool) -> Quantized:
-    """For int4, the groups divide `width` and may have a `zero_point`."""
-    if scheme == "fp8":
-        return quantize(real, scaling="row")
-    if scheme == "int8":
-        return quantize_weight(real, 8)
-    return quantize_weight(real, 4, group_size=int4_group(width), zero_point=zero_point)
 
 
 def install_experts(experts: Module, stacks: Sequence[FrozenStack]) -> None:
