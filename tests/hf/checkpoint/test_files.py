@@ -6,12 +6,13 @@ import os
 import shutil
 
 import pytest
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import twin8
 from tests.hf.checkpoint.support import edit_json, frozen, in_one_process, llama, logits, saved
 from tests.nn.support import assert_identical
 from twin8.common.tensor_files import Entry
+from twin8.hf.checkpoint.shard import Shard
 
 pytestmark = in_one_process
 
@@ -144,7 +145,11 @@ def test_no_moment_pairs_weights_with_another_models_files(
     source, twin8_command, tmp_path, monkeypatch
 ):
     def replace(hidden, path, replace=os.replace):
+        look()
         replace(hidden, path)
+        look()
+
+    def look():
         model, tokenizer = twin8.load(out), out / "tokenizer.json"
         is_new = "int4" in repr(model)
         assert model.generation_config.max_new_tokens == (None if is_new else 5)
@@ -179,20 +184,21 @@ def test_a_load_that_overlaps_a_save_is_an_error(writer, reads_before, tmp_path,
 
 
 def test_the_next_save_first_clears_what_a_killed_one_left(tmp_path, monkeypatch):
-    def killed(tensors, path, metadata):
-        (path.parent / ".tmpAb3dE9").write_text("as safetensors begins a file")
+    def killed(shard, path, move_to=Shard.move_to):
+        move_to(shard, path)
         shutil.copytree(tmp_path / "model", tmp_path / "killed")
         raise KeyboardInterrupt
 
-    def with_room(tensors, path, metadata):
-        assert not list((tmp_path / "killed").rglob(".tmpA*"))
-        save_file(tensors, path, metadata)
+    def with_room(shard, path, move_to=Shard.move_to):
+        assert not left.exists()
+        return move_to(shard, path)
 
     model = saved(fill(tmp_path / "model", {".tmp_notes": "mine"}), **SMALL)
-    monkeypatch.setattr("twin8.hf.checkpoint.folder.save_file", killed)
+    monkeypatch.setattr(Shard, "move_to", killed)
     with pytest.raises(KeyboardInterrupt):
         twin8.save(model, tmp_path / "model")
-    monkeypatch.setattr("twin8.hf.checkpoint.folder.save_file", with_room)
+    (left,) = (tmp_path / "killed").glob(".saving-*.safetensors")
+    monkeypatch.setattr(Shard, "move_to", with_room)
     twin8.save(model, tmp_path / "killed")
     assert contents(tmp_path / "killed") == contents(tmp_path / "model")
     assert [path.name for path in (tmp_path / "model").glob(".*")] == [".tmp_notes"]

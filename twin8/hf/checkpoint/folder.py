@@ -9,16 +9,16 @@ import fcntl
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from twin8.hf.checkpoint.destination import earlier_in
+from twin8.hf.checkpoint.shard import Shard
 from twin8.hf.checkpoint.source import (
     CONFIG,
     GENERATION_CONFIG,
@@ -31,7 +31,7 @@ from twin8.hf.checkpoint.source import (
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 
-SHARD_BYTES = 2**32  # a shard is held in memory while it is written
+SHARD_BYTES = 2**32
 
 
 def write_checkpoint(
@@ -40,6 +40,7 @@ def write_checkpoint(
     tensors: Tensors,
     others: Mapping[str, bytes],
     with_companions: bool,
+    shard_bytes: int | None,
 ) -> None:
     """A file that is a link is replaced, and never written through."""
     earlier_in(folder, others, with_companions)
@@ -49,7 +50,7 @@ def write_checkpoint(
         _remove_hidden(folder, unfinished_prefix(earlier.config))  # they may have filled the disk
         stage = _Stage(folder)
         try:
-            weights = stage.write_weights(tensors)
+            weights = stage.write_weights(tensors, shard_bytes or SHARD_BYTES)
             small = {stage.write(name, content): name for name, content in others.items()}
             pointing = stage.write("pointing", _as_json(config | {WEIGHTS_KEY: stage.index}))
             final = stage.write("final", _as_json(config))
@@ -76,14 +77,17 @@ class _Stage:
         self._set_aside: dict[Path, Path] = {}
         self.index = self._prefix + INDEX
 
-    def write_weights(self, tensors: Tensors) -> dict[str, str]:
+    def write_weights(self, tensors: Tensors, shard_bytes: int) -> dict[str, str]:
         """Gives the usual name of each file that needs one."""
         shards, places, total = list[str](), dict[str, str](), 0
-        for shard in _in_shards(tensors):
-            shards.append(f"{self._prefix}{len(shards)}.safetensors")
-            places |= dict.fromkeys(shard, shards[-1])
-            total += sum(tensor.nbytes for tensor in shard.values())
-            self._write_shard(shards[-1], shard)
+        with tempfile.TemporaryFile(dir=self._folder, prefix=self._prefix) as spool:
+            for shard in _in_shards(tensors, Shard(spool), shard_bytes):
+                path = self._hidden(f"{len(shards)}.safetensors")
+                sizes = shard.move_to(path)
+                _flush(path)
+                shards.append(path.name)
+                places |= dict.fromkeys(sizes, path.name)
+                total += sum(sizes.values())
         self.write(INDEX, _index(places, total))
         if len(shards) == 1:
             return {shards[0]: WEIGHTS}
@@ -128,31 +132,17 @@ class _Stage:
     def _hidden(self, name: str) -> Path:
         return self._folder / (self._prefix + name.replace("/", "-"))
 
-    def _write_shard(self, name: str, shard: dict[str, torch.Tensor]) -> None:
-        """In a hidden folder, so that the temporary file of safetensors is known to be ours."""
-        (scratch := self._hidden("scratch")).mkdir(exist_ok=True)
-        (path := scratch / name).touch()
-        mode = path.stat().st_mode  # safetensors may leave a file that only its owner can read
-        try:
-            save_file(shard, path, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"cannot write to {self._folder}: {error}") from None
-        with contextlib.suppress(OSError):
-            path.chmod(mode)
-        _flush(path)
-        os.replace(path, self._folder / name)
 
-
-def _in_shards(tensors: Tensors) -> Iterator[dict[str, torch.Tensor]]:
-    """Yields the same dict, refilled for each shard. A module's tensors stay together."""
-    shard, size, last_owner = dict[str, torch.Tensor](), 0, None
+def _in_shards(tensors: Tensors, shard: Shard, shard_bytes: int) -> Iterator[Shard]:
+    """Yields `shard` each time that it is full. A module's tensors stay together."""
+    last_owner = None
     for key, tensor in tensors:
         owner = key.rpartition(".")[0]
-        if shard and owner != last_owner and size + tensor.nbytes > SHARD_BYTES:
+        if shard.size and owner != last_owner and shard.size + tensor.nbytes > shard_bytes:
             yield shard
-            shard.clear()
-            size = 0
-        shard[key], size, last_owner = tensor, size + tensor.nbytes, owner
+        shard.add(key, tensor)
+        last_owner = owner
+        del tensor  # before the next one is made
     yield shard
 
 

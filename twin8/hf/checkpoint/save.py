@@ -57,7 +57,12 @@ def save(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
 
 
 def write_model(
-    model: Any, folder: Path, carried: Mapping[str, Tensor], companions: Mapping[str, bytes] | None
+    model: Any,
+    folder: Path,
+    carried: Mapping[str, Tensor],
+    companions: Mapping[str, bytes] | None,
+    *,
+    shard_bytes: int | None = None,
 ) -> None:
     """With `carried` tensors, which the model does not read, and its tokenizer's files if given."""
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -86,9 +91,9 @@ def write_model(
     config[methods.KEY] = methods.written(targets, experts.targets(targets), plain)
     matrices = itertools.chain(_layers(model, schemes, published), experts.tensors())
     made = itertools.chain(_plain(model, slots, schemes, published), _named(matrices, as_fp8))
-    tensors = itertools.chain(((name, _own_copy(t)) for name, t in made), carried.items())
+    tensors = itertools.chain(made, carried.items())
     others = {**_generation_file(model), **(companions or {})}
-    write_checkpoint(folder, config, tensors, others, with_companions=companions is not None)
+    write_checkpoint(folder, config, tensors, others, companions is not None, shard_bytes)
 
 
 def _generation_file(model: Any) -> dict[str, bytes]:
@@ -245,11 +250,6 @@ def _named(
     for prefix, tensors in matrices:
         for name, tensor in tensors.items():
             yield f"{prefix}.{name}" + "_inv" * (as_fp8 and name == "weight_scale"), tensor
-
-
-def _own_copy(tensor: Tensor) -> Tensor:
-    """safetensors refuses tensors that share memory."""
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def _dtype(model: Any) -> torch.dtype:
