@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -24,6 +24,12 @@ class UsageError(Exception):
 
 def progress(items: Iterable[Item], label: str, total: int | None = None) -> Iterator[Item]:
     yield from tqdm(items, desc=label, total=total, leave=False)
+
+
+@contextlib.contextmanager
+def progress_in_bytes(label: str, total: int) -> Iterator[Callable[[int], object]]:
+    with tqdm(desc=label, total=total, leave=False, unit="B", unit_scale=True) as bar:
+        yield bar.update
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 1) -> str:

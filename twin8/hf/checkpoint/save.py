@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import itertools
 import json
 import os
 import warnings
@@ -17,17 +16,16 @@ from twin8.common.formats import dtype_name
 from twin8.common.tensor import describe
 from twin8.common.torch_compat import (
     buffers_of,
-    children_of,
     local_part,
     non_persistent_buffers_of,
     parameters_of,
 )
-from twin8.distributed import fsdp
 from twin8.hf.checkpoint import destination, ignored, methods, skeleton
 from twin8.hf.checkpoint.experts.writing import FrozenExperts
 from twin8.hf.checkpoint.folder import write_checkpoint
 from twin8.hf.checkpoint.names import Published, owner_of
 from twin8.hf.checkpoint.source import GENERATION_CONFIG
+from twin8.hf.checkpoint.weights import Weights, oriented
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.frozen.stack import FrozenStack
 from twin8.nn.frozen.stored import Scheme, tensors_of
@@ -63,13 +61,18 @@ def write_model(
     companions: Mapping[str, bytes] | None,
     *,
     shard_bytes: int | None = None,
+    weights: Weights | None = None,
 ) -> None:
-    """With `carried` tensors, which the model does not read, and its tokenizer's files if given."""
+    """With `carried` tensors, which the model does not read, and its tokenizer's files if given.
+
+    If `weights` gives the values, the model and the carried tensors may be on the meta device.
+    """
     modules = dict(model.named_modules(remove_duplicate=False))
     schemes = {name: m._scheme() for name, m in modules.items() if isinstance(m, FrozenLinear)}
     if not (frozen := [name for name, m in modules.items() if isinstance(m, FrozenWeight)]):
         raise ValueError("the model has no frozen layer; call twin8.freeze(model) first")
-    rebuilt = check_expressible(model, frozen, "Its state_dict() can, and is portable too.")
+    remedy = "Its state_dict() can, and is portable too."
+    rebuilt = check_expressible(model, frozen, remedy, needs_values=weights is None)
     experts = FrozenExperts(model, rebuilt)
     if not (schemes or experts.layouts):
         raise ValueError(
@@ -89,11 +92,17 @@ def write_model(
     config = skeleton.without_storage(json.loads(model.config.to_json_string()))
     config["architectures"], config["dtype"] = [_architecture(model)], dtype_name(_dtype(model))
     config[methods.KEY] = methods.written(targets, experts.targets(targets), plain)
-    matrices = itertools.chain(_layers(model, schemes, published), experts.tensors())
-    made = itertools.chain(_plain(model, slots, schemes, published), _named(matrices, as_fp8))
-    tensors = itertools.chain(made, carried.items())
+
+    def tensors(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        with weights.reading():
+            yield from _plain(weights, slots, schemes, published)
+            yield from _named(_layers(weights, schemes, published), as_fp8)
+            yield from _named(weights.of_experts(experts), as_fp8)
+            yield from ((name, weights.carried(name, slot)) for name, slot in carried.items())
+
     others = {**_generation_file(model), **(companions or {})}
-    write_checkpoint(folder, config, tensors, others, companions is not None, shard_bytes)
+    made = tensors(weights or Weights(model))
+    write_checkpoint(folder, config, made, others, companions is not None, shard_bytes)
 
 
 def _generation_file(model: Any) -> dict[str, bytes]:
@@ -129,7 +138,7 @@ def _architecture(model: Any) -> str:
     return (type(model) if kind.__name__.endswith("PreTrainedModel") else kind).__name__
 
 
-def check_expressible(model: Any, frozen: list[str], remedy: str) -> Any:
+def check_expressible(model: Any, frozen: list[str], remedy: str, needs_values: bool = True) -> Any:
     """Gives the model that readers build from its config. They quantize only its `nn.Linear`s."""
     config = copy.deepcopy(model.config)
     config.model_type = config.to_dict()["model_type"]  # as it is saved, not as it was loaded
@@ -149,7 +158,7 @@ def check_expressible(model: Any, frozen: list[str], remedy: str) -> Any:
     expected = {key: tuple(slot.shape) for key, slot in built.state_dict().items()}
     own = dict(_slots(model))
     for key in dict.fromkeys([*own, *expected]):
-        if fault := _slot_fault(own.get(key), expected.get(key)):
+        if fault := _slot_fault(own.get(key), expected.get(key), needs_values):
             faults.setdefault(key.removesuffix(".weight"), fault)
     if faults:
         told = [f"{name} {fault}" for name, fault in faults.items()]
@@ -176,12 +185,14 @@ def _scheme_fault(layer: FrozenWeight) -> str | None:
     return None
 
 
-def _slot_fault(own: Tensor | None, expected: tuple[int, ...] | None) -> str | None:
+def _slot_fault(
+    own: Tensor | None, expected: tuple[int, ...] | None, needs_values: bool
+) -> str | None:
     if own is None or expected is None:
         return "is missing" if own is None else "is not in the model that its config describes"
     if own.shape != expected:
         return f"has the shape {list(own.shape)}, but its config makes it {list(expected)}"
-    if own.is_meta:
+    if own.is_meta and needs_values:
         return "is on the meta device"
     return "is sharded" if local_part(own) is not own else None
 
@@ -199,57 +210,46 @@ def _slots(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
         if isinstance(module, FrozenLinear):
             own["weight"] = module.weight
         for name, stack in module.named_children():
-            if isinstance(stack, FrozenStack):  # it takes no memory, and `_real` gives the values
-                own[name] = _oriented(
+            if isinstance(stack, FrozenStack):  # it takes no memory, and `Weights` gives the values
+                own[name] = oriented(
                     module, buffers_of(stack)["_codes"].new_empty(()).expand(stack.shape)
                 )
         yield from ((f"{prefix}.{k}".lstrip("."), t) for k, t in own.items() if t is not None)
 
 
-def _oriented(experts: Any, stack: Tensor) -> Tensor:
-    return stack.mT if experts.is_transposed else stack
-
-
-def _real(model: Any, key: str, slot: Tensor) -> Tensor:
-    owner, _, name = key.rpartition(".")
-    module = model.get_submodule(owner)
-    if isinstance(stack := children_of(module).get(name), FrozenStack):
-        return _oriented(module, stack.quantized_weight.dequantize(stack._dtype))
-    return fsdp.unwrapped(slot)
-
-
 def _plain(
-    model: Any, slots: Mapping[str, Tensor], frozen: Collection[str], published: Published
+    weights: Weights, slots: Mapping[str, Tensor], frozen: Collection[str], published: Published
 ) -> Iterator[tuple[str, Tensor]]:
     """One at a time. A tie that readers make for themselves is written once."""
-    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    ties = weights.model.get_expanded_tied_weights_keys(all_submodels=True)
     group_of = {key: keys for keys in published.groups for key in keys}
     for key, slot in slots.items():
         if key.removesuffix(".weight") in frozen or slots.get(ties.get(key)) is slot:
             continue
         if key not in group_of:
-            yield published.renamed[key], _real(model, key, slot)
+            yield published.renamed[key], weights.plain(key, slot)
         elif key == group_of[key][0]:
-            group = {each: _real(model, each, slots[each]).cpu() for each in group_of[key]}
-            yield from published.rearrange(group).items()
+            yield from weights.rearranged({each: slots[each] for each in group_of[key]}, published)
 
 
 def _layers(
-    model: Any, schemes: Mapping[str, Scheme], published: Published
+    weights: Weights, schemes: Mapping[str, Scheme], published: Published
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """The published name and the tensors of each frozen layer."""
     for name, scheme in schemes.items():
-        layer, packed = model.get_submodule(name), scheme.is_published_packed
-        own = tensors_of(layer.quantized_weight, buffers_of(layer)["_input_scale"], packed)
+        input_scale = buffers_of(weights.model.get_submodule(name))["_input_scale"]
+        own = tensors_of(weights.of_layer(name), input_scale, scheme.is_published_packed)
         yield owner_of(published.renamed[f"{name}.weight"]), own
 
 
 def _named(
     matrices: Iterable[tuple[str, dict[str, Tensor]]], as_fp8: bool
 ) -> Iterator[tuple[str, Tensor]]:
+    """It empties each dict, so that no tensor outlives its turn."""
     for prefix, tensors in matrices:
-        for name, tensor in tensors.items():
-            yield f"{prefix}.{name}" + "_inv" * (as_fp8 and name == "weight_scale"), tensor
+        for name in [*tensors]:
+            suffix = "_inv" * (as_fp8 and name == "weight_scale")
+            yield f"{prefix}.{name}{suffix}", tensors.pop(name)
 
 
 def _dtype(model: Any) -> torch.dtype:
