@@ -25,6 +25,7 @@ _LABELS = {
     ),
     "BITS": "int{}",
     "GROUP": "group{}",
+    "FP4_BLOCK": "fp4block{}",
     "ROW_DIMS": "dims{}",
     "LOAD_BYTES": "load{}",
     "STORE_BYTES": "store{}",

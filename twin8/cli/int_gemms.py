@@ -53,7 +53,7 @@ class RandomIntGemm:
     def arguments(self) -> tuple[Any, ...]:
         """The op's, but for the kernel."""
         w = self.weight(self.inputs[0])
-        return self.x, w._blocks, w._channel_scale, None, w._layout, None, self.x.dtype
+        return self.x, w._blocks, w._beside, None, w._layout, None, self.x.dtype
 
     def problem(self, target: Target) -> Gemm:
         return as_read(gemm_of(*parse(*self.arguments(), None)[:2], target))

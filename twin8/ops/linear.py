@@ -87,7 +87,7 @@ def linear_kernel(
 def flattened(x: Any, w: Any, bias: Any, *settings: Any) -> tuple[Any, Any]:
     """The options and the operands of `_checked`."""
     if isinstance(w, IntWeight):
-        return (w._layout, None, None, *settings), (x, None, w._blocks, w._channel_scale, bias)
+        return (w._layout, None, None, *settings), (x, None, w._blocks, w._beside, bias)
     if not isinstance(w, Fp8Tensor):
         raise TypeError(
             f"w must be an Fp8Tensor or an IntWeight, got {describe(w)}; use twin8.quantize() or "

@@ -137,8 +137,8 @@ def test_copies_and_saved_files_are_the_same_weight(bits):
 def test_a_saved_weight_of_the_first_version_loads():
     w = torch.load(SAMPLES / "int-weight-v1.pt", weights_only=True)
     assert w.dequantize().tolist() == [[-4.5, 3.0, -0.5], [6.0, 8.0, 10.0]]
-    with pytest.raises(ValueError, match="saved in version 2"):
-        w.__setstate__({"version": 2})
+    with pytest.raises(ValueError, match="saved in version 3"):
+        w.__setstate__({"version": 3})
 
 
 def test_it_holds_one_copy_and_none_of_its_arguments():

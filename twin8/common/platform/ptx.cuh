@@ -33,6 +33,12 @@ TWIN8_DEVICE u32 sub_f16x2(u32 a, u32 b) {
   return pair;
 }
 
+TWIN8_DEVICE u32 mul_f16x2(u32 a, u32 b) {
+  u32 pair;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
 // Before sm_90, this is all the arithmetic that bf16 has.
 TWIN8_DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
   u32 pair;
@@ -88,6 +94,12 @@ TWIN8_DEVICE u16 half_of(u32 word, int half) {
   u16 low, high;
   asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
   return half ? high : low;
+}
+
+TWIN8_DEVICE u32 twice(u16 half) {
+  u32 pair;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half));
+  return pair;
 }
 
 TWIN8_DEVICE u32 cvt_f16x2_e4m3x2(u16 pair) {

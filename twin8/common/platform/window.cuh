@@ -84,7 +84,7 @@ class Window {
     // A predicated load may be followed by a move, which waits for it.
     const u8* address = first_ + (offset < bytes_ ? offset : 0);
     if constexpr (sizeof(T) == 16) {
-      return load_ahead<kReuse == Reuse::kNone>(address);
+      return __builtin_bit_cast(T, load_ahead<kReuse == Reuse::kNone>(address));
     } else {
       return load<T>(address);
     }

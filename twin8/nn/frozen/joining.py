@@ -14,6 +14,7 @@ from twin8.common.tensor import BY_ROW
 from twin8.common.torch_compat import buffers_of, is_capturing
 from twin8.nn.frozen.gemm import Method
 from twin8.ops.int_gemm.packing import BLOCK_CHANNELS
+from twin8.ops.int_gemm.weight import IntWeight
 
 Tensor = torch.Tensor
 Gemm = tuple[Method, Any, Any, Any]  # with the codes, their scale, and a static scale of the input
@@ -26,12 +27,21 @@ def gemms_of(layers: Sequence[Any]) -> list[Gemm]:
     """One for all the layers or, where their schemes do not allow that, one for each."""
     methods, held = [each._method() for each in layers], [*map(buffers_of, layers)]
     if len(layers) > 1 and (method := _joined_method(layers, methods)):
-        if not (parts := _spanned(held)) and not is_capturing(held[0]["_codes"].device):
-            parts = _join(held)
+        # Layers in activation order have one order, which lies in the place of a scale.
+        names = _PARTS[:1] if method.layout and method.layout.is_reordered else _PARTS
+        if not (parts := _spanned(held, names)) and not is_capturing(held[0]["_codes"].device):
+            parts = _join(held, names)
         if parts:
-            return [(method, parts[0], parts[1], None)]
+            codes, scale, *_ = *parts, held[0]["_scale"]
+            return [(method, codes, scale, None)]
     pairs = zip(methods, held, strict=True)
     return [(method, own["_codes"], own["_scale"], own["_input_scale"]) for method, own in pairs]
+
+
+def order_hash(weight: IntWeight) -> int:
+    """Found once, since to compare two orders on a GPU would be a sync."""
+    order = weight._order
+    return 0 if order is None or order.is_meta or order.ndim > 1 else hash(tuple(order.tolist()))
 
 
 def _joined_method(layers: Sequence[Any], methods: list[Method]) -> Method | None:
@@ -42,15 +52,16 @@ def _joined_method(layers: Sequence[Any], methods: list[Method]) -> Method | Non
         block = 1 if first.w_block in ((), BY_ROW) else first.w_block[0]
     else:
         is_alike = all(each.layout and each.layout[1:] == first.layout[1:] for each in methods)
+        is_alike = is_alike and all(each._order_hash == layers[0]._order_hash for each in layers)
         block, first = BLOCK_CHANNELS, Method(first.layout._replace(channels=sum(widths)))
     is_whole = not any(width % block for width in widths[:-1])
     return first if is_alike and is_whole else None
 
 
-def _spanned(held: list[dict[str, Any]]) -> list[Any] | None:
+def _spanned(held: list[dict[str, Any]], names: Sequence[str]) -> list[Any] | None:
     """The codes and the scales of all the layers, if each layer's follow the last one's."""
     wholes = list[Any]()
-    for name in _PARTS:
+    for name in names:
         if (first := held[0][name]) is None:
             wholes.append(None)
             continue
@@ -65,20 +76,20 @@ def _spanned(held: list[dict[str, Any]]) -> list[Any] | None:
 
 
 @torch.inference_mode(False)  # or no backward pass could save them
-def _join(held: list[dict[str, Any]]) -> list[Any] | None:
+def _join(held: list[dict[str, Any]], names: Sequence[str]) -> list[Any] | None:
     kinds = {(own["_codes"].device, own["_codes"].shape[1:]) for own in held}
     is_shared = held[0]["_codes"].is_cpu and held[0]["_codes"].is_shared()  # among processes
     if is_shared or len(kinds) > 1 or len({*map(id, held)}) < len(held):
         return None
     with _joining:
-        for name in () if _spanned(held) else _PARTS:
+        for name in () if _spanned(held, names) else names:
             if (parts := [own[name] for own in held])[0] is not None:
                 whole = torch.cat(parts).contiguous()
                 if whole.is_cuda:  # another thread's stream may read either copy next
                     torch.cuda.current_stream(whole.device).synchronize()
                 for own, rows in zip(held, whole.split([*map(len, parts)]), strict=True):
                     own[name] = rows
-        return _spanned(held)
+        return _spanned(held, names)
 
 
 def on_own_storage(tensor: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ class FrozenStack(FrozenWeight):
             ocp = weight.recode(stored.OCP)
             scale = ocp.scale.view(len(ocp.data), -1, ocp.scale.shape[-1])
             return {"weight": ocp.data, "weight_scale": scale}
-        each = [stored.tensors_of(matrix, None) for matrix in weight]
+        each = [stored.state_of(matrix, None) for matrix in weight]
         return {name: torch.stack([own.pop(name) for own in each]) for name in [*each[0]]}
 
     def _read(
@@ -69,10 +69,11 @@ class FrozenStack(FrozenWeight):
 
 def stack_of(matrices: Iterable[Any], count: int) -> Quantized:
     """Of matrices that are alike. It holds one at a time. A tensor's scale becomes its rows'."""
-    wholes: list[Any] = []
+    wholes, orders = list[Any](), dict[int, Tensor]()
     for expert, matrix in enumerate(matrices):
         if isinstance(matrix, IntWeight):
             parts = matrix._blocks, matrix._channel_scale
+            orders |= {} if matrix._order is None else {expert: matrix._order}
         else:
             has_blocks, rows = block_of(matrix.scaling) == BLOCK, matrix.shape[0]
             parts = matrix.data, matrix.scale if has_blocks else matrix.scale.expand(rows, 1)
@@ -81,6 +82,10 @@ def stack_of(matrices: Iterable[Any], count: int) -> Quantized:
             if part is not None:
                 whole[expert] = part
     codes, scale = wholes
+    if orders:  # an expert that calibration never reached has the ordinary one
+        ordinary = torch.arange(matrix.shape[1], dtype=torch.int32, device=codes.device)
+        every = torch.stack([orders.get(expert, ordinary) for expert in range(count)])
+        return of_parts(codes, every, matrix._layout._replace(is_reordered=1))
     if isinstance(matrix, IntWeight):
         return of_parts(codes, scale, matrix._layout)
     if has_blocks:

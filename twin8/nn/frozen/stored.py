@@ -8,24 +8,27 @@ import torch.nn.functional as F
 
 from twin8.common.formats import LARGEST_SCALE, LEAST_SCALE, dtype_name
 from twin8.common.tensor import BY_ROW, Fp8Tensor, block_of, ceil_div, scale_shape, scaling_of
-from twin8.ops.int_gemm.weight import GROUP_SIZES, IntWeight, from_runs
+from twin8.ops.int_gemm import fp4, ordering, packing
+from twin8.ops.int_gemm.weight import GROUP_SIZES, IntWeight, from_fp4, from_runs, with_order
 
 Tensor = torch.Tensor
 Quantized = Fp8Tensor | IntWeight
 
 OCP = torch.float8_e4m3fn
 BLOCK = (128, 128)
+FP4_BLOCKS = {"mxfp4": fp4.MX_BLOCK, "nvfp4": fp4.NV_BLOCK}
 
 
 class Scheme(NamedTuple):
     """How one layer is quantized."""
 
-    kind: str  # "fp8", "int8" or "int4"
+    kind: str  # "fp8", "int8", "int4", "mxfp4" or "nvfp4"
     scaling: str  # "tensor", "channel", "block" or "group"
     group: int = 0
     has_zeros: bool = False
     inputs: str | None = None  # one of FP8_INPUTS; beside integers, "static" is in int8
     bound: float | None = None  # of an input's magnitude
+    is_reordered: bool = False  # in activation order
 
     @property
     def bits(self) -> int:
@@ -41,19 +44,42 @@ def scheme_of(weight: Quantized, inputs: str | None, bound: float | None) -> Sch
     if isinstance(weight, Fp8Tensor):
         scaling = {(): "tensor", BY_ROW: "channel", BLOCK: "block"}[block_of(weight.scaling)]
         return Scheme("fp8", scaling, 0, False, inputs, bound)
-    _, _, bits, group, has_zeros, _ = weight._layout
-    scaling = "group" if group else "channel"
-    return Scheme(f"int{bits}", scaling, group, bool(has_zeros), inputs, bound)
+    layout, group = weight._layout, weight.group_size or 0
+    kinds = {block: kind for kind, block in FP4_BLOCKS.items()}
+    kind, scaling = (
+        kinds.get(layout.fp4_block, f"int{layout.bits}"),
+        "group" if group else "channel",
+    )
+    has_zeros, is_reordered = bool(layout.has_zeros), bool(layout.is_reordered)
+    return Scheme(kind, scaling, group, has_zeros, inputs, bound, is_reordered)
 
 
 def names_of(scheme: Scheme) -> list[str]:
-    """The keys of `tensors_of`."""
-    weight = ["weight"] if scheme.kind == "fp8" else ["weight_packed", "weight_shape"]
+    """The keys of `state_of`."""
+    others = {"fp8": ["weight"], "mxfp4": ["weight_packed"]}
+    others["nvfp4"] = ["weight_packed", "weight_scale_2"]
+    weight = others.get(scheme.kind, ["weight_packed", "weight_shape"])
+    weight += ["weight_g_idx"] * scheme.is_reordered
     zeros, static = scheme.has_zeros, scheme.inputs == "static"
     return [*weight, "weight_scale", *["weight_zero_point"] * zeros, *["input_scale"] * static]
 
 
 def tensors_of(
+    weight: Quantized,
+    input_scale: Tensor | None,
+    packed: bool = True,
+    rows: Callable[[Tensor], Tensor] = lambda whole: whole,
+) -> dict[str, Tensor]:
+    """`state_of`, but with NVFP4's outer scale as the format has it: one number that divides."""
+    tensors = state_of(weight, input_scale, packed, rows)
+    if (outer := tensors.pop("weight_scale_2", None)) is not None:
+        if not (outer.is_meta or (outer == outer[0]).all()):
+            raise ValueError("the format has one outer scale for an NVFP4 matrix, not one a row")
+        tensors["weight_global_scale"] = 1 / outer[:1]
+    return tensors
+
+
+def state_of(
     weight: Quantized,
     input_scale: Tensor | None,
     packed: bool = True,
@@ -68,6 +94,10 @@ def tensors_of(
         ocp = weight.recode(OCP)
         scale = rows(ocp.scale) if ocp.scale.ndim else ocp.scale.reshape(1)
         return {"weight": rows(ocp.data), "weight_scale": scale, **tensors}
+    if weight._layout.fp4_block:
+        return {name: rows(each) for name, each in _fp4_tensors(weight).items()} | tensors
+    if (g_idx := weight.g_idx) is not None:
+        tensors["weight_g_idx"] = g_idx
     by_group, codes = (len(weight), weight._layout.groups), rows(weight.codes())
     tensors["weight_scale"] = rows(weight.scale.reshape(by_group))
     if (zero := weight.zero) is not None:
@@ -80,6 +110,18 @@ def tensors_of(
     return {"weight_packed": _packed(codes, weight.bits), "weight_shape": shape, **tensors}
 
 
+def _fp4_tensors(weight: IntWeight) -> dict[str, Tensor]:
+    blocks, layout, of_channels = weight._blocks, weight._layout, weight._channel_scale
+    assert of_channels is not None
+    nibbles = F.pad(packing.nibbles_in(blocks, layout), (0, layout.k % 2))
+    tensors = {"weight_packed": nibbles[:, ::2] | nibbles[:, 1::2] << 4}
+    stored = packing.fp4_scales_in(blocks, layout)
+    if layout.fp4_block == fp4.MX_BLOCK:
+        return tensors | {"weight_scale": fp4.to_e8m0(stored, of_channels)}
+    scale, outer = fp4.to_e4m3(stored, of_channels)
+    return tensors | {"weight_scale": scale, "weight_scale_2": outer}
+
+
 def _packed(codes: Tensor, bits: int) -> Tensor:
     """Offsets the codes to unsigned, and packs each row into int32s, lowest bits first."""
     unsigned = (codes.view(torch.uint8) + 2 ** (bits - 1)).contiguous()
@@ -90,8 +132,12 @@ def _packed(codes: Tensor, bits: int) -> Tensor:
 
 def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
     octets = words.flatten().view(torch.uint8).view(len(words), 4 * words.shape[1])
-    unsigned = torch.stack((octets & 15, octets >> 4), -1).flatten(1) if bits == 4 else octets
+    unsigned = _nibbles(octets) if bits == 4 else octets
     return (unsigned[:, :count] - (1 << bits - 1)).view(torch.int8)
+
+
+def _nibbles(octets: Tensor) -> Tensor:
+    return torch.stack((octets & 15, octets >> 4), -1).flatten(1)
 
 
 class LayerReader:
@@ -104,7 +150,10 @@ class LayerReader:
         self.unread = dict(tensors)  # by their names within the layer
 
     def weight(self, scheme: Scheme, shape: tuple[int, int]) -> Quantized:
-        weight = self._fp8(scheme, shape) if scheme.kind == "fp8" else self._ints(scheme, shape)
+        read = {"fp8": self._fp8, "mxfp4": self._fp4, "nvfp4": self._fp4}.get(
+            scheme.kind, self._ints
+        )
+        weight: Quantized = read(scheme, shape)  # type: ignore[assignment]
         for name in ("weight_zero_point", "input_zero_point"):  # some writers keep needless ones
             if name in self.unread and self._read(name).float().any():
                 raise self._fault(name, "is not zero, but the scheme is symmetric")
@@ -129,6 +178,35 @@ class LayerReader:
         block = BLOCK if scheme.scaling == "block" else BY_ROW if scale.ndim else ()
         return Fp8Tensor(codes, scale, scaling_of(block))
 
+    def _fp4(self, scheme: Scheme, shape: tuple[int, int]) -> IntWeight:
+        (channels, k), outer = shape, None
+        octets = self._exactly("weight_packed", torch.uint8, (channels, ceil_div(k, 2)))
+        scale, grid = self._read("weight_scale"), (channels, ceil_div(k, FP4_BLOCKS[scheme.kind]))
+        if scheme.kind == "mxfp4":
+            scale = scale.view(torch.uint8) if scale.dtype == torch.float8_e8m0fnu else scale
+            self._check("weight_scale", scale, torch.uint8, grid)
+            if not scale.is_meta and scale.max() > fp4.LARGEST_E8M0:
+                raise self._fault("weight_scale", "has a NaN, or a scale that overflows fp32")
+        else:
+            self._check("weight_scale", scale, OCP, grid)
+            if not scale.is_meta and not (scale.float() >= 0).all():
+                raise self._fault("weight_scale", "has a NaN or a negative scale")
+            outer = self._outer_scale(channels)
+
+        def run(rows: slice) -> IntWeight:
+            own = None if outer is None else outer[rows]
+            return from_fp4(_nibbles(octets[rows])[:, :k], scale[rows].to(self._device), own)
+
+        return from_runs(run, channels, k, self._device)
+
+    def _outer_scale(self, channels: int) -> Tensor:
+        name = self._either("weight_global_scale", "weight_scale_2")
+        scale = self._scale(name, _by_row(channels)).flatten().expand(channels)
+        scale = 1 / scale if name == "weight_global_scale" else scale
+        if not (scale.is_meta or (scale.abs() <= fp4.LARGEST_OUTER_SCALE).all()):
+            raise self._fault(name, "makes the weights overflow fp32")
+        return scale
+
     def _ints(self, scheme: Scheme, shape: tuple[int, int]) -> IntWeight:
         (channels, k), bits = shape, scheme.bits
         is_packed = "weight_packed" in self.unread or "weight" not in self.unread
@@ -145,7 +223,7 @@ class LayerReader:
         scale = self._scale("weight_scale", {grid: grid} if grid[1] > 1 else _by_row(channels))
         zero = self._zeros(scheme, grid, is_packed) if scheme.has_zeros else None
         fitting = (size for size in GROUP_SIZES if scheme.group and scheme.group % size == 0)
-        group = max(fitting, default=None)
+        group, order = max(fitting, default=None), self._order(scheme, k)
 
         def of_run(terms: Tensor, rows: slice) -> Tensor:
             """A group wider than the kernels take is split, and its scale or zero repeated."""
@@ -156,13 +234,24 @@ class LayerReader:
 
         def run(rows: slice) -> IntWeight:
             own = _unpacked(codes[rows], bits, k) if is_packed else codes[rows]
+            own = own if order is None else own.index_select(1, order)
             scales, zeros = of_run(scale, rows), None if zero is None else of_run(zero, rows)
             return IntWeight.from_codes(own, scales, bits, zero=zeros, group_size=group)
 
         try:
-            return from_runs(run, channels, k, self._device)
+            return with_order(from_runs(run, channels, k, self._device), order)
         except ValueError as error:
             raise self._fault("weight", f"is not {scheme.kind}: {error}") from None
+
+    def _order(self, scheme: Scheme, k: int) -> Tensor | None:
+        if "weight_g_idx" not in self.unread and not scheme.is_reordered:
+            return None
+        g_idx = self._read("weight_g_idx")
+        try:
+            order = ordering.order_of(g_idx, k, scheme.group or k)
+        except ValueError as error:
+            raise self._fault("weight_g_idx", str(error)) from None
+        return None if order is None else order.to(self._device)
 
     def _zeros(self, scheme: Scheme, grid: tuple[int, int], is_packed: bool) -> Tensor:
         name, (channels, groups) = "weight_zero_point", grid

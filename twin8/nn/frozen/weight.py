@@ -25,7 +25,7 @@ Tensor = torch.Tensor
 
 _STATE_VERSION = 1
 _BUFFERS = ("_codes", "_scale", "_input_scale")
-_DEVICE_BOUND = ("_layout", "_fp8_dtype", "_block")
+_DEVICE_BOUND = ("_layout", "_fp8_dtype", "_block", "_order_hash")
 
 
 class FrozenWeight(torch.nn.Module):
@@ -34,6 +34,7 @@ class FrozenWeight(torch.nn.Module):
     in_features: int
     out_features: int
     _layout: Layout | None  # of an integer weight; None for FP8
+    _order_hash: int  # of an integer weight's order of columns
     _fp8_dtype: torch.dtype
     _block: Block
     _inputs: str | None
@@ -71,7 +72,8 @@ class FrozenWeight(torch.nn.Module):
             parts = weight.data.view(torch.uint8), weight.scale  # gloo takes no FP8
         else:
             weight = weight.to(weight.device)
-            self._layout, parts = weight._layout, (weight._blocks, weight._channel_scale)  # type: ignore[assignment]
+            self._layout, parts = weight._layout, (weight._blocks, weight._beside)  # type: ignore[assignment]
+            self._order_hash = joining.order_hash(weight)
         self.out_features, self.in_features = weight.shape[-2:]
         buffers = buffers_of(self) | dict(zip(_BUFFERS, (*parts, input_scale), strict=True))
         # Accelerate takes each name in this set for a tensor.
@@ -97,7 +99,7 @@ class FrozenWeight(torch.nn.Module):
         return self
 
     def _stored(self) -> dict[str, Tensor]:
-        tensors = stored.tensors_of(self.quantized_weight, buffers_of(self)["_input_scale"])
+        tensors = stored.state_of(self.quantized_weight, buffers_of(self)["_input_scale"])
         return {name: joining.on_own_storage(each) for name, each in tensors.items()}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

@@ -70,6 +70,7 @@ class IntInputs(NamedTuple):
             return None if part is None else torch.stack([part.roll(i, dim) for i in turns])
 
         x = noise(_ROWS, layout.k).to(self.dense.dtype)
+        scale = int_cases.shuffled(layout.k) if layout.is_reordered else scale
         stacks = stacked(blocks, 1), stacked(scale, 0), stacked(bias, 0)
         return x, *stacks, _offsets(*_ENDS), layout, out_dtype, kernel
 
@@ -94,7 +95,7 @@ WITHOUT_KERNELS = Fp8Inputs(None, (torch.float8_e4m3fnuz, torch.float8_e5m2)).ca
 def like(given: Tensors, options: Options, kernel: str) -> Case:
     dtypes, bias = (given.x.dtype, given.w.dtype), getattr(given.bias, "dtype", None)
     if isinstance(layout := options.ints, Layout):
-        dense = int_cases.Inputs(*layout[2:], kernel, dtypes[0], options.out_dtype, None, bias)
+        dense = int_cases.of_layout(layout, kernel, dtypes[0], options.out_dtype, None, bias)
         return IntInputs(dense).case()
     if options.over_tokens:
         return WgradInputs(kernel, dtypes, options.x_block, options.out_dtype).case()
@@ -122,3 +123,5 @@ def every(target: Target) -> Iterator[Case]:
         low, order = str(family.variants()[0]), ORDERS[target.wave]
         yield IntInputs(int_cases.Inputs(4, 128, 1, order, low, bias_dtype=_BF16)).case()
         yield IntInputs(int_cases.Inputs(8, 0, 0, order, f"{family.name}-64x128")).case()
+        yield IntInputs(int_cases.Inputs(4, 0, 0, order, low, fp4_block=32)).case()
+    yield IntInputs(int_cases.Inputs(4, 128, 1, order, low, is_reordered=1)).case()

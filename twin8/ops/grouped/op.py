@@ -9,7 +9,9 @@ from twin8.common.tensor import BY_ROW
 from twin8.ops.gemm.plan import say_once
 from twin8.ops.gemm.problem import K_TILE, Options, Tensors, recoding_may_change
 from twin8.ops.grouped import cases, plan, reference
+from twin8.ops.int_gemm.ordering import gathered
 from twin8.ops.int_gemm.packing import ORDERS, Layout, repacked
+from twin8.ops.views import aligned
 from twin8.runtime.op import Op
 from twin8.runtime.plan import Call, NothingToLaunchError, Steps
 
@@ -72,6 +74,9 @@ def _plan(target: Target, out: Any, given: Tensors, offsets: Any, *rest: Any) ->
             given._replace(w=copy),
             options._replace(ints=options.ints._replace(order=order)),
         )
+    if options.ints and options.ints.is_reordered:
+        x = yield from gathered(target, given.x, given.w_scale, (yield from aligned(offsets)))
+        given = given._replace(x=x, w_scale=None)
     steps = plan.by_k if options.over_tokens else plan.by_rows
     variant = yield from steps(target, out, given, offsets, options, kernel)
     yield cases.like(given, options, str(variant))

@@ -10,7 +10,7 @@ from twin8.common.target import Target
 from twin8.ops.families import Variant, own_families
 from twin8.ops.gemm.cases import far_apart, is_far, of_a_sum
 from twin8.ops.gemm.problem import Gemm
-from twin8.ops.int_gemm import packing
+from twin8.ops.int_gemm import fp4, packing
 from twin8.runtime.conformance import Case, noise
 
 _M, _N, _K = 69, 200, 840  # seven K tiles: more than a ring holds, or Hopper takes at a time
@@ -38,21 +38,29 @@ class Inputs(NamedTuple):
     bias_dtype: torch.dtype | None = None
     is_far: bool = False
     has_residual: bool = False
+    fp4_block: int = 0
+    is_reordered: int = 0
 
     def case(self) -> Case:
         family = f"int_linear, {self.kernel.partition('-')[0]}"
         return Case(self, of_a_sum, family, "int_linear") if self.kernel else Case(self)
 
     def __call__(self) -> tuple[Any, ...]:
-        layout, seeded = packing.Layout(_N, _K, *self[:4]), torch.Generator().manual_seed(2)
+        layout = packing.Layout(_N, _K, *self[:4], *self[-2:])
+        seeded = torch.Generator().manual_seed(2)
         options: dict[str, Any] = {"generator": seeded, "dtype": torch.int8, "device": "cpu"}
         codes = torch.randint(-layout.bias, layout.bias, (_N, _K + layout.groups), **options)
         scale = (0.2 + noise(_N, layout.groups, seed=4).abs()) / layout.bias / 16
         blocks = scale.new_empty(layout.shape, dtype=torch.uint8)
+        beside = None if self.group else scale[:, 0].contiguous()
+        if self.fp4_block == fp4.MX_BLOCK:
+            scale, beside = fp4.from_e8m0((scale.log2() + 127).byte())
+        elif self.fp4_block:
+            scale, beside = fp4.from_e4m3((128 * scale).to(torch.float8_e4m3fn), beside)
         packing.pack(
             codes[:, :_K], scale, codes[:, _K:] if self.has_zeros else None, layout, blocks
         )
-        weight = blocks, None if self.group else scale[:, 0].contiguous()
+        weight = blocks, shuffled(_K) if self.is_reordered else beside
         if not self.kernel:
             return *weight, layout, self.out_dtype
         x = noise(_M, _K, seed=1).to(self.dtype)
@@ -62,16 +70,32 @@ class Inputs(NamedTuple):
         return x, *weight, bias, layout, self.act, self.out_dtype, self.kernel
 
 
+def shuffled(k: int) -> torch.Tensor:
+    return noise(k, seed=5).argsort().int()
+
+
+def of_layout(layout: packing.Layout, *others: Any, **named: Any) -> Inputs:
+    inputs = Inputs(layout.bits, layout.group, layout.has_zeros, layout.order, *others, **named)
+    return inputs._replace(fp4_block=layout.fp4_block, is_reordered=layout.is_reordered)
+
+
+def of_gathering(target: Target) -> Case:
+    kernel = str(own_families("int_linear", target)[0].variants()[0])
+    return Inputs(4, 128, 1, packing.ORDERS[target.wave], kernel, is_reordered=1).case()
+
+
 def like(gemm: Gemm, variant: Variant) -> Case:
     (x, *_, bias), options = gemm.tensors, gemm.options
     name = str(variant._replace(splits=min(variant.splits, 2)))
     epilogue = options.out_dtype, options.act, getattr(bias, "dtype", None), is_far(gemm, variant)
-    return Inputs(*options.ints[2:], name, x.dtype, *epilogue, gemm.tensors.has_residual).case()  # type: ignore[call-arg]
+    return of_layout(options.ints, name, x.dtype, *epilogue, gemm.tensors.has_residual).case()
 
 
 def of_dequantize(target: Target) -> Iterator[Case]:
     for form, dtype in zip(_FORMATS, (_BF16, _F32, _F16), strict=False):
         yield Inputs(*form, packing.ORDERS[target.wave], out_dtype=dtype).case()
+    for block in (fp4.MX_BLOCK, fp4.NV_BLOCK):
+        yield Inputs(4, 0, 0, packing.ORDERS[target.wave], out_dtype=_F32, fp4_block=block).case()
 
 
 def of_gemm(target: Target) -> Iterator[Case]:
@@ -85,3 +109,6 @@ def of_gemm(target: Target) -> Iterator[Case]:
     for family in own_families("int_linear", target):
         inputs = Inputs(4, 128, 1, packing.ORDERS[target.wave], str(family.variants()[0]))
         yield inputs._replace(bias_dtype=_BF16, has_residual=True).case()
+        for block, dtype in itertools.product((fp4.MX_BLOCK, fp4.NV_BLOCK), (_BF16, _F16)):
+            yield inputs._replace(group=0, has_zeros=0, dtype=dtype, fp4_block=block).case()
+    yield of_gathering(target)

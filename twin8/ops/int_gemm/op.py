@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import torch
+
 from twin8.common.target import Target
 from twin8.common.tensor import BY_ROW
 from twin8.ops.gemm.plan import plan
 from twin8.ops.gemm.problem import K_TILE, Options, Tensors, gemm_of
 from twin8.ops.int_gemm import cases, reference
 from twin8.ops.int_gemm.dequantize import in_order_of
+from twin8.ops.int_gemm.ordering import gathered
 from twin8.ops.int_gemm.packing import Layout
 from twin8.runtime.op import Op
 from twin8.runtime.plan import Steps
@@ -25,7 +28,12 @@ def parse(*arguments: Any) -> tuple[Tensors, Options, str | None]:
 def _plan(target: Target, out: Any, *arguments: Any) -> Steps:
     tensors, options, request = parse(*arguments)
     blocks, layout = yield from in_order_of(target, tensors.w, options.ints)
-    gemm = gemm_of(tensors._replace(w=blocks), options._replace(ints=layout), target)
+    tensors = tensors._replace(w=blocks)
+    if layout.is_reordered and tensors.x.dtype != torch.float32:
+        x = yield from gathered(target, tensors.x, tensors.w_scale)
+        tensors, layout = tensors._replace(x=x, w_scale=None), layout._replace(is_reordered=0)
+        yield cases.of_gathering(target)
+    gemm = gemm_of(tensors, options._replace(ints=layout), target)
 
     def rerun(operands: Tensors, kernel: str) -> Any:
         return int_linear(operands.x, *operands[2:], layout, *options[2:4], kernel)
@@ -33,6 +41,7 @@ def _plan(target: Target, out: Any, *arguments: Any) -> Steps:
     yield from plan(gemm, out, request, cases.like, rerun)
 
 
+# `scale` is `IntWeight._beside`, so for a weight in activation order it is that order.
 int_linear = Op(
     "int_linear(Tensor x, Tensor blocks, Tensor? scale, Tensor? bias, int[] layout, str? act, "
     "ScalarType out_dtype, str? kernel) -> Tensor",

@@ -1,17 +1,17 @@
 """`IntWeight`."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from twin8.backends.devices import wave_of
-from twin8.common.formats import INPUT_KERNEL_NAMES
+from twin8.common.formats import INPUT_KERNEL_NAMES, dtype_name
 from twin8.common.tensor import checked_device, describe
 from twin8.common.torch_compat import GetAttrKey, register_pytree_node
-from twin8.ops.int_gemm import packing
+from twin8.ops.int_gemm import fp4, ordering, packing
 from twin8.ops.int_gemm.dequantize import dequantize_ints
 from twin8.ops.int_gemm.nibbles import check_codes, pack_int4, unpack_int4
 from twin8.ops.int_gemm.packing import Layout
@@ -19,7 +19,8 @@ from twin8.ops.int_gemm.packing import Layout
 Tensor = torch.Tensor
 
 GROUP_SIZES = (32, 64, 128)
-_STATE_VERSION = 1
+_STATE_VERSIONS = (1, 2)  # the second is for FP4 and activation order
+_FIELDS_ALWAYS_GIVEN = 6  # of a Layout: programs from torch.export compare them
 
 
 class IntWeight:
@@ -27,15 +28,16 @@ class IntWeight:
 
     It holds one copy, in the order of its device's matrix instruction. `codes()`, `scale` and
     `zero` give new tensors in the ordinary order. Make one by `twin8.quantize_weight` or
-    `from_codes`.
+    `from_codes`. A checkpoint's FP4 weight is one too, whose codes are twice its e2m1 values.
     """
 
     __module__ = "twin8"  # saved files name the class, so this must never change
-    __slots__ = ("_blocks", "_channel_scale", "_layout")
+    __slots__ = ("_blocks", "_channel_scale", "_layout", "_order")
 
     _blocks: Tensor
     _channel_scale: Tensor | None  # the scales of groups lie in the blocks
     _layout: Layout
+    _order: Tensor | None  # of the columns, if it is not the ordinary one
 
     def __init__(self, *_: object, **__: object) -> None:
         raise TypeError("make an IntWeight by twin8.quantize_weight() or IntWeight.from_codes()")
@@ -50,6 +52,7 @@ class IntWeight:
         *,
         zero: Tensor | None = None,
         group_size: int | None = None,
+        g_idx: Tensor | None = None,
     ) -> "IntWeight":
         """From integers that were rounded elsewhere. It keeps none of its arguments.
 
@@ -57,6 +60,7 @@ class IntWeight:
             codes: signed, in int8, `[N, K]` or `[E, N, K]`.
             scale: `[N]`, or `[N, ceil(K / group_size)]`, in any float dtype.
             zero: in the range of the codes, and shaped as `scale` is.
+            g_idx: each column's group, for one matrix in activation order.
         """
         check_format(bits, group_size)
         check_codes("codes", codes, bits)
@@ -69,11 +73,8 @@ class IntWeight:
             check_codes("zero", zero, bits)
             zero = _by_group("zero", zero, codes, layout)
 
-        blocks = codes.new_empty((*codes.shape[:-2], *layout.shape), dtype=torch.uint8)
-        for e in range(len(codes)) if codes.ndim == 3 else [...]:
-            packing.pack(codes[e], scale[e], None if zero is None else zero[e], layout, blocks[e])
-        own_scale = scale.flatten(-2).clone(memory_format=torch.contiguous_format)
-        return of_parts(blocks, None if group_size else own_scale, layout)
+        columns = None if g_idx is None else _checked_order(g_idx, codes, layout)
+        return _packed(codes, scale, zero, columns, layout)
 
     @property
     def shape(self) -> torch.Size:
@@ -85,7 +86,7 @@ class IntWeight:
 
     @property
     def group_size(self) -> int | None:
-        return self._layout.group or None
+        return self._layout.group or self._layout.fp4_block or None
 
     @property
     def device(self) -> torch.device:
@@ -94,9 +95,24 @@ class IntWeight:
     @property
     def scale(self) -> Tensor:
         """In fp32: `[N]`, or `[N, groups]`."""
-        if self._channel_scale is not None:
+        if self._channel_scale is None:
+            return self._of_each(packing.scales_in)
+        if not self._layout.fp4_block:
             return self._channel_scale.clone()
-        return self._of_each(packing.scales_in)
+        stored = self._of_each(packing.fp4_scales_in)
+        return fp4.block_scales(stored, self._layout.fp4_block) * self._channel_scale[..., None] / 2
+
+    @property
+    def g_idx(self) -> Tensor | None:
+        """Each column's group, in int32, or None if groups are of neighbouring columns."""
+        if self._order is None:
+            return None
+        return ordering.places_in(self._order).int() // self._layout.group
+
+    @property
+    def _beside(self) -> Tensor | None:
+        """The one tensor that ops take beside the blocks. No weight has both of these."""
+        return self._channel_scale if self._order is None else self._order
 
     @property
     def zero(self) -> Tensor | None:
@@ -108,7 +124,12 @@ class IntWeight:
 
     def codes(self) -> Tensor:
         """Signed, in int8."""
-        return self._of_each(packing.codes_in)
+        if self._layout.fp4_block:
+            return (2 * fp4.values_of(self._of_each(packing.nibbles_in))).to(torch.int8)
+        codes = self._of_each(packing.codes_in)
+        if self._order is None:
+            return codes
+        return codes.gather(-1, ordering.places_in(self._order)[..., None, :].expand_as(codes))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The real values: the product is taken in fp32 and then converted to `dtype`."""
@@ -117,7 +138,7 @@ class IntWeight:
         if not isinstance(dtype, torch.dtype) or dtype not in INPUT_KERNEL_NAMES:
             raise TypeError(f"dtype must be float32, float16, bfloat16 or float64, got {dtype!r}")
         if self._blocks.ndim == 3:
-            return dequantize_ints(self._blocks, self._channel_scale, self._layout, dtype)  # type: ignore[no-any-return]
+            return dequantize_ints(self._blocks, self._beside, self._layout, dtype)  # type: ignore[no-any-return]
         real = self._blocks.new_empty(self.shape, dtype=dtype)
         for e in range(len(self)):
             real[e] = self[e].dequantize(dtype)
@@ -128,14 +149,14 @@ class IntWeight:
         """The same codes and scales on another device, in that device's order."""
         if isinstance(device, torch.dtype):
             raise TypeError(f"device must be a device, got {device}; use .dequantize(dtype)")
-        device, layout, scale = checked_device(device), self._layout, self._channel_scale
+        device, layout, beside = checked_device(device), self._layout, self._beside
         moved = of_parts(
-            self._blocks.to(device), scale if scale is None else scale.to(device), layout
+            self._blocks.to(device), beside if beside is None else beside.to(device), layout
         )
         if (order := packing.ORDERS[wave_of(device)]) == layout.order:
             return moved
         blocks = moved._of_each(lambda each, _: packing.repacked(each, layout, order))
-        return of_parts(blocks, moved._channel_scale, layout._replace(order=order))
+        return of_parts(blocks, moved._beside, layout._replace(order=order))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -154,34 +175,46 @@ class IntWeight:
             raise TypeError(f"a stack takes one integer or a forward slice as index, got {index!r}")
         if not isinstance(index, slice):
             index = operator.index(index)
-        scale = self._channel_scale
-        return of_parts(self._blocks[index], scale if scale is None else scale[index], self._layout)
+        beside = None if self._beside is None else self._beside[index]
+        return of_parts(self._blocks[index], beside, self._layout)
+
+    def _unpacked(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The codes, scales and zero points, as `packing.pack` takes them."""
+        scale = self._of_each(packing.fp4_scales_in) if self._layout.fp4_block else self.scale
+        return self._of_each(packing.codes_in), scale, self.zero
 
     def __getstate__(self) -> dict[str, Any]:
-        codes, k = self.codes(), self._layout.k
-        codes = pack_int4(F.pad(codes, (0, k % 2))) if self.bits == 4 else codes
-        sizes = {"depth": k, "bits": self.bits, "group_size": self.group_size}
-        parts = {"codes": codes, "scale": self.scale, "zero": self.zero}
-        return {"version": _STATE_VERSION, **sizes, **parts}
+        (codes, scale, zero), layout = self._unpacked(), self._layout
+        codes = pack_int4(F.pad(codes, (0, layout.k % 2))) if self.bits == 4 else codes
+        state = {"version": 1, "depth": layout.k, "bits": self.bits, "group_size": self.group_size}
+        if layout.fp4_block or layout.is_reordered:
+            state |= {"version": 2, "channel_scale": self._channel_scale, "order": self._order}  # type: ignore[dict-item]
+        return {**state, "codes": codes, "scale": scale, "zero": zero}
 
+    @torch.inference_mode(False)
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != _STATE_VERSION:
+        if state["version"] not in _STATE_VERSIONS:
             raise ValueError(
-                f"this IntWeight was saved in version {state['version']}, and this twin8 reads "
-                f"version {_STATE_VERSION}; update twin8"
+                f"this IntWeight was saved in version {state['version']}, and this twin8 reads up "
+                f"to version {_STATE_VERSIONS[-1]}; update twin8"
             )
-        codes, bits, zero = state["codes"], state["bits"], state["zero"]
+        codes, scale, bits, zero = (state[key] for key in ("codes", "scale", "bits", "zero"))
         codes = unpack_int4(codes)[..., : state["depth"]] if bits == 4 else codes
-        made = self.from_codes(
-            codes, state["scale"], bits, zero=zero, group_size=state["group_size"]
-        )
+        if state.get("channel_scale") is not None:
+            made = _of_fp4(codes, scale, state["channel_scale"], state["group_size"])
+        else:
+            made = self.from_codes(codes, scale, bits, zero=zero, group_size=state["group_size"])
+        if (order := state.get("order")) is not None:
+            made = with_order(made, order)
         for name in IntWeight.__slots__:
             setattr(self, name, getattr(made, name))
 
     def __repr__(self) -> str:
+        remark = "fp4=True, " * bool(self._layout.fp4_block)
+        remark += "activation_order=True, " * self._layout.is_reordered
         return (
             f"IntWeight(shape={list(self.shape)}, bits={self.bits}, group_size={self.group_size}, "
-            f"zero_point={bool(self._layout.has_zeros)}, device='{self.device}')"
+            f"zero_point={bool(self._layout.has_zeros)}, {remark}device='{self.device}')"
         )
 
     def _of_each(self, read: Callable[[Tensor, Layout], Tensor]) -> Tensor:
@@ -193,10 +226,74 @@ class IntWeight:
         return torch.stack([read(each, layout) for each in matrices])[: len(blocks)]
 
 
-def of_parts(blocks: Tensor, channel_scale: Tensor | None, layout: Layout) -> IntWeight:
+def of_parts(blocks: Tensor, beside: Tensor | None, layout: Layout) -> IntWeight:
     weight = object.__new__(IntWeight)
-    weight._blocks, weight._channel_scale, weight._layout = blocks, channel_scale, layout
+    weight._blocks, weight._layout = blocks, layout
+    weight._channel_scale, weight._order = (None, beside) if layout.is_reordered else (beside, None)
     return weight
+
+
+def with_order(weight: IntWeight, order: Tensor | None) -> IntWeight:
+    """For a weight in groups, whose column i is to stand for column `order[i]`."""
+    if order is None:
+        return weight
+    return of_parts(weight._blocks, order, weight._layout._replace(is_reordered=1))
+
+
+@torch.inference_mode(False)
+def from_fp4(nibbles: Tensor, scales: Tensor, outer: Tensor | None) -> IntWeight:
+    """From each e2m1 code's bits, in uint8, and the scales of blocks.
+
+    Those are MXFP4's exponents in uint8, or NVFP4's e4m3, which each channel's `outer` multiplies.
+    """
+    if outer is None:
+        return _of_fp4(nibbles.char() - 8, *fp4.from_e8m0(scales), fp4.MX_BLOCK)
+    stored, of_channels = fp4.from_e4m3(scales, outer)
+    # In bf16 the kernels have no scale of zero, so such a block's codes become zeros.
+    is_zero = (stored == 0).repeat_interleave(fp4.NV_BLOCK, -1)[:, : nibbles.shape[1]]
+    codes = torch.where(is_zero, nibbles & 8, nibbles).char() - 8
+    return _of_fp4(codes, stored, of_channels, fp4.NV_BLOCK)
+
+
+def _of_fp4(codes: Tensor, scales: Tensor, of_channels: Tensor, block: int) -> IntWeight:
+    layout = Layout(*codes.shape[-2:], 4, 0, 0, packing.ORDERS[wave_of(codes.device)], block)  # type: ignore[call-arg]
+    return of_parts(_blocks_of(codes, scales, None, layout), of_channels, layout)
+
+
+def _packed(codes: Tensor, scale: Tensor, zero: Any, order: Any, layout: Layout) -> IntWeight:
+    blocks = _blocks_of(codes if order is None else codes[:, order], scale, zero, layout)
+    own_scale = scale.flatten(-2).clone(memory_format=torch.contiguous_format)
+    return with_order(of_parts(blocks, None if layout.group else own_scale, layout), order)
+
+
+def _blocks_of(codes: Tensor, scale: Tensor, zero: Tensor | None, layout: Layout) -> Tensor:
+    blocks = codes.new_empty((*codes.shape[:-2], *layout.shape), dtype=torch.uint8)
+    for e in range(len(codes)) if codes.ndim == 3 else [...]:
+        packing.pack(codes[e], scale[e], None if zero is None else zero[e], layout, blocks[e])
+    return blocks
+
+
+def joined(parts: Sequence[IntWeight], is_concatenated: bool) -> IntWeight:
+    """Matrices of one shape as one: each below the last, or with their rows in turn."""
+
+    def join(tensors: Iterable[Any]) -> Any:
+        if (tensors := list(tensors))[0] is None:
+            return None
+        return torch.stack(tensors, 0 if is_concatenated else 1).flatten(0, 1)
+
+    first = parts[0]
+    groups = [None if each.g_idx is None else each.g_idx.tolist() for each in parts]
+    if any(each != groups[0] for each in groups):
+        raise ValueError("they have different activation orders (g_idx)")
+    layout = first._layout._replace(channels=len(parts) * len(first))
+    if is_concatenated and len(first) % packing.BLOCK_CHANNELS == 0:  # then nothing is repacked
+        blocks = join(each._blocks for each in parts)
+    else:
+        codes, scale, zero = map(join, zip(*(each._unpacked() for each in parts), strict=True))
+        zero = None if zero is None else zero.view(len(codes), -1)
+        blocks = _blocks_of(codes, scale.view(len(codes), -1), zero, layout)
+    of_channels = join(each._channel_scale for each in parts)
+    return of_parts(blocks, first._order if layout.is_reordered else of_channels, layout)
 
 
 def from_runs(
@@ -211,8 +308,8 @@ def from_runs(
             scale = None if scale is None else scale.new_empty(channels)
             whole = of_parts(run._blocks.new_empty(layout.shape), scale, layout)
         whole._blocks[rows.start // packing.BLOCK_CHANNELS :][: len(run._blocks)] = run._blocks
-        if whole._channel_scale is not None:
-            whole._channel_scale[rows] = run.scale
+        if whole._channel_scale is not None and run._channel_scale is not None:
+            whole._channel_scale[rows] = run._channel_scale
     return make(slice(0)) if whole is None else whole
 
 
@@ -239,6 +336,16 @@ def _checked_scale(scale: object) -> Tensor:
     return scale
 
 
+def _checked_order(g_idx: Tensor, codes: Tensor, layout: Layout) -> Tensor | None:
+    if codes.ndim != 2 or not layout.group:
+        raise ValueError("g_idx needs a group_size, and codes of one matrix [N, K]")
+    try:
+        order = ordering.order_of(g_idx, layout.k, layout.group)
+    except ValueError as error:
+        raise ValueError(f"g_idx {error}") from None
+    return None if order is None else order.to(codes.device)
+
+
 def _by_group(name: str, terms: Tensor, codes: Tensor, layout: Layout) -> Tensor:
     """With a last axis for the groups, which may be left out if there is one."""
     rows = tuple(codes.shape[:-1])
@@ -254,22 +361,30 @@ def _by_group(name: str, terms: Tensor, codes: Tensor, layout: Layout) -> Tensor
 
 
 def _parts(weight: IntWeight) -> list[tuple[Any, Tensor]]:
-    parts = ((name, getattr(weight, name)) for name in ("_blocks", "_channel_scale"))
+    parts = ((name, getattr(weight, name)) for name in ("_blocks", "_channel_scale", "_order"))
     return [(GetAttrKey(name), part) for name, part in parts if part is not None]
 
 
 def _from_leaves(leaves: Iterable[Any], sizes: Any) -> IntWeight:
-    blocks, scale, *_ = *leaves, None
-    if isinstance(scale, Tensor) and scale.dtype != torch.float32:
-        raise TypeError(f"an IntWeight's scale must stay float32, but was made {scale.dtype}")
-    return of_parts(blocks, scale, Layout(*sizes))
+    (blocks, beside, *_), layout = (*leaves, None), Layout(*sizes)
+    name, dtype = ("order", torch.int32) if layout.is_reordered else ("scale", torch.float32)
+    if isinstance(beside, Tensor) and beside.dtype != dtype:
+        raise TypeError(
+            f"an IntWeight's {name} must stay {dtype_name(dtype)}, but was made {beside.dtype}"
+        )
+    return of_parts(blocks, beside, layout)
+
+
+def _sizes(weight: IntWeight) -> list[int]:
+    sizes = list(weight._layout)
+    return sizes if any(sizes[_FIELDS_ALWAYS_GIVEN:]) else sizes[:_FIELDS_ALWAYS_GIVEN]
 
 
 torch.serialization.add_safe_globals([IntWeight])
 register_pytree_node(
     IntWeight,
-    lambda weight: ([part for _, part in _parts(weight)], list(weight._layout)),
+    lambda weight: ([part for _, part in _parts(weight)], _sizes(weight)),
     _from_leaves,
     serialized_type_name="twin8.IntWeight",
-    flatten_with_keys_fn=lambda weight: (_parts(weight), list(weight._layout)),
+    flatten_with_keys_fn=lambda weight: (_parts(weight), _sizes(weight)),
 )

@@ -17,11 +17,9 @@ struct Real {
 TWIN8_DEVICE void share_line(const Strip& w, int line, int channel, float of_channel) {
   TWIN8_UNROLL
   for (int i = 0; i < 2 * kSlices; ++i) {
-    const u32 pair = w.unpack(i / 2).at[i % 2][line];
-    const float scale = GROUP ? w.scale(i / 2 / kGroupSlices, line) : of_channel;
     const int col = i / 4 * 2 * matrix::kMma16BitK + matrix::own_pair(i % 4);
     store(&shared<Real>().rows[channel][col],
-          packed<OUTPUT, 2>([&](int half) { return INPUT::value(pair, half) * scale; }));
+          packed<OUTPUT, 2>([&](int element) { return w.real(i / 2, i % 2, line, element, of_channel); }));
   }
 }
 

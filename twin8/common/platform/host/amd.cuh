@@ -119,6 +119,11 @@ inline u32 pk_sub_f16(u32 a, u32 b) {
   return Half(value(a, 0) - value(b, 0)).bits | u32(Half(value(a, 1) - value(b, 1)).bits) << 16;
 }
 
+inline u32 pk_mul_f16(u32 a, u32 b) {
+  constexpr auto value = value_in_pair<false>;
+  return Half(value(a, 0) * value(b, 0)).bits | u32(Half(value(a, 1) * value(b, 1)).bits) << 16;
+}
+
 typedef int IntQuad __attribute__((vector_size(16)));
 
 // Of a raw buffer, whose descriptor holds a 48-bit address and a count of bytes.
@@ -132,6 +137,7 @@ T buffer_load(IntQuad descriptor, u32 offset, int, int) {
 }  // namespace twin8::host::amd
 
 #define subtract_halves ::twin8::host::amd::pk_sub_f16
+#define multiply_halves ::twin8::host::amd::pk_mul_f16
 #define buffer_load_ubyte ::twin8::host::amd::buffer_load<u8>
 #define buffer_load_dword ::twin8::host::amd::buffer_load<u32>
 #define buffer_load_dwordx2 ::twin8::host::amd::buffer_load<u64>

@@ -143,6 +143,11 @@ inline u32 sub_f16x2(u32 a, u32 b) {
   return cvt_f16x2(value(a, 1) - value(b, 1), value(a, 0) - value(b, 0));
 }
 
+inline u32 mul_f16x2(u32 a, u32 b) {
+  constexpr auto value = host::value_in_pair<false>;
+  return cvt_f16x2(value(a, 1) * value(b, 1), value(a, 0) * value(b, 0));
+}
+
 inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {
   constexpr auto value = host::value_in_pair<true>;
   const auto half = [&](int i) { return __builtin_fmaf(value(a, i), value(b, i), value(c, i)); };
@@ -162,6 +167,8 @@ inline Words<4> ldmatrix_x4(const void* address) {
 }
 
 inline u32 lop3_and_xor(u32 a, u32 b, u32 c) { return (a & b) ^ c; }
+inline u16 half_of(u32 word, int half) { return word >> 16 * half; }
+inline u32 twice(u16 half) { return half * 0x10001u; }
 
 inline float max_nan(float a, float b) {
   return a != a || b != b ? __uint_as_float(0x7FFFFFFF) : larger(a, b);
