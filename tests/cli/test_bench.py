@@ -225,6 +225,12 @@ def test_int_gemm_times_each_kind_of_weight_beside_bf16(twin8_command, tmp_path)
     assert set(row["us"]) == {"bf16", "int8", "int4", "int8-groups", "int4-groups"}
 
 
+def test_imported_times_each_kind_of_weight_beside_int4(twin8_command, tmp_path):
+    assert twin8_command("bench", "imported", "--shape", "3x8x96", "--json", tmp_path / "r")[0] == 0
+    (row,) = json.loads((tmp_path / "r").read_text())["results"]
+    assert set(row["us"]) == {"int4-groups", "mxfp4", "nvfp4", "activation order"}
+
+
 def test_portable_times_each_shared_kernel_and_needs_kernels(twin8_command, emulator, monkeypatch):
     assert twin8_command("bench", "portable")[0] == 2
     monkeypatch.setattr(portable, "_INTS", [(Shape(3, 70, 200), "int4-groups")])

@@ -68,7 +68,7 @@ def add_shape_argument(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="MxNxK",
-        help="for gemm and int-gemm: take this shape, not the usual ones; it may be repeated",
+        help="for the GEMMs: take this shape, not the usual ones; it may be repeated",
     )
 
 

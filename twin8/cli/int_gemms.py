@@ -37,12 +37,15 @@ def real_weight(n: int, k: int, where: torch.device) -> Tensor:
 class RandomIntGemm:
     """Of normal bf16 tensors. Only the weight rotates: an input comes straight from another op."""
 
-    def __init__(self, shape: Shape, mode: str, where: torch.device) -> None:
-        self.shape, self.mode, self.bits = shape, mode, int(mode[len("int")])
+    def __init__(
+        self, shape: Shape, mode: str, where: torch.device, weight: IntWeight | None = None
+    ) -> None:
         self.x = torch.randn(shape.m, shape.k, dtype=torch.bfloat16, device=where)
         self.real, grouped = real_weight(shape.n, shape.k, where), mode.endswith("groups")
-        options = {"group_size": 128, "zero_point": True} if grouped else {}
-        weight = twin8.quantize_weight(self.real, self.bits, **options)  # type: ignore[arg-type]
+        if weight is None:
+            options = {"group_size": 128, "zero_point": True} if grouped else {}
+            weight = twin8.quantize_weight(self.real, int(mode[len("int")]), **options)  # type: ignore[arg-type]
+        self.shape, self.mode, self.bits = shape, mode, weight.bits
         (blocks, *self._scales), self._structure = tree_flatten(weight)
         self.inputs = cold_copies(blocks)
         self._expected = self.x.float() @ weight.dequantize().T

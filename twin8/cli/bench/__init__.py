@@ -18,6 +18,7 @@ from twin8.cli.bench import (
     generate,
     grouped,
     host,
+    imported,
     int_gemm,
     layer,
     llama,
@@ -42,6 +43,7 @@ _OPS = (
     "multi",
     "gemm",
     "int-gemm",
+    "imported",
     "grouped",
     "attention",
     "decode-attention",
@@ -78,8 +80,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     where = best_device()
     workloads, notes = cast.random_workloads(where, options.full), []
-    if options.shape and options.op not in ("gemm", "int-gemm"):
-        raise UsageError(f"--shape is for gemm and int-gemm, not for {options.op}")
+    if options.shape and options.op not in ("gemm", "int-gemm", "imported"):
+        raise UsageError(f"--shape is for gemm, int-gemm and imported, not for {options.op}")
     if options.input:
         if options.op not in (*_CASTS, "scalings", "fused"):
             raise UsageError(f"{options.op} times random data, and takes no --input")
@@ -101,6 +103,8 @@ def run(options: argparse.Namespace) -> int:
         results, table = gemm.measure(options.shape, where, options.full)
     elif options.op == "int-gemm":
         results, table = int_gemm.measure(options.shape, where, options.full)
+    elif options.op == "imported":
+        results, table = imported.measure(options.shape, where, options.full)
     elif options.op == "grouped":
         results, table = grouped.measure(where)
     elif options.op == "moe":
