@@ -95,16 +95,16 @@ def _tokens(path: Path, text: str, tokenizer: Any) -> Iterator[int]:
         yield from encoded(text)
         return
     for place, record in _records(path, text):
-        document = record.get("text") if isinstance(record, dict) else record
-        if isinstance(record, dict) and record.get("messages"):
-            yield from encoded(_whole(_chat(place, record, tokenizer)))
-        elif not isinstance(document, str):
-            found = some_of(record) if isinstance(record, dict) else json.dumps(record)[:40]
+        fields = record if isinstance(record, dict) else {"text": record}
+        if fields.get("messages"):
+            yield from encoded(_whole(_chat(place, fields, tokenizer)))
+        elif fields.keys().isdisjoint(("text", "messages")):
             raise ValueError(
-                f'{place} needs a string as "text" or a list as "messages", but has '
-                f"{found or 'no key'}"
+                f'{place} needs "text" or "messages", but has {some_of(fields) or "no key"}'
             )
-        elif document.strip():
+        elif not isinstance(document := fields.get("text"), str | None):
+            raise ValueError(f"the text in {place} must be a string, but is {document!r:.40}")
+        elif document and document.strip():
             yield from encoded(_whole(document))
             yield from [tokenizer.eos_token_id] * (tokenizer.eos_token_id is not None)
 

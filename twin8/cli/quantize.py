@@ -110,7 +110,7 @@ def _quantize(options: argparse.Namespace, out: Path) -> None:
         scheme,
         fates,
         {},
-        lambda each: progress(each, "calibrating" if batches else "planning"),
+        lambda each: progress(each, "freezing" if batches else "planning"),
         group_size=group_size,
         calibration=batches,
     )
