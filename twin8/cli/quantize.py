@@ -19,7 +19,7 @@ from twin8.hf.checkpoint.experts.writing import UNLIKE, WHOLE_STACKS
 from twin8.hf.checkpoint.load import config_of, read_model
 from twin8.hf.checkpoint.names import owner_of
 from twin8.hf.checkpoint.save import check_expressible, write_model
-from twin8.hf.checkpoint.source import CONFIG, MODELOPT_CONFIG, Source
+from twin8.hf.checkpoint.source import CONFIG, Source
 from twin8.hf.checkpoint.streaming import StreamedWeights
 from twin8.nn import freeze, selection
 from twin8.nn.frozen.making import SCHEMES
@@ -92,7 +92,7 @@ def _quantize(options: argparse.Namespace, out: Path) -> None:
     source, scheme, group_size = Source(options.model), options.scheme, options.group_size
     with source.unchanged():
         told = config_of(source)
-        if methods.told_in(told) or source.file(MODELOPT_CONFIG):
+        if methods.told_in(told):
             raise UsageError(f"{source.name} is already quantized; give the original model")
         files = companions.read(source)
         _check_out(out, source, files)

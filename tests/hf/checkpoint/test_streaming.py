@@ -167,3 +167,14 @@ def test_a_shard_holds_what_safetensors_would_write_and_is_aligned(seed, tmp_pat
     with safe_open(path, "pt") as file:
         assert save(load_file(path), file.metadata()) == save(dense, {"format": "pt"})
     assert not any(each.start % each.dtype.itemsize for each in entries_of(path).values())
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int4"])
+def test_quantized_tensors_are_refused_even_if_the_config_hides_them(
+    scheme, twin8_command, tmp_path
+):
+    saved(done := tmp_path / "done", scheme, **SMALL)
+    edit_json(done / "config.json", lambda config: config.pop("quantization_config"))
+    status, _, error = twin8_command("quantize", done, tmp_path / "out")
+    assert status == 2
+    assert "weight_scale" in error

@@ -14,7 +14,7 @@ import torch
 from twin8.common.tensor import Fp8Tensor
 from twin8.hf.checkpoint import limits, load, skeleton, unread
 from twin8.hf.checkpoint.experts.writing import FrozenExperts, _rows
-from twin8.hf.checkpoint.names import Published, Stored, owner_of
+from twin8.hf.checkpoint.names import Published, Reader, Stored, in_model, owner_of
 from twin8.hf.checkpoint.source import Source
 from twin8.hf.checkpoint.weights import Weights, oriented
 from twin8.nn.frozen import making
@@ -43,8 +43,7 @@ class StreamedWeights(Weights):
         skeleton.give_generation_config(model, source.generation_config(told))
         super().__init__(model.eval())
 
-        by_key, _ = load._by_key(model, told, self._entries, None)
-        load._schemes(model, by_key, None)  # it refuses layers that are quantized already
+        by_key = in_model(Reader(model), self._entries)
         slots = model.state_dict(keep_vars=True)
         placeless = {key: by_key[key] for key in sorted(by_key.keys() - slots.keys())}
         self.unread = {each.name: _on_meta(each) for each in unread.worth_keeping(model, placeless)}
