@@ -1,5 +1,7 @@
 """FP8 kernels for PyTorch with one API, one source and the same numbers on NVIDIA and AMD."""
 
+from typing import TYPE_CHECKING
+
 from twin8 import distributed, nn
 from twin8.backends.devices import emulate
 from twin8.common.tensor import Fp8Tensor
@@ -60,3 +62,13 @@ __all__ = [
 __version__ = "0.1.0"
 
 _hf_plugin.install()
+
+# It needs transformers, so it is imported at first use, and not by `from twin8 import *`.
+if TYPE_CHECKING:
+    from twin8.hf.quantization_config import Twin8Config as Twin8Config
+else:
+
+    def __getattr__(name: str) -> type:
+        if name != "Twin8Config":
+            raise AttributeError(f"module 'twin8' has no attribute {name!r}")
+        return _hf_plugin.quantization_config()

@@ -81,13 +81,11 @@ def test_trainer_resumes_a_peft_model(peft, transformers, tmp_path):
     torch.testing.assert_close(list(resumed.parameters()), list(whole.parameters()))
 
 
-def test_frozen_weights_are_refused_before_any_file_is_written(peft, tmp_path):
-    twin8.freeze((partly := llama()).model.layers[0].mlp.up_proj)
-    (in_adapter := frozen("fp8")).add_adapter(lora(peft, modules_to_save=["o_proj"]))
-    for model in (partly, copy.deepcopy(partly), in_adapter):
-        for options in ({}, {"state_dict": model.state_dict()}):
-            with pytest.raises(TypeError, match=r"use twin8\.save"):
-                model.save_pretrained(tmp_path, **options)
+def test_frozen_weights_in_an_adapter_are_refused_before_any_file_is_written(peft, tmp_path):
+    (model := frozen("fp8")).add_adapter(lora(peft, modules_to_save=["o_proj"]))
+    for options in ({}, {"state_dict": model.state_dict()}):
+        with pytest.raises(TypeError, match="skip the adapter's modules_to_save"):
+            model.save_pretrained(tmp_path, **options)
     assert not os.listdir(tmp_path)
 
 

@@ -1,4 +1,4 @@
-"""Lets PEFT adapt frozen experts, whose weights it can find only as parameters."""
+"""Lets PEFT adapt frozen experts and count frozen weights, which it finds only as parameters."""
 
 import functools
 import warnings
@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from twin8.common.errors import some_of
+from twin8.hf import merging
 from twin8.hf.imports import when_imported
 from twin8.nn.frozen import making
+from twin8.nn.frozen.fine_tuning import frozen_parameters
 from twin8.nn.moe.experts import Experts
 from twin8.nn.moe.finding import projections_of
 from twin8.nn.selection import adapted_modules
@@ -19,6 +21,18 @@ _STACKS = "_twin8_stacks"  # a copy of the module, as for `modules_to_save`, get
 @functools.cache
 def install() -> None:
     when_imported("peft.tuners.tuners_utils", _wrap)
+    when_imported("peft.peft_model", _wrap_count)
+
+
+def _wrap_count(models: Any) -> None:
+    count = models.PeftModel.get_nb_trainable_parameters
+
+    @functools.wraps(count)
+    def get_nb_trainable_parameters(model: torch.nn.Module) -> tuple[int, int]:
+        trainable, total = count(model)
+        return trainable, total + frozen_parameters(model)
+
+    models.PeftModel.get_nb_trainable_parameters = get_nb_trainable_parameters
 
 
 def _wrap(tuners: Any) -> None:
@@ -35,6 +49,7 @@ def _wrap(tuners: Any) -> None:
             _settle(model)
 
     tuners.BaseTuner.inject_adapter = inject_adapter
+    merging.wrap(tuners)
 
 
 def _settle(model: torch.nn.Module) -> None:

@@ -4,10 +4,12 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 
-from twin8.hf import adapters, attention, layers, loss, save_guard, sdpa
+from twin8.hf import adapters, attention, layers, loss, pretrained, sdpa
+from twin8.hf.checkpoint import skeleton
 from twin8.hf.generation import loop
 from twin8.hf.imports import alias_module, when_imported
 from twin8.nn import extensions
@@ -15,7 +17,7 @@ from twin8.nn import extensions
 
 def install() -> None:
     extensions.transposed_linears["transformers.pytorch_utils", "Conv1D"] = _fp8_conv1d
-    extensions.frozen_layer_hooks += [save_guard.install, loop.install, adapters.install]
+    extensions.frozen_layer_hooks += [pretrained.install, loop.install, adapters.install]
     extensions.kv_caches["fp8"] = _fp8_cache
     extensions.reads_second_output.append(layers.records_attention_weights)
     extensions.call_wrappers.append(sdpa.with_few_lengths)
@@ -23,9 +25,20 @@ def install() -> None:
     extensions.dispatches_experts.append(layers.dispatches_experts)
     extensions.fused_model_hooks.append(loss.mark_models)
     when_imported("transformers.modeling_utils", attention.register)
+    when_imported("transformers.modeling_utils", _register_quantizer)
     # Pickled models name these, so they must always resolve.
     alias_module("twin8.nn.conv1d", "twin8.hf.conv1d", "Conv1D")
-    alias_module("twin8.nn.frozen.save_guard", "twin8.hf.save_guard", "refuse")
+    alias_module("twin8.nn.frozen.save_guard", "twin8.hf.pretrained", "refuse")
+
+
+def quantization_config() -> type:
+    skeleton.library()
+    return importlib.import_module("twin8.hf.quantization_config").Twin8Config  # type: ignore[no-any-return]
+
+
+def _register_quantizer(modeling: ModuleType) -> None:
+    if hasattr(modeling, "PreTrainedConfig"):  # transformers 4 has another name for it
+        importlib.import_module("twin8.hf.registration")
 
 
 def _fp8_conv1d() -> type[torch.nn.Module]:

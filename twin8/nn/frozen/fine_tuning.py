@@ -20,6 +20,12 @@ def watch(model: Module) -> None:
         vars(model)["_twin8_watch"] = Watch(model, model.parameters())
 
 
+def frozen_parameters(model: Module) -> int:
+    """The elements of its frozen weights, which `parameters()` leaves out."""
+    layers = (each for each in model.modules() if isinstance(each, FrozenWeight))
+    return sum(each.quantized_weight.shape.numel() for each in layers)
+
+
 class Watch:
     """Waits for the first gradient of a parameter, and so costs a forward pass nothing.
 
@@ -63,7 +69,7 @@ def _on_gradient(reference: "weakref.ref[Watch]", _: torch.Tensor) -> None:
     if model is None or not _is_full_fine_tune(model):
         return
     layers = [each for each in model.modules() if isinstance(each, FrozenWeight)]
-    frozen = sum(each.quantized_weight.shape.numel() for each in layers)
+    frozen = frozen_parameters(model)
     share = frozen / (frozen + sum(each.numel() for each in model.parameters()))
     warnings.warn(
         f"this model has {len(layers)} frozen layers, {share:.0%} of its parameters, whose weights "

@@ -21,8 +21,8 @@ _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
 def refuse_write(*_: object) -> NoReturn:
     raise TypeError(
-        "a frozen layer's weight cannot be changed; change it, or merge adapters into it, before "
-        "twin8.freeze"
+        "a frozen layer's weight cannot be changed; change it before twin8.freeze, or merge an "
+        "adapter into it by PEFT's merge_and_unload()"
     )
 
 
