@@ -30,8 +30,8 @@ TWIN8_DEVICE void add_ragged(float (&acc)[kRun], const float* at, i64 stride, in
 TWIN8_KERNEL(kThreads) gemm_finish(Gemm p) {
   const u64 index = u64(block_index()) * kThreads + thread_index(), runs = ceil_div(p.cols, kRun);
   const int row = index / runs, col = index % runs * kRun;
-  start_next_kernel();
   await_earlier_kernels();
+  start_next_kernel();
   if (row >= p.rows) return;
 
   ColumnTerms columns[kRun];
