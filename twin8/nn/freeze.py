@@ -10,6 +10,8 @@ from twin8.common.tensor import describe
 from twin8.common.torch_compat import local_part, parameters_of
 from twin8.nn import autotune as autotuning
 from twin8.nn import extensions, selection
+from twin8.nn.calibration import Weights, calibrate
+from twin8.nn.calibration.batches import read_batches
 from twin8.nn.frozen import making
 from twin8.nn.joined import joined_sets
 from twin8.nn.replacement import Unit
@@ -47,9 +49,15 @@ def freeze(
         kv_cache: "fp8" makes a transformers model keep its KV cache in e4m3, with no calibration.
         group_size: 32, 64 or 128 elements of a row share a scale, in int4 or int8. A layer whose
             width it does not divide is left.
+        calibration: batches of the model's inputs, for int4 or int8: tensors, tuples of arguments,
+            or mappings of them by name. The weights are then chosen by GPTQ, a decoder layer at a
+            time, on the GPU if there is one. If a batch fails, the model is unchanged.
     """
     fates = fates_of(model, scheme, skip, min_features, group_size)
     check_kv_cache(kv_cache)
+    check_scheme(scheme, group_size, calibration)
+    if calibration is not None:  # before autotuning, which takes long
+        calibration = read_batches(model, calibration)
     attach_cache = extensions.kv_caches[kv_cache](model) if kv_cache else None
     times: dict[str, Times] = {}
     if autotune is not None:
@@ -59,7 +67,7 @@ def freeze(
                 autotune,
                 _units(model, dict.fromkeys(selection.chosen(model, fates)[0])),
                 scheme,
-                lambda units: _apply(model, units, scheme, group_size),
+                lambda units: _apply(model, units, scheme, group_size, {}),
                 joined_sets(model),
             )
         fates |= losers
@@ -76,9 +84,14 @@ def check_kv_cache(kv_cache: object) -> None:
         raise ValueError(f'kv_cache must be "fp8" or None, got {kv_cache!r}')
 
 
-def check_scheme(scheme: object, group_size: object = None) -> None:
+def check_scheme(scheme: object, group_size: object = None, calibration: object = None) -> None:
     if not isinstance(scheme, str) or scheme not in making.SCHEMES:
         raise ValueError(f'scheme must be "fp8", "int8" or "int4", got {scheme!r}')
+    if scheme == "fp8" and calibration is not None:
+        raise ValueError(
+            'calibration is for "int4" and "int8"; "fp8" needs none, since it scales its inputs as '
+            "it runs"
+        )
     if group_size is None:
         return
     if type(group_size) is not int or group_size not in GROUP_SIZES:
@@ -117,18 +130,27 @@ def freeze_chosen(
     group_size: int | None = None,
     calibration: Iterable[Any] | None = None,
 ) -> Report:
-    if calibration is not None:
-        raise NotImplementedError("calibration")
-    units = _units(model, fates)
-    mlps, decoder_layers = _apply(model, progress(units), scheme, group_size) if units else ([], {})
-    return Report(model, scheme, fates, mlps, {}, times, decoder_layers)
+    units, weights, notes = _units(model, fates), Weights(), dict[str, str]()
+    if calibration is not None and units:
+        check_scheme(scheme, group_size, calibration)
+        layers = {unit.module: unit.name for unit in units}
+        batches = read_batches(model, calibration)
+        weights, notes = calibrate(model, layers, scheme, group_size, batches)
+    mlps, decoder_layers = (
+        _apply(model, progress(units), scheme, group_size, weights) if units else ([], {})
+    )
+    return Report(model, scheme, fates, mlps, notes, times, decoder_layers)
 
 
 def _apply(
-    model: Module, units: Iterable[Unit], scheme: str, group_size: int | None
+    model: Module, units: Iterable[Unit], scheme: str, group_size: int | None, calibrated: Weights
 ) -> tuple[list[str], dict[str, Any]]:
-    for unit in units:
-        making.freeze_layer(unit.module, scheme, group_size)
+    for layer in (unit.module for unit in units):
+        if layer in calibrated:
+            device = selection.weights_of(layer)[0].device
+            making.install_weights(layer, [each.to(device) for each in calibrated.pop(layer)])
+        else:
+            making.freeze_layer(layer, scheme, group_size)
     return making.finish(model)
 
 

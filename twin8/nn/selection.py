@@ -96,11 +96,15 @@ def weight_names(module: Module) -> tuple[str, ...]:
     return projections_of(module) if follows_interface(module) else ("weight",)
 
 
+def is_flipped(module: Any) -> bool:
+    """Whether those weights are `[..., in_features, out_features]`."""
+    return bool(module.is_transposed) if follows_interface(module) else weight_is_flipped(module)
+
+
 def weights_of(module: Any) -> list[torch.Tensor]:
     """Those weights, each as `[..., out_features, in_features]`."""
-    is_flipped = module.is_transposed if follows_interface(module) else weight_is_flipped(module)
     weights = [unwrapped(getattr(module, name)).detach() for name in weight_names(module)]
-    return [each.mT if is_flipped else each for each in weights]
+    return [each.mT if is_flipped(module) else each for each in weights]
 
 
 def _is_linear(module: Module) -> bool:
@@ -173,7 +177,7 @@ def _roles(modules: dict[str, Module]) -> dict[Module, str]:
         for adapter in adapters_in(name, module):
             roles |= dict.fromkeys(adapter.modules(), "an adapter")
     for name, module in modules.items():
-        for head in _heads(name, module):
+        for head in heads_in(name, module):
             roles |= dict.fromkeys(head.modules(), "the output head")
     return roles
 
@@ -203,7 +207,7 @@ def adapted_modules(model: Module) -> set[Module]:
     return {inner for each in wrappers for inner in each.modules()}
 
 
-def _heads(name: str, module: Module) -> list[Module]:
+def heads_in(name: str, module: Module) -> list[Module]:
     if name.rpartition(".")[2] == "lm_head":
         return [module]
     try:

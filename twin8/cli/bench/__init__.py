@@ -12,6 +12,7 @@ from twin8.cli import gemms, info
 from twin8.cli.bench import (
     attention,
     autotune,
+    calibration,
     cast,
     decode_attention,
     gemm,
@@ -56,6 +57,7 @@ _OPS = (
     "serving",
     "generate",
     "loading",
+    "calibration",
     "host",
 )
 
@@ -129,6 +131,8 @@ def run(options: argparse.Namespace) -> int:
         results, table = decode_attention.measure(where)
     elif options.op == "loading":
         results, table = loading.measure()
+    elif options.op == "calibration":
+        results, table = calibration.measure(where)
     elif options.op == "host":
         results, table = host.measure(where)
     else:

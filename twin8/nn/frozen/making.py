@@ -20,7 +20,7 @@ from twin8.nn.replacement import fuse_layers, rebind_forward, replace_experts
 from twin8.nn.selection import has_foreign_forward, weights_of
 from twin8.ops.cast.api import quantize
 from twin8.ops.int_gemm.quantize import quantize_weight
-from twin8.ops.int_gemm.weight import GROUP_SIZES
+from twin8.ops.int_gemm.weight import GROUP_SIZES, IntWeight
 
 Tensor = torch.Tensor
 Module = torch.nn.Module
@@ -70,15 +70,24 @@ def quantized(
 @torch.inference_mode(False)
 def freeze_layer(layer: Any, scheme: str, group_size: int | None = None) -> None:
     """It may also be a module of experts."""
-    inputs, reals = "row" if scheme == "fp8" else None, weights_of(layer)
+    reals = weights_of(layer)
     if not follows_interface(layer):
-        return install(layer, quantized(reals[0], scheme, group_size), inputs)
+        return install_weights(layer, [quantized(reals[0], scheme, group_size)])
     rounded = functools.partial(
         quantized, scheme=scheme, group_size=group_size, width=width_of(layer), is_expert=True
     )
     # An expert at a time, which bounds the temporaries.
-    stacks = (stack_of(map(rounded, real), len(real)) for real in reals)
-    return install_experts(layer, [FrozenStack(each, inputs, reals[0].dtype) for each in stacks])
+    return install_weights(layer, [stack_of(map(rounded, real), len(real)) for real in reals])
+
+
+@torch.inference_mode(False)
+def install_weights(layer: Module, weights: Sequence[Quantized]) -> None:
+    """They take the places of `weights_of(layer)`."""
+    inputs, dtype = None if isinstance(weights[0], IntWeight) else "row", weights_of(layer)[0].dtype
+    if follows_interface(layer):
+        install_experts(layer, [FrozenStack(each, inputs, dtype) for each in weights])
+    else:
+        install(layer, weights[0], inputs)
 
 
 def install_experts(experts: Module, stacks: Sequence[FrozenStack]) -> None:
