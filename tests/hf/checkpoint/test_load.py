@@ -181,21 +181,17 @@ def method(**told):
 
 
 CONFIG_FAULTS = {
-    "quant_method is 'gptq'": method(quant_method="gptq", bits=4),
-    "quant_method is 'awq'": method(quant_method="awq"),
-    "quant_method is 'quark'": method(quant_method="quark"),
-    "quant_method is 'modelopt'": method(quant_algo="FP8", producer={"name": "modelopt"}),
+    "quant_method is 'bitsandbytes'": method(quant_method="bitsandbytes"),
     r"weight_block_size is \[64, 64\]": method(**FP8, weight_block_size=[64, 64]),
     "activation_scale_ub is -1": method(**FBGEMM, activation_scale_ub=-1),
     "input_scale is missing": method(**FP8, activation_scheme="static"),
     "has no quantization_config": lambda c: c.pop("quantization_config"),
     "transform_config": lambda c: c["quantization_config"].update(transform_config={"a": 1}),
     "version 3.*update twin8": lambda c: c["quantization_config"].update(twin8_version=3),
-    "type of weights is 'fp4'": lambda c: group_of(c)["weights"].update(num_bits=4),
+    "type of weights is 'fp6'": lambda c: group_of(c)["weights"].update(num_bits=6),
     f"group_size is {2**70}": lambda c: group_of(c)["weights"].update(
         type="int", strategy="group", group_size=2**70
     ),
-    "actorder": lambda c: group_of(c)["weights"].update(actorder="group"),
     "format is 'marlin-24'": lambda c: group_of(c).update(format="marlin-24"),
     "input_activations": lambda c: group_of(c)["input_activations"].update(type="int"),
     "model_type 'mine'.*never runs": lambda c: c.update(model_type="mine", auto_map={"a": "b.c"}),

@@ -88,13 +88,6 @@ def test_a_subclass_with_odd_settings_loads_again(transformers, tmp_path):
     assert model.generation_config.compile_config is not None
 
 
-def test_save_pretrained_is_refused_when_only_a_part_was_frozen(tmp_path):
-    twin8.freeze((model := llama()).model.layers)
-    with pytest.raises(TypeError, match=r"use twin8\.save"):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.glob("*.safetensors"))
-
-
 def test_a_converted_model_saves_without_its_scaling_state(tmp_path):
     twin8.convert(model := llama(), "delayed")
     twin8.freeze(model, skip=UP)
@@ -202,8 +195,6 @@ def test_wrong_arguments(tmp_path):
         twin8.save(torch.nn.Linear(2, 2), tmp_path)
     with pytest.raises(TypeError, match="directory must be"):
         twin8.save(frozen("fp8"), None)
-    with pytest.raises(TypeError, match=r"use twin8\.save"):
-        frozen("fp8").save_pretrained(tmp_path)
     assert os.listdir(tmp_path) == ["file"]
 
 

@@ -13,13 +13,14 @@ from twin8.common.tensor import checked_device
 from twin8.common.tensor_files import Entry
 from twin8.hf.checkpoint import limits, methods, names, skeleton, unread
 from twin8.hf.checkpoint.experts import reading
-from twin8.hf.checkpoint.methods import OF_QUANTIZED, PLAIN_FLOATS
+from twin8.hf.checkpoint.formats import awq, gptq, settings
+from twin8.hf.checkpoint.formats.matrix import OF_QUANTIZED, Format, Matrix
+from twin8.hf.checkpoint.methods import PLAIN_FLOATS
 from twin8.hf.checkpoint.names import Stored
-from twin8.hf.checkpoint.source import ADAPTER_CONFIG, MODELOPT_CONFIG, Source
-from twin8.nn import extensions
+from twin8.hf.checkpoint.source import ADAPTER_CONFIG, Source
+from twin8.nn import extensions, selection
 from twin8.nn.freeze import check_kv_cache
 from twin8.nn.frozen import making
-from twin8.nn.frozen.stored import LayerReader, Scheme
 
 Tensor = torch.Tensor
 Entries = Mapping[str, Stored]
@@ -29,19 +30,27 @@ def load(
     source: str | os.PathLike[str],
     device: torch.device | str | int = "cpu",
     *,
+    dtype: torch.dtype | None = None,
     kv_cache: str | None = None,
 ) -> Any:
     """A transformers model in eval mode, whose quantized layers and experts are frozen ones.
 
-    It reads compressed-tensors, `fbgemm_fp8` and `fp8` checkpoints, and plain ones, a tensor at a
-    time. A scale or a setting that it cannot honour is a ValueError.
+    It reads compressed-tensors, GPTQ, AWQ, Quark, ModelOpt, MXFP4, `fbgemm_fp8` and `fp8`
+    checkpoints, and plain ones, a tensor at a time. A scale or a setting that it cannot honour is a
+    ValueError.
 
     Args:
         source: a folder, or a model's name on the Hugging Face hub.
         device: where the model goes, on either vendor.
+        dtype: of the activations and of all that is not quantized. None takes the checkpoint's.
         kv_cache: as for `freeze`. A checkpoint does not record it.
     """
     check_kv_cache(kv_cache)
+    if dtype is not None and dtype not in PLAIN_FLOATS:
+        kind = ValueError if isinstance(dtype, torch.dtype) else TypeError
+        raise kind(
+            f"dtype must be torch.bfloat16, float16, float32, float64 or None, got {dtype!r}"
+        )
     device = checked_device(device)
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise ValueError(
@@ -51,7 +60,7 @@ def load(
     files = Source(source)
     with files.unchanged():
         told = config_of(files)
-        model, passed_over = read_model(files, told, device)
+        model, passed_over = read_model(files, told, device, dtype)
     if kv_cache:
         extensions.kv_caches[kv_cache](model)()
     unread.warn(model, passed_over, told)
@@ -65,24 +74,22 @@ def config_of(files: Source) -> dict[str, Any]:
             "Merge it into the weights; or keep it in a folder of its own, and give that to "
             "load_adapter() of the loaded model."
         )
-    return files.config()
+    return settings.gathered(files.config(), files)
 
 
 def read_model(
-    files: Source, told: dict[str, Any], device: torch.device
+    files: Source, told: dict[str, Any], device: torch.device, dtype: torch.dtype | None = None
 ) -> tuple[Any, list[Stored]]:
     """The model, and the tensors that it has no place for but other programs may use."""
-    scheme_of = methods.read(told)  # before the weights are fetched
-    if scheme_of is None and files.file(MODELOPT_CONFIG):
-        raise ValueError("the checkpoint was quantized by ModelOpt, which twin8 does not read")
+    form = settings.format_of(told)  # before the weights are fetched
     entries = files.entries(told)
     limits.check_counts(told, entries.values())
     model_class, config = skeleton.architecture(told)
     with torch.inference_mode(False), torch.no_grad():
         with limits.TensorBudget(len(entries)):
-            model = skeleton.on_meta(model_class, config, _dtype(config, entries))
+            model = skeleton.on_meta(model_class, config, dtype or _dtype(config, entries))
         skeleton.give_generation_config(model, files.generation_config(told))
-        passed_over = _fill(model, *_by_key(model, told, entries, scheme_of), scheme_of, device)
+        passed_over = _fill(model, *_by_key(model, told, entries, form), form, device)
     model.config.name_or_path = model.name_or_path = files.name
     return model.eval(), passed_over
 
@@ -95,40 +102,43 @@ def _dtype(config: Any, entries: Entries) -> torch.dtype:
 
 
 def _by_key(
-    model: Any,
-    told: dict[str, Any],
-    entries: Mapping[str, Entry],
-    scheme_of: methods.SchemeOf | None,
+    model: Any, told: dict[str, Any], entries: Mapping[str, Entry], form: Format
 ) -> tuple[Entries, list[reading.StoredExperts]]:
     """The tensors by the model's keys, apart from those of quantized experts; and those experts."""
     modules = dict(model.named_modules(remove_duplicate=False))
     if methods.may_be_version_1(told) and all(names.owner_of(key) in modules for key in entries):
         return entries, []  # that version has the model's own names and layouts
     reader = names.Reader(model)
-    experts = reading.find(reader, entries, scheme_of)
+    experts = reading.find(reader, entries, form)
     taken = {entry.name for each in experts for entry in each.entries()}
-    return names.in_model(reader, {n: e for n, e in entries.items() if n not in taken}), experts
+    taken.update(gptq.zero_biases(entries, reader.is_placeless))
+    by_key = names.in_model(reader, {n: e for n, e in entries.items() if n not in taken})
+    if form.method == "awq":
+        awq.scale_activations(model, by_key)
+    return by_key, experts
 
 
 def _fill(
     model: Any,
     entries: Entries,
     experts: list[reading.StoredExperts],
-    scheme_of: methods.SchemeOf | None,
+    form: Format,
     device: torch.device,
 ) -> list[Stored]:
     """It matches all names first, so that most faults are found before anything large is read."""
-    schemes = _schemes(model, entries, scheme_of)
-    frozen = {f"{name}.weight" for name in schemes} | {k for each in experts for k in each.stacks}
+    layers = _quantized_layers(model, entries)
+    frozen = {f"{name}.weight" for name in layers} | {k for each in experts for k in each.stacks}
     slots = {key: t for key, t in model.state_dict(keep_vars=True).items() if key not in frozen}
-    of_layers: dict[str, dict[str, Stored]] = {name: {} for name in schemes}
+    of_layers: dict[str, dict[str, Stored]] = {name: {} for name in layers}
     placeless = {}
     for key in sorted(entries.keys() - slots.keys()):
         owner, _, own_name = key.rpartition(".")
-        if owner in schemes:
+        if owner in layers:
             of_layers[owner][own_name] = entries[key]
         else:
             placeless[key] = entries[key]
+    matrices = {name: Matrix(layers[name], own) for name, own in of_layers.items()}
+    schemes = {name: form.scheme(matrix, name) for name, matrix in matrices.items()}
     passed_over = unread.worth_keeping(model, placeless)
     ties, unsaved = _ties(model, slots, entries)
     unsaved |= skeleton.unsaved_buffers(model)
@@ -140,15 +150,14 @@ def _fill(
     for each in experts:
         key = next(iter(each.stacks))
         dtype = _dtype_of(model, key, model.get_parameter(key))
-        passed_over += unread.worth_keeping(model, each.install(model, dtype, device))
+        passed_over += unread.worth_keeping(model, each.install(model, form, dtype, device))
         _release_freed_memory()
     for name in sorted(schemes, key=lambda name: -sum(e.size for e in of_layers[name].values())):
         layer, scheme = model.get_submodule(name), schemes[name]
-        reader = LayerReader(f"{name}.", {k: e.read for k, e in of_layers[name].items()}, device)
-        weight = reader.weight(scheme, (layer.out_features, layer.in_features))
+        read = form.read(matrices[name], scheme, selection.shape_of(layer), device)
         layer.to(_dtype_of(model, f"{name}.weight", layer.weight))
-        making.install(layer, weight, scheme.inputs, scheme.bound, reader.input_scale(scheme))
-        placeless = {f"{name}.{each}": of_layers[name][each] for each in reader.unread}
+        making.install(layer, read.weight, scheme.inputs, scheme.bound, read.input_scale)
+        placeless = {f"{name}.{own_name}": each for own_name, each in read.unread.items()}
         passed_over += unread.worth_keeping(model, placeless)
         _release_freed_memory()
     for keys in ties:
@@ -165,9 +174,9 @@ def _release_freed_memory() -> None:
         trim(0)
 
 
-def _schemes(model: Any, entries: Entries, scheme_of: methods.SchemeOf | None) -> dict[str, Scheme]:
-    """Of the layers whose tensors are those of a quantized one."""
-    schemes = {}
+def _quantized_layers(model: Any, entries: Entries) -> dict[str, str]:
+    """The layers whose tensors are those of a quantized one, and the files' name for each."""
+    layers = {}
     for name, layer in model.named_modules():
         weight, own = entries.get(f"{name}.weight"), getattr(layer, "weight", None)
         signs = [entries[key] for each in OF_QUANTIZED if (key := f"{name}.{each}") in entries]
@@ -175,12 +184,14 @@ def _schemes(model: Any, entries: Entries, scheme_of: methods.SchemeOf | None) -
             signs.append(weight)
         if not signs:
             continue
-        if type(layer) is not torch.nn.Linear:
+        # GPTQ's and AWQ's codes lie the same way whether or not the layer's weight is transposed.
+        is_conv1d = extensions.is_transposed_linear(type(layer)) and f"{name}.scales" in entries
+        if type(layer) is not torch.nn.Linear and not is_conv1d:
             raise ValueError(
                 f"{name} is a quantized {type(layer).__name__}, and twin8 loads only nn.Linear so"
             )
-        schemes[name] = methods.required(scheme_of, (name, names.owner_of(signs[0].name)))
-    return schemes
+        layers[name] = names.owner_of(signs[0].name)
+    return layers
 
 
 def _would_drop_scale(entry: Stored, slot: object) -> bool:

@@ -91,6 +91,9 @@ class Reader:
             return key, converter, pattern
         return self._best(renamed, name), None, None
 
+    def is_placeless(self, name: str) -> bool:
+        return self.place(name)[0] not in self._keys
+
     def sort(self, names: Iterable[str]) -> tuple[dict[str, str], list[Group]]:
         """The key of each name that is only renamed; and the groups that the others form."""
         keys, groups = dict[str, str](), dict[str, Group]()

@@ -12,6 +12,7 @@ from typing import Any
 from twin8.common.errors import first_line
 from twin8.common.tensor import describe
 from twin8.common.tensor_files import Entry, entries_of
+from twin8.hf.checkpoint import methods
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -98,7 +99,9 @@ class Source:
     def entries(self, config: dict[str, Any]) -> dict[str, Entry]:
         """Every tensor by its name. It reads only the files' headers."""
         named = config.get(WEIGHTS_KEY)
-        for name in [_inside(named, CONFIG)] if named else [WEIGHTS, INDEX]:
+        for name in (
+            [_inside(named, CONFIG)] if named else [WEIGHTS, INDEX, *_autogptq_names(config)]
+        ):
             if not name.endswith(".json") and (path := self.file(name)):
                 return entries_of(path)
             if name.endswith(".json") and (index := self.json(name)) is not None:
@@ -108,10 +111,10 @@ class Source:
                 f"{self.name} has no {named}. A save was interrupted, so the weights have hidden "
                 "names; copy the hidden files too, or save again"
             )
-        pickled = "; twin8 never unpickles a .bin or .pt file" * any(
-            self.folder.glob("*.[bp][it]*")
-        )
-        raise MissingError(f"{self.name} has no {named or f'{WEIGHTS} or {INDEX}'}{pickled}")
+        hint = "; twin8 never unpickles a .bin or .pt file" * any(self.folder.glob("*.[bp][it]*"))
+        if len(others := [*self.folder.glob("*.safetensors")]) == 1 and not named:
+            hint = f"; if {others[0].name} holds all the weights, rename it"
+        raise MissingError(f"{self.name} has no {named or f'{WEIGHTS} or {INDEX}'}{hint}")
 
     def _sharded(self, index: str, places: object) -> dict[str, Entry]:
         if not isinstance(places, dict) or not places:
@@ -150,6 +153,16 @@ def unfinished_prefix(config: dict[str, Any]) -> str:
     """Of the hidden files that a config names while a save runs, or after one was killed."""
     named = re.fullmatch(rf"({re.escape(HIDDEN)}\w+-){INDEX}", str(config.get(WEIGHTS_KEY)))
     return named[1] if named else ""
+
+
+def _autogptq_names(config: dict[str, Any]) -> list[str]:
+    if not isinstance(told := methods.told_in(config), dict) or told.get("quant_method") != "gptq":
+        return []
+    default = f"gptq_model-{told.get('bits')}bit-{told.get('group_size', -1)}g"
+    stems = [
+        _inside(each, methods.KEY) for each in (told.get("model_file_base_name"), default) if each
+    ]
+    return [f"{stem}.safetensors{suffix}" for stem in stems for suffix in ("", ".index.json")]
 
 
 def _identity(path: Path) -> tuple[int, int, int] | None:

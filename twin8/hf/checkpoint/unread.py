@@ -17,7 +17,10 @@ _NEEDLESS = re.compile(
     r"(rotary_emb\.inv_freq|(^|\.)position_ids|\.attn\.(masked_)?bias"
     r"|\.(input|grad)_scaling\.(scale|history|amax))$"
 )
-_OF_KV_CACHE = re.compile(r"\.(q|k|v|kv|prob|[kv]_proj\.output)_(scale|zero_point)$")
+_OF_KV_CACHE = re.compile(
+    r"\.((q|k|v|kv|prob|(prob_|([qkv]|qkv)_proj\.|query_key_value\.)output)_(scale|zero_point)"
+    r"|[kv]_proj\.[kv]_bias)$"
+)
 
 
 def worth_keeping(model: Any, unread: Mapping[str, Stored]) -> list[Stored]:

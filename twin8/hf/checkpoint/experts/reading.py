@@ -9,30 +9,21 @@ import torch
 
 from twin8.common.tensor import Fp8Tensor
 from twin8.common.tensor_files import Entry
-from twin8.hf.checkpoint import methods
 from twin8.hf.checkpoint.experts import layout
-from twin8.hf.checkpoint.names import Reader, owner_of
+from twin8.hf.checkpoint.formats import mxfp4
+from twin8.hf.checkpoint.formats.matrix import Format, Matrix, without_input_scales
+from twin8.hf.checkpoint.names import Reader, Stored, owner_of
 from twin8.nn import selection
 from twin8.nn.frozen import making
 from twin8.nn.frozen.stack import FrozenStack, stack_of
-from twin8.nn.frozen.stored import BLOCK, LayerReader, Quantized, Scheme
-from twin8.ops.int_gemm.packing import BLOCK_CHANNELS
-from twin8.ops.int_gemm.weight import IntWeight, of_parts
+from twin8.nn.frozen.stored import BLOCK, Quantized, Scheme
+from twin8.nn.moe.finding import follows_interface
+from twin8.ops.int_gemm.weight import IntWeight, joined
 
 Tensor = torch.Tensor
+Stacks = dict[str, list[list[Matrix]]]  # by key, in the order of a `Layout`
 
-_INPUT_SCALES = ("input_scale", "activation_scale")
 _ONE_SCHEME = "twin8 needs one scheme for all the matrices of a layer's experts"
-
-
-class Matrix(NamedTuple):
-    name: str
-    tensors: dict[str, Entry]  # by their names within it
-
-    def is_quantized(self) -> bool:
-        weight = self.tensors.get("weight")
-        has_codes = weight is not None and weight.dtype not in methods.PLAIN_FLOATS
-        return has_codes or not self.tensors.keys().isdisjoint(methods.OF_QUANTIZED)
 
 
 class StoredExperts(NamedTuple):
@@ -40,28 +31,33 @@ class StoredExperts(NamedTuple):
 
     name: str
     scheme: Scheme
-    stacks: dict[str, list[list[Matrix]]]  # by key, in the order of a `Layout`
+    stacks: Stacks
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[Stored]:
         matrices = (each for stack in self.stacks.values() for parts in stack for each in parts)
         return [entry for each in matrices for entry in each.tensors.values()]
 
-    def install(self, model: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Entry]:
+    def install(
+        self, model: Any, form: Format, dtype: torch.dtype, device: torch.device
+    ) -> dict[str, Stored]:
         """Freezes the module. It gives the tensors that went unread, by keys inside the module."""
-        module, unread = model.get_submodule(self.name), {}
+        module, unread = model.get_submodule(self.name), dict[str, Stored]()
+        scheme = self.scheme._replace(inputs=None)  # a stack measures its own scales
 
         def read(matrix: Matrix, shape: tuple[int, int]) -> Quantized:
-            own = {name: entry.read for name, entry in matrix.tensors.items()}
-            reader = LayerReader(f"{matrix.name}.", own, device)
-            weight = reader.weight(self.scheme, shape)
-            for name in reader.unread:
-                if not (self.scheme.inputs == "static" and name in _INPUT_SCALES):
-                    unread[f"{self.name}.{matrix.tensors[name].name}"] = matrix.tensors[name]
+            own = without_input_scales(matrix) if self.scheme.inputs == "static" else matrix
+            weight, _, left = form.read(own, scheme, shape, device)
+            unread.update({f"{self.name}.{each.name}": each for each in left.values()})
             return weight
 
         def expert(parts: list[Matrix], real: Tensor) -> Quantized:
             shape = real.shape[1] // len(parts), real.shape[2]
-            return _joined([read(each, shape) for each in parts], module.is_concatenated)
+            weights = [read(each, shape) for each in parts]
+            try:
+                return _joined(weights, module.is_concatenated)
+            except ValueError as error:
+                pair = " and ".join(each.name for each in parts)
+                raise ValueError(f"twin8 cannot run {pair} as one GEMM: {error}") from None
 
         stacks = []
         for stack, real in zip(self.stacks.values(), selection.weights_of(module), strict=True):
@@ -71,10 +67,41 @@ class StoredExperts(NamedTuple):
         return unread
 
 
-def find(
-    reader: Reader, entries: Mapping[str, Entry], scheme_of: methods.SchemeOf | None
-) -> list[StoredExperts]:
+def find(reader: Reader, entries: Mapping[str, Entry], form: Format) -> list[StoredExperts]:
     """The modules of experts that have a quantized matrix."""
+    model, found = reader.model, []
+    stacks = (_whole if form.method == "mxfp4" else _of_matrices)(reader, entries)
+    for name in dict.fromkeys(map(owner_of, stacks)):
+        keys = layout.stack_keys(model, name)
+        if absent := [key for key in keys if key not in stacks]:
+            raise ValueError(f"the checkpoint is missing the quantized matrices of {absent[0]}")
+        own = {key: stacks[key] for key in keys}
+        found.append(StoredExperts(name, _scheme(own, form), own))
+        _check(found[-1], model.get_submodule(name))
+    _warn_of_inputs(found)
+    return found
+
+
+def _whole(reader: Reader, entries: Mapping[str, Entry]) -> Stacks:
+    """Of a checkpoint that stores the stacks themselves."""
+    model, stacks = reader.model, {}
+    experts = [name for name, module in model.named_modules() if follows_interface(module)]
+    shapes = {
+        key: real.shape
+        for name in experts
+        for key, real in zip(
+            layout.stack_keys(model, name),
+            selection.weights_of(model.get_submodule(name)),
+            strict=True,
+        )
+    }
+    for name in mxfp4.stack_names(entries):
+        if (key := reader.place(name)[0]) in shapes:
+            stacks[key] = [[each] for each in mxfp4.matrices(name, entries, shapes[key])]
+    return stacks
+
+
+def _of_matrices(reader: Reader, entries: Mapping[str, Entry]) -> Stacks:
     tensors_of: dict[str, dict[str, Entry]] = defaultdict(dict)
     for name, entry in entries.items():
         owner, _, own_name = name.rpartition(".")
@@ -83,28 +110,18 @@ def find(
     matrices = {name: Matrix(name, tensors) for name, tensors in tensors_of.items()}
     quantized = {f"{name}.weight" for name, each in matrices.items() if each.is_quantized()}
     if not quantized:
-        return []
+        return {}
     model, groups = reader.model, layout.groups_of(reader, matrices)
     chosen = {owner_of(g.key) for g in groups if not quantized.isdisjoint(g.names())}
-    stacks = {
+    return {
         key: [[matrices[name] for name in parts] for parts in own]
         for group in groups
         if owner_of(group.key) in chosen
         for key, own in layout.stored(model, group).items()
     }
-    found = []
-    for name in dict.fromkeys(map(owner_of, stacks)):
-        keys = layout.stack_keys(model, name)
-        if absent := [key for key in keys if key not in stacks]:
-            raise ValueError(f"the checkpoint is missing the quantized matrices of {absent[0]}")
-        own = {key: stacks[key] for key in keys}
-        found.append(StoredExperts(name, _scheme(own, scheme_of), own))
-        _check(found[-1], model.get_submodule(name))
-    _warn_of_inputs(found)
-    return found
 
 
-def _scheme(stacks: Mapping[str, list[list[Matrix]]], scheme_of: methods.SchemeOf | None) -> Scheme:
+def _scheme(stacks: Stacks, form: Format) -> Scheme:
     example_of: dict[Scheme | None, str] = {}
     for key, stack in stacks.items():
         roles = ["gate_proj", "up_proj"] if len(stack[0]) == 2 else [key.rpartition(".")[2]]
@@ -112,9 +129,7 @@ def _scheme(stacks: Mapping[str, list[list[Matrix]]], scheme_of: methods.SchemeO
             for role, matrix in zip(roles, parts, strict=True):
                 # Writers and serving engines use these names too, whatever the files call it.
                 others = f"{owner_of(key)}.{number}.{role}", f"{owner_of(matrix.name)}.{role}"
-                scheme = None
-                if matrix.is_quantized():
-                    scheme = methods.required(scheme_of, (matrix.name, *others))
+                scheme = form.scheme(matrix, *others) if matrix.is_quantized() else None
                 example_of.setdefault(scheme, matrix.name)
     schemes = [scheme for scheme in example_of if scheme is not None]
     if None in example_of:
@@ -175,15 +190,7 @@ def _joined(parts: Sequence[Any], is_concatenated: bool) -> Quantized:
     if len(parts) == 1:
         return parts[0]  # type: ignore[no-any-return]
     if isinstance(first := parts[0], IntWeight):
-        if is_concatenated and len(first) % BLOCK_CHANNELS == 0:  # then nothing need be repacked
-            scale = None if first.group_size else join(lambda each: each.scale)
-            both = first._layout._replace(channels=len(parts) * len(first))
-            return of_parts(join(lambda each: each._blocks), scale, both)
-        codes, scale = join(IntWeight.codes), join(lambda each: each.scale)
-        zero = join(lambda each: each.zero) if first._layout.has_zeros else None
-        return IntWeight.from_codes(
-            codes, scale, first.bits, zero=zero, group_size=first.group_size
-        )
+        return joined(parts, is_concatenated)
     codes = join(lambda each: each.data.view(torch.uint8)).view(first.dtype)
     if first.scaling == BLOCK:
         return Fp8Tensor(codes, join(lambda each: each.scale), BLOCK)
