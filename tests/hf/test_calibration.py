@@ -169,13 +169,15 @@ def test_a_model_is_calibrated_on_the_gpu_and_ends_where_it_was(transformers, ho
 
 
 @pytest.mark.gpu
-def test_experts_on_the_cpu_are_calibrated_on_the_gpu(transformers):
+def test_experts_on_the_cpu_get_from_the_gpu_what_the_cpu_would_give(transformers, monkeypatch):
     plain, rows = tiny_moe().eval(), sequences(200, 150)
+    batches = [encoding(transformers, rows)]
     twin8.freeze(rounded := copy.deepcopy(plain), "int4")
-    twin8.freeze(model := copy.deepcopy(plain), "int4", calibration=[encoding(transformers, rows)])
-    real = experts_of(plain)[0].gate_up_proj.detach()
-    stacks = (experts_of(each)[0].gate_up_proj.quantized_weight for each in (model, rounded))
-    errors = [distance(each.dequantize(), real) for each in stacks]
-    assert errors[0] != errors[1]
-    assert errors[0] < 1.3 * errors[1]
+    twin8.freeze(model := copy.deepcopy(plain), "int4", calibration=batches)
+    monkeypatch.setattr("twin8.nn.calibration.residence.spare_gpu", lambda: None)
+    twin8.freeze(plain, "int4", calibration=batches)
+    for name in ("gate_up_proj", "down_proj"):
+        stacks = (getattr(experts_of(each)[0], name) for each in (model, plain, rounded))
+        of_gpu, of_cpu, nearest = (each.quantized_weight.dequantize() for each in stacks)
+        assert distance(of_gpu, of_cpu) < 0.5 * distance(nearest, of_cpu)  # ties may differ
     assert model(rows[0]).logits.isfinite().all()
