@@ -2,7 +2,7 @@
 
 Usage: python docs/calibration_accuracy.py TEXT_FILE [OTHER_TEXT_FILE ...]. It calibrates on the
 first half of TEXT_FILE, and measures on its second half and on each other file. It runs on the CPU,
-in a few minutes.
+in about five minutes of one core.
 """
 
 import copy

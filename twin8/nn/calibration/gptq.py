@@ -67,7 +67,7 @@ def _regularize(hessian: Tensor, tokens: Tensor) -> Tensor:
     diagonal, width = hessian.diagonal(dim1=1, dim2=2), hessian.shape[1]
     mean, tokens = (diagonal / width).sum(1, keepdim=True), tokens[:, None]
     hessian /= mean.where(mean > 0, 1)[..., None]
-    damped = diagonal + _DAMPING + 4 / tokens.clamp(min=1)
+    damped = diagonal + _DAMPING + 4 / tokens.clamp(min=1)  # a few tokens miss some inputs
     doubt = (_SHRINK * width / (_SHRINK * width + tokens)).clamp(min=_DAMPING)
     hessian *= 1 - doubt[..., None]
     diagonal.copy_(damped)

@@ -83,8 +83,9 @@ def freeze_layer(layer: Any, scheme: str, group_size: int | None = None) -> None
 @torch.inference_mode(False)
 def install_weights(layer: Module, weights: Sequence[Quantized]) -> None:
     """They take the places of `weights_of(layer)`."""
-    inputs, dtype = None if isinstance(weights[0], IntWeight) else "row", weights_of(layer)[0].dtype
+    inputs = None if isinstance(weights[0], IntWeight) else "row"
     if follows_interface(layer):
+        dtype = weights_of(layer)[0].dtype
         install_experts(layer, [FrozenStack(each, inputs, dtype) for each in weights])
     else:
         install(layer, weights[0], inputs)
