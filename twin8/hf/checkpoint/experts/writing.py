@@ -10,9 +10,11 @@ import torch
 from twin8.common.errors import some_of
 from twin8.hf.checkpoint import ignored
 from twin8.hf.checkpoint.experts import layout
+from twin8.hf.checkpoint.formats import mxfp4
 from twin8.hf.checkpoint.names import owner_of
 from twin8.nn.frozen.stack import FrozenStack
 from twin8.nn.frozen.stored import Scheme, tensors_of
+from twin8.nn.frozen.weight import FrozenWeight
 from twin8.nn.moe.finding import stacked_experts
 
 Tensor = torch.Tensor
@@ -26,13 +28,15 @@ class FrozenExperts:
 
     Attributes:
         layouts: of the stacks that are written quantized, by key. The others are dequantized.
+            A stack that is written whole has an empty one.
         schemes: of those stacks' first matrices, by the model's name and by the published one.
         plain: the modules of experts that are written unquantized, be they frozen or not.
     """
 
     def __init__(self, model: Any, rebuilt: Any) -> None:
         self._model, modules = model, model.named_modules(remove_duplicate=False)
-        self._stacks = {key: each for key, each in modules if isinstance(each, FrozenStack)}
+        held = {key: each for key, each in modules if isinstance(each, FrozenWeight)}
+        self._stacks = {key: each for key, each in held.items() if isinstance(each, FrozenStack)}
         self.layouts = layout.published(model, rebuilt, dict.fromkeys(map(owner_of, self._stacks)))
         self.why_dequantized, frozen = WHOLE_STACKS, {*map(owner_of, self.layouts)}
         schemes = {self._stacks[key]._scheme() for key in self.layouts}
@@ -45,11 +49,20 @@ class FrozenExperts:
             for key, own in self.layouts.items()
             for name in (f"{owner_of(key)}.0.{key.rpartition('.')[2]}", *own[0])
         }
+        # The `mxfp4` method has whole stacks, but no place for any other frozen weight.
+        self._are_whole = not frozen and all(
+            key in self._stacks and each._scheme().kind == "mxfp4" for key, each in held.items()
+        )
+        if self._are_whole:
+            self.layouts = {key: [] for key in self._stacks}
+            self.schemes = {key: each._scheme() for key, each in self._stacks.items()}
         quantized = {*map(owner_of, self.layouts)}
         self.plain = [name for name in stacked if name not in quantized]
 
     def targets(self, layers: Mapping[str, Scheme]) -> dict[str, Scheme]:
         """Patterns, since vLLM asks for `0.gate_proj` whatever the files call a matrix."""
+        if self._are_whole:
+            return self.schemes
         own = {*self.schemes.values()}  # at most one
         others = [name for name, scheme in layers.items() if scheme not in own]
         modules = {owner_of(owner_of(name)): scheme for name, scheme in self.schemes.items()}
@@ -58,6 +71,10 @@ class FrozenExperts:
     def tensors(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """The name and the tensors of each matrix."""
         for key, own in self.layouts.items():
+            if self._are_whole:
+                module, _, name = key.rpartition(".")
+                yield module, mxfp4.of_stack(name, self._stacks[key].state_dict())
+                continue
             is_concatenated = self._model.get_submodule(owner_of(key)).is_concatenated
             for matrix, parts in zip(self._stacks[key].matrices(), own, strict=True):
                 for part, name in enumerate(parts):
@@ -81,9 +98,14 @@ class FrozenExperts:
 
     def _obstacle_to_transformers(self) -> str | None:
         """It dequantizes experts with nothing but a scale for each row or group."""
-        scheme = next(iter(self.schemes.values()), None)
-        if scheme and (scheme.has_zeros or scheme.scaling == "block"):
+        if (scheme := next(iter(self.schemes.values()), None)) is None:
+            return None
+        if scheme.has_zeros or scheme.scaling == "block":
             return f"they have {'zero points' if scheme.has_zeros else 'block scales'}"
+        if scheme.kind == "nvfp4":
+            return "it drops NVFP4's outer scales, and so would give wrong weights"
+        if scheme.is_reordered:
+            return "they are in activation order (g_idx)"
         return None
 
 

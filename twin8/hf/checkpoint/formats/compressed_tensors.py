@@ -7,7 +7,7 @@ from typing import Any
 from twin8.hf.checkpoint.formats import fields
 from twin8.hf.checkpoint.formats.fields import json_object, unsupported
 from twin8.hf.checkpoint.formats.matrix import Format, Matrix
-from twin8.hf.checkpoint.methods import OURS, VERSION, VERSION_KEY, Json
+from twin8.hf.checkpoint.methods import OUR_ACTORDER, OURS, VERSION, VERSION_KEY, Json
 from twin8.nn.frozen.stored import BLOCK, FP4_BLOCKS, Scheme
 
 _PACKINGS = ("float", "int", "naive", "pack", "mxfp4-pack", "nvfp4-pack")
@@ -76,7 +76,7 @@ def _weights(told: Json) -> Scheme:
     has_zeros = kind != "fp8" and not told.get("symmetric", True)
     if scaling != "group":
         return Scheme(kind, scaling, 0, has_zeros)
-    is_reordered = told.get("actorder") in (True, "group", "dynamic")
+    is_reordered = told.get("actorder") in (True, "group", "dynamic", OUR_ACTORDER)
     return Scheme(kind, scaling, fields.integer_group(size), has_zeros, is_reordered=is_reordered)
 
 

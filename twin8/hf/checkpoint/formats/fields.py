@@ -23,7 +23,7 @@ def unsupported(name: str, value: object, allowed: str) -> ValueError:
 def refuse_any(told: Json, *keys: str) -> None:
     for key in keys:
         if told.get(key):
-            raise ValueError(f"the checkpoint has a {key}, which twin8 cannot honour")
+            raise ValueError(f"the checkpoint's settings have {key}, which twin8 cannot honour")
 
 
 def integer_group(size: object) -> int:

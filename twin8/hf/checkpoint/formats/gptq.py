@@ -27,7 +27,8 @@ ZerosOf = Callable[[Stored, int], Tensor]
 
 def read(told: Json) -> Format:
     meta = json_object("meta", told.get("meta") or {})
-    fields.refuse_any(told | meta, "rotation")  # it needs a Hadamard transform at run time
+    # GPTQModel applies these at run time: a Hadamard transform, and a low-rank correction.
+    fields.refuse_any(told | meta, "rotation", "adapter")
     if told.get("is_marlin_format"):
         raise unsupported("packing", "marlin", "gptq and gptq_v2")
     if packing_of(told, ("gptq", "gptq_v2"), "checkpoint_format", "format") == "gptq_v2":
@@ -103,7 +104,7 @@ def _plus_one(qzeros: Stored, bits: int) -> Tensor:
     if wraps[..., :-1].any() and (wraps[..., 1:] >= wraps[..., :-1]).all():
         warnings.warn(
             f"{qzeros.name} looks damaged: where a zero point was 0, AutoGPTQ overwrote the later "
-            "ones in its word. twin8 reads them all as 0, as AutoGPTQ does.",
+            "ones in its word. twin8 reads them all as 0, so those groups may be wrong.",
             stacklevel=1,
         )
     return packed((stored + 1) & largest, bits)
@@ -111,7 +112,8 @@ def _plus_one(qzeros: Stored, bits: int) -> Tensor:
 
 def unpacked(words: Tensor, bits: int) -> Tensor:
     """With a new last axis for the fields of each word."""
-    return (words[..., None] >> torch.arange(0, 32, bits, device=words.device)) & (2**bits - 1)
+    shifts = torch.arange(0, 32, bits, device=words.device)
+    return (words[..., None] >> shifts).bitwise_and(2**bits - 1)
 
 
 def packed(codes: Tensor, bits: int) -> Tensor:

@@ -48,3 +48,9 @@ def matrices(name: str, entries: Mapping[str, Entry], shape: torch.Size) -> list
         )
         for e in range(count)
     ]
+
+
+def of_stack(name: str, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The tensors to write, from a frozen stack's state_dict."""
+    blocks = state["weight_packed"].unflatten(-1, (-1, _SCHEME.group // 2))
+    return {f"{name}_blocks": blocks, f"{name}_scales": state["weight_scale"]}

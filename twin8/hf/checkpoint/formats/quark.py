@@ -24,10 +24,8 @@ def read(told: Json) -> Format:
         fields.refuse_any(json_object("algo_config", each), "online_r1_rotation", "r3", "r4")
     by_name = json_object("layer_quant_config", told.get("layer_quant_config") or {})
     by_type = json_object("layer_type_quant_config", told.get("layer_type_quant_config") or {})
-    rules = {
-        **by_name,
-        "*": by_name.get("*", by_type.get("Linear", told.get("global_quant_config"))),
-    }
+    usual = json_object("global_quant_config", told.get("global_quant_config"))
+    rules = {**by_name, "*": by_name.get("*", by_type.get("Linear", usual))}
     schemes = {glob: _scheme(json_object(f"config of {glob}", own)) for glob, own in rules.items()}
 
     def scheme_of(names: Sequence[str], _: Matrix) -> Scheme | None:
