@@ -1,6 +1,7 @@
 """`from_pretrained` with a `Twin8Config`, against `from_pretrained` and then `freeze`."""
 
 import copy
+import itertools
 import json
 import pickle
 import weakref
@@ -179,11 +180,42 @@ def test_no_folder_claims_the_method(folder, tmp_path, transformers):
 
 
 @pytest.mark.parametrize(
-    "options", [{"scheme": "int3"}, {"group_size": 32}, {"kv_cache": "int8"}, {"autotune": TOKENS}]
+    "options",
+    [
+        {"scheme": "int3"},
+        {"group_size": 32},
+        {"calibration": [TOKENS]},
+        {"kv_cache": "int8"},
+        {"autotune": TOKENS},
+    ],
 )
 def test_a_wrong_option_is_refused_at_once(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         twin8.Twin8Config(**options)
+
+
+@pytest.mark.parametrize(
+    ("calibration", "cause"),
+    [
+        (TOKENS, "iterable of batches"),
+        (["some text"], "tokenize text first"),
+        ([], "is empty"),
+        (itertools.repeat(TOKENS), "more than 3 batches"),
+    ],
+)
+def test_bad_calibration_is_refused_before_any_weight_is_read(
+    calibration, cause, folder, transformers, monkeypatch
+):
+    monkeypatch.delattr(transformers.PreTrainedModel, "_load_pretrained_model")
+    monkeypatch.setattr("twin8.nn.calibration.batches.MOST_BATCHES", 3)
+    with pytest.raises((TypeError, ValueError), match=cause):
+        loaded(folder, "int4", calibration=calibration)
+
+
+def test_a_generator_of_batches_serves_two_loads(folder, transformers):
+    config = twin8.Twin8Config("int4", skip="*.layers.1", calibration=iter([TOKENS]))
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    assert_identical(*(load(folder, quantization_config=config).state_dict() for _ in range(2)))
 
 
 def test_a_pipeline_takes_it(folder, transformers):

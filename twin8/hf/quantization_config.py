@@ -1,12 +1,14 @@
 """`Twin8Config`. Importing this imports transformers."""
 
 import copy
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from twin8.nn import selection
+from twin8.nn.calibration.batches import MOST_BATCHES
 from twin8.nn.freeze import check_kv_cache, check_scheme
 
 METHOD = "twin8"
@@ -32,7 +34,7 @@ class Twin8Config(QuantizationConfigMixin):  # type: ignore[misc]
         calibration: Iterable[Any] | None = None,
         autotune: None = None,
     ) -> None:
-        check_scheme(scheme, group_size)
+        check_scheme(scheme, group_size, calibration)
         check_kv_cache(kv_cache)
         if autotune is not None:
             raise ValueError(
@@ -44,8 +46,9 @@ class Twin8Config(QuantizationConfigMixin):  # type: ignore[misc]
         is_several = isinstance(skip, Iterable) and not (isinstance(skip, str) or callable(skip))
         self.skip = list(skip) if is_several else skip  # type: ignore[arg-type]
         self.min_features = min_features
-        # A config may serve several loads, and an iterator only one.
-        self.calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
+        if isinstance(calibration, Iterator):  # it would serve only one load, and may have no end
+            calibration = list(itertools.islice(calibration, MOST_BATCHES + 1))
+        self.calibration = calibration
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

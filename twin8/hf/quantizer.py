@@ -19,6 +19,7 @@ from transformers.quantizers.base import HfQuantizer
 from twin8.common.torch_compat import local_part
 from twin8.hf.quantization_config import Twin8Config
 from twin8.nn import extensions, selection
+from twin8.nn.calibration.batches import read_batches
 from twin8.nn.freeze import fates_of, freeze
 from twin8.nn.frozen import making
 from twin8.nn.frozen.stack import FrozenStack, stack_of
@@ -89,6 +90,8 @@ class _Load:
             self._fates = self._fates_now()
         if config.kv_cache:
             extensions.kv_caches[config.kv_cache](model)  # it checks the model
+        given = config.calibration
+        self._batches = None if given is None else read_batches(model, given)
         self.owners = {
             key: layer
             for name, layer in self._chosen().items()
@@ -139,9 +142,9 @@ class _Load:
     def finish(self) -> None:
         model, config = self._model, self._config
         self._check_shapes()
-        if config.calibration is not None:
+        if self._batches is not None:
             options = {k: v for k, v in vars(config).items() if k != "quant_method"}
-            freeze(model, **options)
+            freeze(model, **options | {"calibration": self._batches})
             return
         # A weight may have been missing or not finite, and a file may undo a tie.
         if self.owners.keys() - self._quantized or model.all_tied_weights_keys != self._ties:
