@@ -89,7 +89,7 @@ def test_bf16_takes_mxfp4_scales_that_are_far_apart(backend):
         assert torch.equal(twin8.linear(x, w, kernel=kernel).T.float().cpu(), real)
 
 
-@pytest.mark.parametrize("k", [1100, 37])
+@pytest.mark.parametrize("k", [16500, 37])  # the first is more than the gather holds at a time
 def test_activation_order_with_a_ragged_group_and_a_strided_input(backend, k):
     w, real = weight_of("reordered", 70, k, backend.device)
     x = backend.randn(2, 3, 2 * k).to(BF16)[..., 8 : 8 + k].requires_grad_()

@@ -54,6 +54,7 @@ class Options(NamedTuple):
     fast_accum: bool
     over_tokens: bool = False  # K counts tokens, as in a wgrad, and so varies in place of M
     ints: Any = None  # the Layout of w, if it is integers
+    follows_gather: bool = False  # x comes from gather_columns.cu
     groups: Groups | None = None
 
     @property

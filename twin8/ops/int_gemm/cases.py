@@ -56,7 +56,7 @@ class Inputs(NamedTuple):
         if self.fp4_block == fp4.MX_BLOCK:
             scale, beside = fp4.from_e8m0((scale.log2() + 127).byte())
         elif self.fp4_block:
-            scale, beside = fp4.from_e4m3((128 * scale).to(torch.float8_e4m3fn), beside)
+            scale, beside = fp4.from_e4m3((128 * scale).to(torch.float8_e4m3fn), scale[:, 0])
         packing.pack(
             codes[:, :_K], scale, codes[:, _K:] if self.has_zeros else None, layout, blocks
         )

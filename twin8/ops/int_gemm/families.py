@@ -119,6 +119,11 @@ class Hopper(_Tiled):
         defines["SHARED_BYTES"], path = shared_bytes, "int_gemm/sm90/int_gemm_hopper.cu"
         arguments = {"x": TensorMap(p["x"], m, k, p["x_pitch"], min(rows, m)), "p": p}
         blocks = min(cut(gemm, variant).pieces, sharing * target.multiprocessors)
+        if options.follows_gather:
+            # SMs come free one by one then, and the first would take more than their share of
+            # blocks. Asking for unused shared memory stops that.
+            share = int(ceil_div(blocks, target.multiprocessors))
+            shared_bytes = max(shared_bytes, self._SHARED_BYTES // (share + 1))
         threads = (groups * STRIP_WAVES + producer_waves) * target.wave
         return launch(
             target, path, blocks, threads, defines, arguments, dynamic_shared_bytes=shared_bytes

@@ -32,6 +32,7 @@ def _plan(target: Target, out: Any, *arguments: Any) -> Steps:
     if layout.is_reordered and tensors.x.dtype != torch.float32:
         x = yield from gathered(target, tensors.x, tensors.w_scale)
         tensors, layout = tensors._replace(x=x, w_scale=None), layout._replace(is_reordered=0)
+        options = options._replace(follows_gather=True)
         yield cases.of_gathering(target)
     gemm = gemm_of(tensors, options._replace(ints=layout), target)
 

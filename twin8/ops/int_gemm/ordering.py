@@ -15,7 +15,7 @@ from twin8.runtime.plan import Steps, launch
 
 Tensor = torch.Tensor
 
-_THREADS, _RUN = 256, 4
+_THREADS, _RUN = 256, 8
 
 
 def order_of(g_idx: object, k: int, group: int) -> Tensor | None:

@@ -108,7 +108,7 @@ def nibbles_in(blocks: Tensor, layout: Layout) -> Tensor:
 
 
 def fp4_scales_in(blocks: Tensor, layout: Layout) -> Tensor:
-    stored = blocks.split(layout.sections, -1)[1].unflatten(-1, (BLOCK_CHANNELS, -1))
+    stored: Tensor = blocks.split(layout.sections, -1)[1].unflatten(-1, (BLOCK_CHANNELS, -1))
     scales = stored.transpose(1, 2).flatten(2).flatten(0, 1)
     return scales[: layout.channels, : layout.groups].contiguous()
 

@@ -5,7 +5,29 @@
 
 namespace twin8 {
 
-constexpr int kRun = 4;
+constexpr int kRun = 8;  // 16 bytes
+
+// A block reads its row in wide loads and picks columns from shared memory, a stretch at a time.
+// Picking them from L2 would read a whole sector for each, and only once the order had arrived.
+struct Stretch {
+  static constexpr int kColumns = 16384, kLoads = kColumns / kRun / kThreads;
+  alignas(16) u16 x[kColumns];
+
+  // The row is a whole number of runs.
+  TWIN8_DEVICE void fill(const u16* row, u32 columns) {
+    Words<kRun / 2> runs[kLoads];
+    TWIN8_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      if (own_run(i) < columns) runs[i] = load<Words<kRun / 2>>(row + own_run(i));
+    }
+    TWIN8_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      if (own_run(i) < columns) *reinterpret_cast<Words<kRun / 2>*>(x + own_run(i)) = runs[i];
+    }
+  }
+
+  TWIN8_DEVICE static u32 own_run(int i) { return (i * kThreads + thread_index()) * kRun; }
+};
 
 struct Gather {
   const u16* x;
@@ -32,19 +54,27 @@ TWIN8_KERNEL(kThreads) gather_columns(Gather g) {
   const u32 across = ceil_div(g.width, kThreads * kRun), row = block_index() / across;
   const u32 first = (block_index() % across * kThreads + thread_index()) * kRun;
   if (!GROUPED && block_index() == 0 && thread_index() == 0 && g.k >= 4) prefetch_bytes(g.order, g.k / 4 * 16);
-  await_earlier_kernels();
   start_next_kernel();
+  await_earlier_kernels();
   const u32* order = g.order + u64(g.group_of(row)) * g.k;
-  if (first >= g.width) return;
+  u32 cols[kRun];
+  TWIN8_UNROLL
+  for (int i = 0; i < kRun; ++i) cols[i] = load<u32>(order + smaller(first + i, g.k - 1));
 
   Words<kRun / 2> run = {};
-  TWIN8_UNROLL
-  for (int i = 0; i < kRun; ++i) {
-    const u32 col = smaller(load<u32>(order + smaller(first + i, g.k - 1)), g.k - 1);
-    const u32 value = load<u16>(g.x + row * g.x_pitch + col);
-    run.word[i / 2] |= first + i < g.k ? value << i % 2 * 16 : 0;
+  Stretch& stretch = shared<Stretch>();
+  for (u32 start = 0; start < g.k; start += Stretch::kColumns) {
+    const u32 columns = smaller(g.k - start, u32(Stretch::kColumns));
+    if (start) block_barrier();
+    stretch.fill(g.x + row * g.x_pitch + start, columns);
+    block_barrier();
+    TWIN8_UNROLL
+    for (int i = 0; i < kRun; ++i) {
+      const u32 col = cols[i] - start;
+      if (col < columns && first + i < g.k) run.word[i / 2] |= u32(stretch.x[col]) << i % 2 * 16;
+    }
   }
-  store(g.out + u64(row) * g.width + first, run);
+  if (first < g.width) store(g.out + u64(row) * g.width + first, run);
 }
 
 }  // namespace twin8
