@@ -143,8 +143,9 @@ class _Load:
         model, config = self._model, self._config
         self._check_shapes()
         if self._batches is not None:
-            options = {k: v for k, v in vars(config).items() if k != "quant_method"}
-            freeze(model, **options | {"calibration": self._batches})
+            options: dict[str, Any] = vars(config) | {"calibration": self._batches}
+            del options["quant_method"]
+            freeze(model, **options)
             return
         # A weight may have been missing or not finite, and a file may undo a tie.
         if self.owners.keys() - self._quantized or model.all_tied_weights_keys != self._ties:
