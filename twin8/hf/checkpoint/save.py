@@ -39,10 +39,11 @@ Tensor = torch.Tensor
 def save(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
     """Writes a frozen transformers model as a folder in the compressed-tensors format.
 
-    A mixture of experts that is all in block FP8 is written in the `fp8` format instead. The files
-    are the same whichever vendor holds the model. A layer that the format cannot express is an
-    error before anything is written, and so is a file in the way that belongs to no checkpoint.
-    However a save ends, the folder holds a whole checkpoint if it did before.
+    A mixture of experts that is all in block FP8 is written in the `fp8` format instead, and
+    gpt-oss's MXFP4 experts in `mxfp4`. The files are the same whichever vendor holds the model. A
+    layer that the format cannot express is an error before anything is written, and so is a file in
+    the way that belongs to no checkpoint. However a save ends, the folder holds a whole checkpoint
+    if it did before.
     """
     if not isinstance(model, skeleton.library().PreTrainedModel):
         raise TypeError(
