@@ -69,7 +69,7 @@ def test_an_update_far_below_a_step_survives_on_average(make, error, real):
     update = torch.randn_like(real) * old.std() * error / 6
     state = torch.get_rng_state()
     change = updated(weight, old + update).dequantize() - old
-    assert (change * update).sum() / update.square().sum() == pytest.approx(1, abs=0.2)
+    assert float((change * update).sum() / update.square().sum()) == pytest.approx(1, abs=0.2)
     assert (change - update).std() < error * old.std()  # less noise than a fresh rounding
     assert_identical(updated(weight, old + update).dequantize() - old, change)
     assert_identical(torch.get_rng_state(), state)

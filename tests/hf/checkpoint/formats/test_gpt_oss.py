@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import twin8
-from tests.hf.checkpoint.formats.test_reading import assert_runs_like
+from tests.hf.checkpoint.formats.test_reading import GPU, assert_runs_like
 from tests.hf.checkpoint.support import (
     edit_json,
     edit_tensors,
@@ -16,7 +16,7 @@ from tests.hf.checkpoint.support import (
     real_weights,
 )
 from tests.hf.checkpoint.test_experts import EXPERTS, stacks_of, told_in
-from tests.nn.support import GPU, assert_identical
+from tests.nn.support import assert_identical
 
 pytestmark = in_one_process
 

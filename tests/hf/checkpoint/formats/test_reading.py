@@ -11,10 +11,11 @@ import twin8
 from tests.hf.checkpoint.formats.writers import FORMATS, awq, gptq, write_llama
 from tests.hf.checkpoint.support import TOKENS, UP, in_one_process, llama, logits, real_weights
 from tests.hf.checkpoint.test_experts import stacks_of, write
-from tests.nn.support import GPU, assert_identical, distance
+from tests.nn.support import assert_identical, distance
 
 pytestmark = [in_one_process, pytest.mark.filterwarnings("ignore::UserWarning")]
 
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 SMALL_EXPERTS = {"hidden_size": 64, "moe_intermediate_size": 64, "intermediate_size": 64}
 
 
