@@ -259,6 +259,20 @@ def pre_hooks_of(module: Module) -> dict[int, Any]:
     return module._forward_pre_hooks
 
 
+def backward_hooks_of(module: Module) -> dict[int, Any]:
+    return module._backward_hooks
+
+
+def accumulation_hooks_of(tensor: Tensor) -> list[Any]:
+    """Those that run once its gradient has been accumulated."""
+    return [*(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
+def group_named(name: str) -> Any:
+    """The process group whose `group_name` that is."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
 def is_compiled_in_place(module: Module) -> bool:
     """By `module.compile()`."""
     return module._compiled_call_impl is not None

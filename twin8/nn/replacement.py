@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from twin8.common.torch_compat import has_global_hooks
-from twin8.distributed import fsdp
+from twin8.distributed import fsdp, styles
 from twin8.nn import extensions, fusing
 from twin8.nn.frozen import joining
 from twin8.nn.frozen.layer import FrozenLinear
@@ -133,7 +133,9 @@ def _replace_layer(layer: Any, recipe: Recipe, fp8_all_gather: bool) -> None:
 
 def rebind_forward(module: Module) -> None:
     """After a change of class. Accelerate keeps the old bound method, even once unhooked."""
-    if "_old_forward" in vars(module):
+    if cell := styles.wrapped_forward(module):
+        cell.cell_contents = type(module).forward.__get__(module)
+    elif "_old_forward" in vars(module):
         vars(module)["_old_forward"] = type(module).forward.__get__(module)
     else:
         vars(module).pop("forward", None)

@@ -13,6 +13,7 @@ from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.tensor import describe
 from twin8.common.torch_compat import children_of, local_part, parameters_of
 from twin8.distributed.fsdp import unwrapped
+from twin8.distributed.styles import wrapped_forward
 from twin8.nn.extensions import is_transposed_linear
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.frozen.weight import FrozenWeight
@@ -112,8 +113,10 @@ def _is_linear(module: Module) -> bool:
 
 
 def has_foreign_forward(module: Module) -> bool:
-    """Accelerate's wrapper does not count, since `rebind_forward` can update what it calls."""
+    """A wrapper does not count if `rebind_forward` can update what it calls."""
     wrapped = vars(module).get("_old_forward", vars(module).get("forward"))
+    if cell := wrapped_forward(module):
+        wrapped = cell.cell_contents
     return wrapped is not None and getattr(wrapped, "__func__", None) is not type(module).forward
 
 
