@@ -240,3 +240,16 @@ def test_trainer_trains_an_adapter_that_loads_with_its_base(folder, tmp_path, tr
     restored = loaded(tmp_path / "checkpoint-2", "int4", {"dtype": torch.float32})
     assert_identical(restored(TOKENS).logits, model.eval()(TOKENS).logits)
     assert not torch.equal(restored(TOKENS).logits, before)
+
+
+def test_a_models_config_quantizes_another_load_alike(folder):
+    model = loaded(folder, "int4", group_size=32)
+    again = loaded(folder, None, {"config": model.config})
+    assert_identical(again.state_dict(), model.state_dict())
+
+
+def test_its_dtype_is_changed_by_to(folder):
+    model = loaded(folder, "int8")
+    with pytest.raises(ValueError, match="not supported for quantized"):
+        model.float()
+    assert model.to(torch.float32)(TOKENS).logits.dtype == torch.float32

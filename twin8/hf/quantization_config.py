@@ -60,6 +60,10 @@ class Twin8Config(QuantizationConfigMixin):  # type: ignore[misc]
         skip = repr(self.skip) if callable(self.skip) else copy.copy(self.skip)
         return {k: v for k, v in vars(self).items() if k != "calibration"} | {"skip": skip}
 
+    def get(self, key: str, default: Any = None) -> Any:
+        """Given `config=model.config`, `from_pretrained` takes this for a dict."""
+        return vars(self).get(key, default)
+
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
 

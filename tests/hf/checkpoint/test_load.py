@@ -22,6 +22,8 @@ from tests.hf.checkpoint.support import (
 )
 from tests.nn.support import assert_identical, distance, rounded, with_kernels
 from tests.support import E4M3, NAN
+from twin8.hf.checkpoint import load
+from twin8.nn.frozen import joining
 
 pytestmark = in_one_process
 
@@ -284,3 +286,13 @@ def test_wrong_arguments(tmp_path):
         twin8.load(tmp_path, "cuda:99")
     with pytest.raises(TypeError, match="expected a folder or a name"):
         twin8.load(None)
+
+
+def test_memory_is_released_between_one_layers_joins_and_the_next(tmp_path, monkeypatch):
+    twin8.freeze(model := llama(num_hidden_layers=3, num_attention_heads=2), "int8")
+    twin8.save(model, tmp_path)
+    events, join = [], joining._join
+    monkeypatch.setattr(joining, "_join", lambda *args: events.append("join") or join(*args))
+    monkeypatch.setattr(load, "_release_freed_memory", lambda: events.append("release"))
+    twin8.load(tmp_path)
+    assert events[events.index("join") :] == ["join", "join", "release"] * 3

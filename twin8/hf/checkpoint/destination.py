@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from twin8.common.errors import some_of
 from twin8.hf.checkpoint import companions, methods, skeleton
+from twin8.hf.checkpoint.formats import settings
 from twin8.hf.checkpoint.source import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -17,11 +18,13 @@ from twin8.hf.checkpoint.source import (
     MODELOPT_CONFIG,
     WEIGHTS_KEY,
     Source,
+    names_of_weights,
 )
 
 _USUAL_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _OTHER_WEIGHTS = re.compile(
     r"(pytorch|tf|flax)_model.*\.(bin|h5|msgpack)|model\.\w+(-\d+-of-\d+)?\.safetensors"
+    r"|gptq_model-.*\.(bin|pt)"
 )
 _ANY_WEIGHTS = re.compile(r"[^/\\\0]*\.safetensors(\.index\.json)?")
 
@@ -66,7 +69,9 @@ def earlier_in(folder: Path, new: Mapping[str, bytes], with_companions: bool) ->
                 f"{folder} has {some_of(named)}, which a save would replace, but which no "
                 "checkpoint there owns; move that, or choose another folder"
             )
-    weights = [*_named_weights(folder, config or {}), *weights]
+    makers_files, first_choice = _of_maker(folder, config) if config else ([], "")
+    others += [name for name in makers_files if name not in others]
+    weights = [*_named_weights(folder, (config or {}).get(WEIGHTS_KEY) or first_choice), *weights]
     orphans = sorted({*filter(_OTHER_WEIGHTS.fullmatch, os.listdir(folder))} - {*weights})
     if orphans and config and not methods.is_ours(config):
         raise ValueError(
@@ -96,14 +101,25 @@ def _models_config(folder: Path, has_weights: bool) -> dict[str, Any] | None:
     )
 
 
-def _named_weights(folder: Path, config: dict[str, Any]) -> list[str]:
+def _of_maker(folder: Path, config: dict[str, Any]) -> tuple[list[str], str]:
+    """The files that hold the checkpoint's settings, and the one that `load` finds weights by."""
+    source = Source(folder)
+    try:
+        files = [name for name, _ in settings.own_files(config, source)]
+        names = names_of_weights(settings.gathered(config, source))
+    except ValueError:  # a damaged file names nothing
+        return [], ""
+    return files, next(filter(source.file, names), "")
+
+
+def _named_weights(folder: Path, named: Any) -> list[str]:
     """Shards may have any name. One in a subfolder stays, since that may be a link."""
 
     def is_here(name: object) -> bool:
         return isinstance(name, str) and bool(_ANY_WEIGHTS.fullmatch(name))
 
     names = list[str]()
-    for name in filter(is_here, (config.get(WEIGHTS_KEY, ""), INDEX)):
+    for name in filter(is_here, (named, INDEX)):
         with contextlib.suppress(ValueError, AttributeError):  # a damaged index names nothing
             index = Source(folder).json(name) if name.endswith(".json") else None
             names += filter(is_here, (index or {}).get("weight_map", {}).values())

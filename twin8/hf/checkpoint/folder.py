@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from twin8.hf.checkpoint.destination import earlier_in
+from twin8.hf.checkpoint.formats.settings import OWN_FILES
 from twin8.hf.checkpoint.shard import Shard
 from twin8.hf.checkpoint.source import (
     CONFIG,
@@ -55,7 +56,8 @@ def write_checkpoint(
             pointing = stage.write("pointing", _as_json(config | {WEIGHTS_KEY: stage.index}))
             final = stage.write("final", _as_json(config))
             # After a kill, a missing tokenizer is noticed, and another model's is not.
-            stage.set_aside(name for name in earlier.others if name != GENERATION_CONFIG)
+            needed = GENERATION_CONFIG, *OWN_FILES  # by the earlier checkpoint, to its last moment
+            stage.set_aside(name for name in earlier.others if name not in needed)
             os.replace(folder / pointing, folder / CONFIG)
         except BaseException:
             stage.discard()

@@ -18,7 +18,7 @@ from twin8.hf.checkpoint.formats.matrix import OF_QUANTIZED, Format, Matrix
 from twin8.hf.checkpoint.methods import PLAIN_FLOATS
 from twin8.hf.checkpoint.names import Stored
 from twin8.hf.checkpoint.source import ADAPTER_CONFIG, Source
-from twin8.nn import extensions, selection
+from twin8.nn import extensions, fusing, replacement, selection
 from twin8.nn.freeze import check_kv_cache
 from twin8.nn.frozen import making
 
@@ -160,12 +160,20 @@ def _fill(
         placeless = {f"{name}.{own_name}": each for own_name, each in read.unread.items()}
         passed_over += unread.worth_keeping(model, placeless)
         _release_freed_memory()
+    _fuse_each_layer(model)
     for keys in ties:
         _fill_plain(model, keys, slots[keys[0]], entries, device)
     model.to(device)
     if frozen:
         making.finish(model)
     return passed_over
+
+
+def _fuse_each_layer(model: Any) -> None:
+    """Fusing copies weights side by side, and the old ones must not pile up until it ends."""
+    for layer in filter(fusing.has_attention, model.modules()):
+        replacement.fuse_layers(layer)
+        _release_freed_memory()
 
 
 def _release_freed_memory() -> None:

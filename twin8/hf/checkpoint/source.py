@@ -99,9 +99,7 @@ class Source:
     def entries(self, config: dict[str, Any]) -> dict[str, Entry]:
         """Every tensor by its name. It reads only the files' headers."""
         named = config.get(WEIGHTS_KEY)
-        for name in (
-            [_inside(named, CONFIG)] if named else [WEIGHTS, INDEX, *_autogptq_names(config)]
-        ):
+        for name in names_of_weights(config):
             if not name.endswith(".json") and (path := self.file(name)):
                 return entries_of(path)
             if name.endswith(".json") and (index := self.json(name)) is not None:
@@ -153,6 +151,12 @@ def unfinished_prefix(config: dict[str, Any]) -> str:
     """Of the hidden files that a config names while a save runs, or after one was killed."""
     named = re.fullmatch(rf"({re.escape(HIDDEN)}\w+-){INDEX}", str(config.get(WEIGHTS_KEY)))
     return named[1] if named else ""
+
+
+def names_of_weights(config: dict[str, Any]) -> list[str]:
+    """Of a file or an index. The first that exists is the checkpoint's."""
+    named = config.get(WEIGHTS_KEY)
+    return [_inside(named, CONFIG)] if named else [WEIGHTS, INDEX, *_autogptq_names(config)]
 
 
 def _autogptq_names(config: dict[str, Any]) -> list[str]:

@@ -14,9 +14,10 @@ from twin8.hf.checkpoint.names import Stored, existing_part
 
 # Buffers that models now work out for themselves, and the delayed recipe's state.
 _NEEDLESS = re.compile(
-    r"(rotary_emb\.inv_freq|(^|\.)position_ids|\.attn\.(masked_)?bias"
+    r"(rotary_emb\.inv_freq|(^|\.)position_ids"
     r"|\.(input|grad)_scaling\.(scale|history|amax))$"
 )
+_CAUSAL_MASK = re.compile(r"(.*\.(attn|attention))\.(masked_)?bias")
 _OF_KV_CACHE = re.compile(
     r"\.((q|k|v|kv|prob|(prob_|([qkv]|qkv)_proj\.|query_key_value\.)output)_(scale|zero_point)"
     r"|[kv]_proj\.[kv]_bias)$"
@@ -27,7 +28,7 @@ def worth_keeping(model: Any, unread: Mapping[str, Stored]) -> list[Stored]:
     """Returns those that other programs may use. Raises if one may change this model's results."""
     modules = dict(model.named_modules(remove_duplicate=False))
     declared = model._keys_to_ignore_on_load_unexpected or ()
-    kept = {key: each for key, each in unread.items() if not _NEEDLESS.search(key)}
+    kept = {key: each for key, each in unread.items() if not _is_needless(key, modules)}
     unknown = [
         each.name
         for key, each in kept.items()
@@ -42,6 +43,12 @@ def worth_keeping(model: Any, unread: Mapping[str, Stored]) -> list[Stored]:
             f"nor its {methods.KEY} has a place for that, and dropping a scale gives wrong results"
         )
     return list(kept.values())
+
+
+def _is_needless(key: str, modules: Mapping[str, torch.nn.Module]) -> bool:
+    if mask := _CAUSAL_MASK.fullmatch(key):  # unless it is the bias of a layer with such a name
+        return not hasattr(modules.get(mask[1]), "weight")
+    return bool(_NEEDLESS.search(key))
 
 
 def _is_inside_layer(key: str, modules: Mapping[str, torch.nn.Module]) -> bool:

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,12 +18,14 @@ from tests.hf.checkpoint.support import (
     edit_json,
     edit_tensors,
     in_one_process,
+    llama,
     logits,
     real_weights,
 )
 from tests.hf.checkpoint.test_experts import EXPERTS, write
 from tests.nn.support import assert_identical, distance
 from tests.support import E4M3, NAN
+from twin8.hf.checkpoint import unread
 
 pytestmark = [in_one_process, pytest.mark.filterwarnings("ignore:twin8 does not round inputs")]
 
@@ -78,11 +82,70 @@ def test_an_old_autogptq_folder(tmp_path):
         twin8.load(tmp_path)
 
 
-def test_a_save_over_a_gptq_folder_is_not_read_by_its_old_settings(tmp_path):
-    real = write_llama(tmp_path, None, FORMATS["gptq"][1])
-    (tmp_path / "quantize_config.json").write_text(json.dumps(OLD_GPTQ))
+SAVED = {"config.json", "generation_config.json", "model.safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("name", "is_in_config", "weights"),
+    [("gptq", True, "model"), ("gptq", False, "gptq_model-4bit-32g"), ("awq", False, "model")],
+)
+def test_a_save_replaces_the_makers_own_files(name, is_in_config, weights, tmp_path):
+    (told, quantize), (file, own) = FORMATS[name], OWN_FILES[name]
+    real = write_llama(tmp_path, told if is_in_config else None, quantize)
+    (tmp_path / "model.safetensors").rename(tmp_path / f"{weights}.safetensors")
+    (mine,) = {"quantize_config.json", "quant_config.json"} - {file}
+    (tmp_path / file).write_text(json.dumps(own))
+    (tmp_path / mine).write_text('{"notes": "of my script"}')
     twin8.save(twin8.load(tmp_path), tmp_path)
+    assert {*os.listdir(tmp_path)} == {*SAVED, mine}
     assert_identical(real_weights(twin8.load(tmp_path)), real)
+
+
+@pytest.mark.parametrize("name", ["gptq", "modelopt nvfp4"])
+def test_a_save_keeps_the_makers_settings_until_it_switches(name, tmp_path, monkeypatch):
+    def replace(hidden, path, replace=os.replace):
+        if path.name == "config.json":  # a kill may come now
+            seen.append(real_weights(twin8.load(tmp_path)))
+        replace(hidden, path)
+
+    real, (file, own) = write_llama(tmp_path, None, FORMATS[name][1]), OWN_FILES[name]
+    (tmp_path / file).write_text(json.dumps(own))
+    model, seen = twin8.load(tmp_path), []
+    monkeypatch.setattr(os, "replace", replace)
+    twin8.save(model, tmp_path)
+    assert_identical(seen[0], real)
+    assert {*os.listdir(tmp_path)} == SAVED
+
+
+def test_a_save_spares_autogptqs_pickled_weights_their_settings(tmp_path):
+    write_llama(tmp_path, *gptq())
+    model = twin8.load(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-32g.bin")
+    with pytest.raises(ValueError, match=r"another format, gptq_model-4bit-32g\.bin"):
+        twin8.save(model, tmp_path)
+
+
+@pytest.mark.parametrize("recipe", ['{"bits": 4}', '{"bits": 3}', "[4, 8]"])
+def test_a_recipe_beside_plain_weights_is_the_users_file(recipe, twin8_command, tmp_path):
+    llama().save_pretrained(plain := tmp_path / "plain")
+    (plain / "quantize_config.json").write_text(recipe)
+    assert twin8_command("quantize", plain, tmp_path / "out")[0] == 0
+    twin8.freeze(model := twin8.load(plain))
+    twin8.save(model, plain)
+    assert {*os.listdir(plain)} == {*SAVED, "quantize_config.json"}
+
+
+def test_old_causal_masks_are_ignored_and_a_layers_bias_is_not():
+    attention = torch.nn.ModuleDict({"attention": torch.nn.Linear(2, 2, bias=False)})
+    model = torch.nn.Sequential(torch.nn.ModuleDict({"attention": attention, "attn": attention}))
+    model._keys_to_ignore_on_load_unexpected = None
+
+    def kept(*names):
+        return unread.worth_keeping(model, {name: SimpleNamespace(name=name) for name in names})
+
+    assert kept("0.attention.bias", "0.attention.masked_bias", "0.attn.bias") == []
+    with pytest.raises(ValueError, match=r"0\.attn\.attention\.bias of the checkpoint would go"):
+        kept("0.attn.attention.bias")
 
 
 @pytest.mark.parametrize("claim", [{"sym": True}, {"desc_act": False}], ids=str)
