@@ -128,7 +128,6 @@ def test_a_pattern_that_matches_nothing_is_pointed_out():
         ({"skip": "*"}, ValueError, "no layer to convert: 5 skipped"),
         ({"min_features": 1000}, ValueError, "no layer to convert.*min_features=1000"),
         ({"min_features": 1.5}, TypeError, "min_features must be"),
-        ({"fp8_all_gather": True}, ValueError, 'needs recipe="tensorwise"'),
         ({"fuse": "no"}, TypeError, "fuse must be True or False"),
         ({"autotune": ()}, ValueError, "it is empty"),
         ({"autotune": True}, TypeError, "autotune must be example inputs"),

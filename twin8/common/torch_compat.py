@@ -1,5 +1,6 @@
 """Every private name of PyTorch's that twin8 uses. A new release of PyTorch is checked here."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -273,6 +274,11 @@ def group_named(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
+def waited(tensor: Tensor) -> Tensor:
+    """The result of an asynchronous collective as a plain tensor, with its gradient."""
+    return tensor.clone() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
 def is_compiled_in_place(module: Module) -> bool:
     """By `module.compile()`."""
     return module._compiled_call_impl is not None
@@ -287,3 +293,18 @@ def has_global_hooks() -> bool:
 
 def is_fsdp_managed(module: Module) -> bool:
     return "_is_fsdp_managed_module" in module.__dict__
+
+
+def is_called_by_fully_shard() -> bool:
+    """Whether the function that asks was called by `fully_shard`, as it collects parameters."""
+    if torch.compiler.is_compiling():
+        return False
+    caller = sys._getframe(2)
+    is_fsdp = caller.f_globals.get("__name__", "").startswith("torch.distributed.fsdp.")
+    return is_fsdp and caller.f_code.co_name == "_get_managed_states"
+
+
+def ranks_after_forward() -> int | None:
+    """For `fsdp_pre_all_gather` to ask: over how many ranks FSDP2 will reshard the parameter."""
+    info = getattr(sys._getframe(2).f_locals.get("self"), "post_forward_mesh_info", None)
+    return None if info is None else int(info.shard_mesh_size)

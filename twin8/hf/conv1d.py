@@ -3,6 +3,7 @@
 import torch
 from transformers import pytorch_utils
 
+from twin8.common.tensor import Block
 from twin8.nn import functions
 from twin8.nn.layer import Fp8Layer
 from twin8.nn.operands import result_dtype
@@ -17,6 +18,9 @@ class Conv1D(Fp8Layer, pytorch_utils.Conv1D):  # type: ignore[misc]
         weight = self.weight.t()
         call = self._call(x, weight, result_dtype(x, weight))
         return functions.linear(x, weight, self.bias, call)
+
+    def _stored_block(self) -> Block:
+        return super()._stored_block()[::-1]
 
     def __repr__(self) -> str:
         inputs, outputs = self.weight.shape

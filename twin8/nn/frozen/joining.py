@@ -29,7 +29,7 @@ def gemms_of(layers: Sequence[Any]) -> list[Gemm]:
     if len(layers) > 1 and (method := _joined_method(layers, methods)):
         # Layers in activation order have one order, which lies in the place of a scale.
         names = _PARTS[:1] if method.layout and method.layout.is_reordered else _PARTS
-        if not (parts := _spanned(held, names)) and not is_capturing(held[0]["_codes"].device):
+        if not (parts := _spanned(held, names)) and _may_move(layers):
             parts = _join(held, names)
         if parts:
             codes, scale, *_ = *parts, held[0]["_scale"]
@@ -46,7 +46,7 @@ def order_hash(weight: IntWeight) -> int:
 
 def _joined_method(layers: Sequence[Any], methods: list[Method]) -> Method | None:
     """Every layer but the last must end with a whole block of rows."""
-    first, widths = methods[0], [each.out_features for each in layers]
+    first, widths = methods[0], [each._shape[0] for each in layers]
     if first.layout is None:
         is_alike = len(set(methods)) == 1 and first.w_block and first.inputs != "static"
         block = 1 if first.w_block in ((), BY_ROW) else first.w_block[0]
@@ -56,6 +56,12 @@ def _joined_method(layers: Sequence[Any], methods: list[Method]) -> Method | Non
         block, first = BLOCK_CHANNELS, Method(first.layout._replace(channels=sum(widths)))
     is_whole = not any(width % block for width in widths[:-1])
     return first if is_alike and is_whole else None
+
+
+def _may_move(layers: Sequence[Any]) -> bool:
+    """FSDP2 owns the memory of a layer that it shards."""
+    is_sharded = any(each._packing for each in layers)
+    return not (is_sharded or is_capturing(buffers_of(layers[0])["_codes"].device))
 
 
 def _spanned(held: list[dict[str, Any]], names: Sequence[str]) -> list[Any] | None:

@@ -1,6 +1,6 @@
 """What frozen modules share: a quantized weight that can move, and its state_dict and pickle."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,11 +11,17 @@ from twin8.common.tensor import Block, Fp8Tensor, block_of, scaling_of, unchecke
 from twin8.common.torch_compat import (
     BUFFERS_KEY,
     buffers_of,
+    is_called_by_fully_shard,
+    local_part,
     non_persistent_buffers_of,
+    parameters_of,
     replace_tables,
 )
+from twin8.distributed.fsdp import with_local_part
+from twin8.distributed.packed import ShardedBytes, sharded_error
 from twin8.nn import extensions
 from twin8.nn.frozen import gemm, joining, stored
+from twin8.nn.frozen.packing import Packing, pack
 from twin8.nn.frozen.stored import Quantized, Scheme
 from twin8.ops.int_gemm.packing import Layout
 from twin8.ops.int_gemm.weight import of_parts
@@ -40,6 +46,7 @@ class FrozenWeight(torch.nn.Module):
     _inputs: str | None
     _bound: float | None
     _dtype: torch.dtype  # the weight's dtype before it was frozen
+    _packing: Packing | None = None  # under FSDP2, how the buffers lie in a parameter
 
     @property
     def quantized_weight(self) -> Quantized:
@@ -54,6 +61,30 @@ class FrozenWeight(torch.nn.Module):
         settings = self._scheme()._asdict().items()
         return ", ".join(f"{key}={value!r}" for key, value in settings if value)
 
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """FSDP2 shards only parameters, so the weight becomes one when `fully_shard` asks."""
+        if self._packing is None and is_called_by_fully_shard() and not self._is_split():
+            self._pack()
+        return super().named_parameters(*args, **kwargs)
+
+    def _is_split(self) -> bool:
+        """By tensor or expert parallelism. FSDP2 could not tell that ranks hold different bytes."""
+        return getattr(self, "_share", None) is not None
+
+    @torch.inference_mode(False)
+    def _pack(self) -> None:
+        held = {name: each for name in _BUFFERS if (each := buffers_of(self)[name]) is not None}
+        self._packing, packed = pack(held, (*(self._layout or (self._fp8_dtype, self._block)),))
+        parameter = torch.nn.Parameter(ShardedBytes(packed, self._dtype), requires_grad=False)
+        setattr(self, self._packing.name, parameter)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 sets the parameter whenever it has gathered or freed it."""
+        super().__setattr__(name, value)
+        if self._packing is not None and name == self._packing.name:
+            value.requires_grad_(False)  # FSDP2 turns it on if it has to move the parameter
+            buffers_of(self).update(self._packing.buffers(value))
+
     def _method(self) -> gemm.Method:
         if self._layout is not None:
             return gemm.Method(self._layout)
@@ -65,6 +96,8 @@ class FrozenWeight(torch.nn.Module):
     @torch.inference_mode(False)  # or no backward pass could save them
     def _hold(self, weight: Quantized, input_scale: Tensor | None) -> None:
         """Keeps the weight in the FP8 encoding or the integer layout of its device."""
+        if self._packing is not None:
+            raise sharded_error()
         if isinstance(weight, Fp8Tensor):
             weight = weight.recode(resolve_format("e4m3", stores_fnuz(weight.device)).dtype)
             self._layout, self._fp8_dtype = None, weight.dtype
@@ -85,6 +118,14 @@ class FrozenWeight(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Codes and scales move, but keep their dtypes."""
+        if self._packing is not None:
+            buffers_of(self).update(dict.fromkeys(_BUFFERS))  # they only stand for the parameter
+            try:
+                return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            finally:
+                packed = parameters_of(self)[self._packing.name]
+                self._dtype = packed.dtype if packed.is_floating_point() else self._dtype
+                buffers_of(self).update(self._packing.buffers(packed))
 
         def moved(tensor: Tensor) -> Tensor:
             probe = fn(tensor.new_empty(0))
@@ -103,8 +144,13 @@ class FrozenWeight(torch.nn.Module):
         return {name: joining.on_own_storage(each) for name, each in tensors.items()}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: tensor for name, tensor in self._stored().items()})
+        if self._packing is None:
+            destination.update({prefix + name: tensor for name, tensor in self._stored().items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._packing is not None and not keep_vars:
+            packed = destination[key := prefix + self._packing.name]
+            if isinstance(local := local_part(packed), ShardedBytes):
+                destination[key] = with_local_part(packed, local.plain)
 
     def _load_from_state_dict(
         self,
@@ -118,6 +164,16 @@ class FrozenWeight(torch.nn.Module):
         names = stored.names_of(scheme)
         given = {name: state[prefix + name] for name in names if prefix + name in state}
         rest = {key: value for key, value in state.items() if key.removeprefix(prefix) not in given}
+        if self._packing is not None:
+            if given:
+                errors.append(f"{prefix}{names[0]}: {sharded_error()}")
+            elif (packed := rest.get(key := prefix + self._packing.name)) is not None:
+                if packed.dtype != torch.uint8:
+                    errors.append(f"{key} must be bytes, but is {packed.dtype}")
+                    return
+                rest[key] = with_local_part(packed, ShardedBytes(local_part(packed), self._dtype))
+            super()._load_from_state_dict(rest, prefix, metadata, strict, *lists)
+            return
         super()._load_from_state_dict(rest, prefix, metadata, strict, *lists)
         if not given:
             missing += [prefix + name for name in names]
@@ -149,6 +205,8 @@ class FrozenWeight(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the private layout, so that it loads on either vendor and in later releases."""
+        if self._packing is not None:
+            raise sharded_error()
         state = {k: v for k, v in super().__getstate__().items() if k not in _DEVICE_BOUND}  # type: ignore[no-untyped-call]
         state[BUFFERS_KEY] = {k: v for k, v in buffers_of(self).items() if k not in _BUFFERS}
         weight = self.quantized_weight

@@ -1,0 +1,49 @@
+"""A frozen module's buffers as one vector of bytes, which is the parameter that FSDP2 shards."""
+
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from twin8.common.torch_compat import local_part
+from twin8.distributed.packed import Elsewhere, ShardedBytes
+
+Tensor = torch.Tensor
+
+_ALIGNMENT = 16  # in bytes, which kernels need of their operands
+
+
+class _Field(NamedTuple):
+    name: str
+    shape: torch.Size
+    dtype: torch.dtype
+    start: int
+
+
+class Packing(NamedTuple):
+    """`name` is the parameter's. It differs among layouts, so none loads another's checkpoint."""
+
+    name: str
+    fields: tuple[_Field, ...]
+
+    def buffers(self, packed: Tensor) -> dict[str, Tensor]:
+        """Views of the whole parameter or, for a sharded one, tensors that refuse to be read."""
+        if local_part(packed) is not packed:
+            return {f.name: Elsewhere(f.shape, f.dtype, packed.device) for f in self.fields}
+        whole = packed.plain if isinstance(packed, ShardedBytes) else packed.detach()
+        return {
+            name: whole.narrow(0, start, shape.numel() * dtype.itemsize).view(dtype).view(shape)
+            for name, shape, dtype, start in self.fields
+        }
+
+
+def pack(buffers: Mapping[str, Tensor], meaning: object) -> tuple[Packing, Tensor]:
+    """`meaning` is all that their bytes depend on, besides their shapes and dtypes."""
+    fields, parts = list[_Field](), list[Tensor]()
+    for name, each in buffers.items():
+        fields.append(_Field(name, each.shape, each.dtype, sum(map(len, parts))))
+        parts.append(each.reshape(-1).view(torch.uint8))
+        parts.append(parts[-1].new_zeros(-each.nbytes % _ALIGNMENT))
+    described = repr([meaning, *((*shape, dtype) for _, shape, dtype, _ in fields)])
+    return Packing(f"packed_{zlib.crc32(described.encode()):08x}", tuple(fields)), torch.cat(parts)
