@@ -61,6 +61,8 @@ def _settle(model: torch.nn.Module) -> None:
         if module not in adapted:
             making.install_experts(module, stacks)
             continue
+        if stacks[0]._share is not None:
+            raise ValueError(f"PEFT cannot adapt {name}, which is frozen and split among ranks")
         names.append(name)
         for weight, stack in zip(projections_of(module), stacks, strict=True):
             real = stack.quantized_weight.dequantize(stack._dtype)

@@ -178,6 +178,8 @@ def _rebuilt_by_readers() -> set[str]:
 
 
 def _scheme_fault(layer: FrozenWeight) -> str | None:
+    if layer._is_split():
+        return "is sharded"
     scheme = layer._scheme()
     if scheme.bound is not None:
         return "bounds its input, as only fbgemm_fp8 can say"
@@ -189,13 +191,13 @@ def _scheme_fault(layer: FrozenWeight) -> str | None:
 def _slot_fault(
     own: Tensor | None, expected: tuple[int, ...] | None, needs_values: bool
 ) -> str | None:
+    if own is not None and local_part(own) is not own:
+        return "is sharded"
     if own is None or expected is None:
         return "is missing" if own is None else "is not in the model that its config describes"
     if own.shape != expected:
         return f"has the shape {list(own.shape)}, but its config makes it {list(expected)}"
-    if own.is_meta and needs_values:
-        return "is on the meta device"
-    return "is sharded" if local_part(own) is not own else None
+    return "is on the meta device" if own.is_meta and needs_values else None
 
 
 def _slots(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:

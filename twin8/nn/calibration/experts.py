@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 
+from twin8.distributed.experts import is_split
 from twin8.nn.calibration.batches import Batch
 from twin8.nn.calibration.gptq import gptq
 from twin8.nn.calibration.hessian import add_tokens, completed, rows_of
@@ -27,6 +28,8 @@ _TOKENS_AT_ONCE = 8192
 
 class ExpertInputs:
     def __init__(self, experts: Any, name: str) -> None:
+        if is_split(experts):
+            raise ValueError(f"calibration needs whole experts, but {name} is split among ranks")
         self._experts, self._name = experts, name
         self._inputs: list[tuple[Tensor, Tensor]] = []
 

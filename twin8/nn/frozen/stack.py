@@ -1,11 +1,14 @@
 """`FrozenStack`, the quantized weights of one projection of all of a module's experts."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from twin8.common.tensor import Fp8Tensor, block_of
+from twin8.common.tensor import Fp8Tensor, block_of, ceil_div
+from twin8.common.torch_compat import local_part
+from twin8.distributed.experts import check_by_expert, cut_like, own_part
 from twin8.nn.frozen import stored
 from twin8.nn.frozen.stored import BLOCK, Quantized
 from twin8.nn.frozen.weight import FrozenWeight
@@ -21,6 +24,8 @@ class FrozenStack(FrozenWeight):
 
     Saved models name this class, so it must stay here.
     """
+
+    _share: Any = None  # of a stack that is split among ranks: an empty DTensor that is cut alike
 
     def __init__(self, weight: Quantized, inputs: str | None, dtype: torch.dtype) -> None:
         """FP8 is scaled by row, or by blocks that divide each matrix. `inputs` is then its own."""
@@ -39,10 +44,26 @@ class FrozenStack(FrozenWeight):
         scales = weight.scale.view(len(weight.data), -1, weight.scale.shape[-1])
         return (Fp8Tensor(*each, weight.scaling) for each in zip(weight.data, scales, strict=True))
 
+    @torch.inference_mode(False)
+    def split(self, share: Any) -> None:
+        """Keeps only this rank's experts, if it has more."""
+        if self._share is None and len(local_part(share)) != (count := self.shape[0]):
+            mesh, own = share.device_mesh, local_part(share)
+            first = ceil_div(count, mesh.size()) * mesh.get_local_rank()
+            kept = itertools.islice(self.matrices(), first, first + len(own))
+            self._hold(stack_of((each.to(own.device) for each in kept), len(own)), None)
+        self._share = share
+
     def extra_repr(self) -> str:
         return f"shape={list(self.shape)}, {super().extra_repr()}"
 
     def _stored(self) -> dict[str, Tensor]:
+        if self._share is None:
+            return self._stored_here()
+        check_by_expert("weight in a state_dict", self._share)
+        return {name: cut_like(self._share, each) for name, each in self._stored_here().items()}
+
+    def _stored_here(self) -> dict[str, Tensor]:
         if isinstance(weight := self.quantized_weight, Fp8Tensor):
             ocp = weight.recode(stored.OCP)
             scale = ocp.scale.view(len(ocp.data), -1, ocp.scale.shape[-1])
@@ -54,6 +75,9 @@ class FrozenStack(FrozenWeight):
         self, prefix: str, given: Mapping[str, Tensor], device: torch.device
     ) -> tuple[Quantized, None]:
         (count, rows, k), scheme = self.shape, self._scheme()
+        if self._share is not None:
+            check_by_expert("weight in a state_dict", self._share)
+            given = {name: own_part(self._share, each) for name, each in given.items()}
         for name, tensor in given.items():
             if tensor.shape[:1] != (count,):
                 raise ValueError(

@@ -6,18 +6,27 @@ from typing import Any, cast
 
 import torch
 
-from twin8.common.torch_compat import buffers_of, children_of
+from twin8.common.torch_compat import (
+    buffers_of,
+    children_of,
+    local_part,
+    never_compiled,
+    parameters_of,
+)
+from twin8.distributed.experts import SHARE, check_by_expert, has_planned_forward
 from twin8.nn.casts import CASTS
+from twin8.nn.frozen.gemm import FP8_INPUTS
 from twin8.nn.frozen.stack import FrozenStack
 from twin8.nn.functions import as_result
 from twin8.nn.fusing import Fused, fused_class
 from twin8.nn.fusion import patterns
 from twin8.nn.fusion.formula import ONE_TENSOR
 from twin8.nn.fusion.guards import attribute_of
+from twin8.nn.moe.dispatch import Ranks, Wire, dispatched
 from twin8.nn.moe.finding import projections_of
 from twin8.nn.moe.passes import Settings
 from twin8.nn.moe.routed import project, routes_of
-from twin8.nn.operands import autocast_dtype, check_whole
+from twin8.nn.operands import autocast_dtype
 from twin8.ops import checks
 
 Tensor = torch.Tensor
@@ -43,11 +52,57 @@ class Experts(Fused):
         return self._routed(*args, **kwargs)
 
     def _routed(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        x, names = hidden_states, projections_of(self)
-        _check_tokens(x, top_k_index)
-        up, down = weights = [attribute_of(self, name) for name in names]
+        if (share := self._share()) is not None:
+            group = share.device_mesh.get_group()
+            ranks = Ranks(group, local_part(share).device, len(share), averages=True)
+            return self._dispatched(ranks, hidden_states, top_k_index, top_k_weights)
+        _check_tokens(hidden_states, top_k_index)
+        return self._of_own(hidden_states, top_k_index, top_k_weights)
+
+    def _share(self) -> Any:
+        """A DTensor that is cut as the experts are, if it falls to them to dispatch the tokens.
+
+        transformers' plans hide each DTensor during the call, and move the tokens themselves.
+        """
+        own, share = parameters_of(self), None
+        for name, parameter in own.items():
+            if hasattr(parameter, "device_mesh"):
+                check_by_expert(name, share := parameter)
+        if share is not None and (whole := [n for n, p in own.items() if _is_whole(p)]):
+            raise ValueError(f"these experts are split among ranks, but their {whole[0]} is whole")
+        if SHARE not in own and self._is_frozen() and has_planned_forward(self):
+            raise ValueError(
+                "transformers' plan cannot split experts that are already frozen; freeze them "
+                "after it, or split them with twin8.distributed.ExpertParallel"
+            )
+        return share
+
+    @never_compiled
+    def _dispatched(self, ranks: Ranks, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        """Each rank gives its own tokens, and numbers the experts of all ranks."""
+        up = attribute_of(self, projections_of(self)[0])
+        width = up.in_features if self._is_frozen() else up.shape[2 - self.is_transposed]
+        inputs = up._inputs if self._is_frozen() else "row"
+        # One scale for a tensor would differ by sender, so those recipes send one for each row.
+        block = FP8_INPUTS["block" if inputs == "block" or self._recipe == "blockwise" else "row"]
+        dtype = (autocast_dtype(x) or x.dtype) if isinstance(x, Tensor) else torch.float32
+        wire = Wire(width, dtype, block, rounds_tokens=inputs is not None)
+
+        def check() -> None:
+            _check_tokens(x, choices)
+            checks.check_beside("top_k_weights", weights, choices.shape, x)
+            checks.check_device("the experts", torch.empty(0, device=ranks.device), x.device)
+            if x.shape[1] != width:
+                raise ValueError(f"hidden_states must be [tokens, {width}], got {list(x.shape)}")
+
+        return dispatched(self._of_own, ranks, wire, check, x, choices, weights)
+
+    def _of_own(self, x: Tensor, top_k_index: Tensor, top_k_weights: Any = None) -> Tensor:
+        """Runs the experts that this rank holds."""
+        names = projections_of(self)
+        up, down = weights = [_own(attribute_of(self, name)) for name in names]
         s = _frozen(x, up, down) if type(up) is FrozenStack else self._converted(x, up, down)
-        biases = [getattr(self, f"{name}_bias") if self.has_bias else None for name in names]
+        biases = [_own(getattr(self, f"{name}_bias")) if self.has_bias else None for name in names]
         biases = [as_result(each, s.casts.dtype) for each in biases]
         # Reentrant checkpointing's first pass has no gradients, but must equal its second.
         may_learn = self.training or torch.is_grad_enabled()
@@ -67,7 +122,6 @@ class Experts(Fused):
     def _converted(self, x: Tensor, *weights: Tensor) -> Settings:
         shapes = []
         for weight in weights:
-            check_whole(weight)
             groups, first, second = weight.shape
             shapes.append((groups, *((second, first) if self.is_transposed else (first, second))))
         casts = CASTS[self._recipe][autocast_dtype(x) or weights[0].dtype]
@@ -75,6 +129,15 @@ class Experts(Fused):
 
     def _is_frozen(self) -> bool:
         return type(children_of(self).get("down_proj")) is FrozenStack
+
+    def _split_frozen(self, share: Tensor) -> None:
+        """`share` is an empty DTensor that is cut as the stacks are, or are to be.
+
+        It becomes a parameter, since transformers sums the ranks' outputs only if it finds one.
+        """
+        for name in projections_of(self):
+            attribute_of(self, name).split(share)
+        self.register_parameter(SHARE, torch.nn.Parameter(share, requires_grad=False))
 
     def _thaw(self) -> list[FrozenStack]:
         """Makes it a plain module again, and gives its stacks. The caller must give its weights
@@ -92,6 +155,11 @@ class Experts(Fused):
         """Earlier releases froze a model without its experts. Such a state_dict thaws them."""
         names, load = projections_of(self), super()._load_from_state_dict
         if self._is_frozen() and all(prefix + name in state for name in names):
+            if SHARE in parameters_of(self):
+                raise ValueError(
+                    f"the state_dict has {prefix}{names[0]} unquantized; load it before the "
+                    "experts are both frozen and split among ranks"
+                )
             warnings.warn(
                 f"the state_dict has {prefix}{names[0]} unquantized, so these experts are no "
                 "longer frozen; call twin8.freeze again to quantize them",
@@ -100,7 +168,13 @@ class Experts(Fused):
             self._thaw()
             for weight in (getattr(self, name) for name in names):
                 weight.data = weight.contiguous()
+        if SHARE in parameters_of(self):
+            state[prefix + SHARE] = parameters_of(self)[SHARE]
         load(state, prefix, *rest)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.pop(prefix + SHARE, None)
 
     def _start(self) -> None:
         super()._start()
@@ -113,6 +187,14 @@ class Experts(Fused):
 def new_experts(own: type) -> torch.nn.Module:
     """Saved models name this function, so it must stay here."""
     return object.__new__(fused_class(Experts, own))
+
+
+def _is_whole(parameter: Tensor | None) -> bool:
+    return parameter is not None and not hasattr(parameter, "device_mesh")
+
+
+def _own(weight: Any) -> Any:
+    return weight.to_local() if hasattr(weight, "device_mesh") else weight
 
 
 def _frozen(x: Tensor, up: FrozenStack, down: FrozenStack) -> Settings:
