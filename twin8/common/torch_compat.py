@@ -271,7 +271,7 @@ def accumulation_hooks_of(tensor: Tensor) -> list[Any]:
 
 def group_named(name: str) -> Any:
     """The process group whose `group_name` that is."""
-    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type,attr-defined]
 
 
 def waited(tensor: Tensor) -> Tensor:
@@ -295,13 +295,19 @@ def is_fsdp_managed(module: Module) -> bool:
     return "_is_fsdp_managed_module" in module.__dict__
 
 
-def is_called_by_fully_shard() -> bool:
-    """Whether the function that asks was called by `fully_shard`, as it collects parameters."""
-    if torch.compiler.is_compiling():
+def is_in_fully_shard() -> bool:
+    """Whether a call of `fully_shard` is under way. It has no hook that would tell a module."""
+    distributed = torch.distributed
+    if torch.compiler.is_compiling() or not (
+        distributed.is_available() and distributed.is_initialized()
+    ):
         return False
-    caller = sys._getframe(2)
-    is_fsdp = caller.f_globals.get("__name__", "").startswith("torch.distributed.fsdp.")
-    return is_fsdp and caller.f_code.co_name == "_get_managed_states"
+    frame: Any = sys._getframe(1)
+    while frame := frame.f_back:
+        is_contract = frame.f_globals.get("__name__") == "torch.distributed._composable.contract"
+        if is_contract and getattr(frame.f_locals.get("func"), "__name__", "") == "fully_shard":
+            return True
+    return False
 
 
 def ranks_after_forward() -> int | None:

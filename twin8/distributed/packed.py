@@ -8,11 +8,18 @@ import torch
 from twin8.common.torch_compat import (
     COPY_OPS,
     disabled_torch_function,
+    local_part,
     make_wrapper_subclass,
     ranks_after_forward,
     tree_map_only,
 )
-from twin8.distributed.fsdp import KEEP_THE_WRAPPER, check_resharding, padded_shard, wrapper
+from twin8.distributed.fsdp import (
+    KEEP_THE_WRAPPER,
+    check_resharding,
+    padded_shard,
+    with_local_part,
+    wrapper,
+)
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
@@ -66,6 +73,18 @@ class ShardedBytes(Tensor):
         self, gathered: Sequence[Tensor], metadata: None, dtype: torch.dtype, *, out: Any = None
     ) -> tuple[Tensor, Sequence[Tensor]] | None:
         return (gathered[0], gathered) if out is None else None
+
+
+def as_bytes(parameter: Tensor) -> Tensor:
+    """For a state_dict. It shares the parameter's memory."""
+    local = local_part(parameter)
+    return with_local_part(parameter, local.plain) if isinstance(local, ShardedBytes) else parameter
+
+
+def as_floats(name: str, saved: Tensor, dtype: torch.dtype) -> Tensor:
+    if saved.dtype != torch.uint8:
+        raise TypeError(f"{name} holds bytes, so it must stay uint8, but was made {saved.dtype}")
+    return with_local_part(saved, ShardedBytes(local_part(saved), dtype))
 
 
 class Elsewhere(Tensor):

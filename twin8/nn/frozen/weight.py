@@ -11,14 +11,12 @@ from twin8.common.tensor import Block, Fp8Tensor, block_of, scaling_of, unchecke
 from twin8.common.torch_compat import (
     BUFFERS_KEY,
     buffers_of,
-    is_called_by_fully_shard,
-    local_part,
+    is_in_fully_shard,
     non_persistent_buffers_of,
     parameters_of,
     replace_tables,
 )
-from twin8.distributed.fsdp import with_local_part
-from twin8.distributed.packed import ShardedBytes, sharded_error
+from twin8.distributed.packed import ShardedBytes, as_bytes, as_floats, sharded_error
 from twin8.nn import extensions
 from twin8.nn.frozen import gemm, joining, stored
 from twin8.nn.frozen.packing import Packing, pack
@@ -61,11 +59,19 @@ class FrozenWeight(torch.nn.Module):
         settings = self._scheme()._asdict().items()
         return ", ".join(f"{key}={value!r}" for key, value in settings if value)
 
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        """FSDP2 shards only parameters, so the weight becomes one when `fully_shard` asks."""
-        if self._packing is None and is_called_by_fully_shard() and not self._is_split():
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """FSDP2 shards only parameters, so the weight becomes one as `fully_shard` lists them."""
+        if self._current_packing() is None and is_in_fully_shard() and not self._is_split():
             self._pack()
-        return super().named_parameters(*args, **kwargs)
+        return super().named_modules(*args, **kwargs)  # type: ignore[no-any-return]
+
+    def _current_packing(self) -> Packing | None:
+        """It takes the parameter back, if a `fully_shard` has ended without sharding it."""
+        if (packing := self._packing) is not None:
+            is_whole = isinstance(parameters_of(self)[packing.name], ShardedBytes)
+            if is_whole and not is_in_fully_shard():
+                del parameters_of(self)[packing.name], self._packing
+        return self._packing
 
     def _is_split(self) -> bool:
         """By tensor or expert parallelism. FSDP2 could not tell that ranks hold different bytes."""
@@ -96,7 +102,7 @@ class FrozenWeight(torch.nn.Module):
     @torch.inference_mode(False)  # or no backward pass could save them
     def _hold(self, weight: Quantized, input_scale: Tensor | None) -> None:
         """Keeps the weight in the FP8 encoding or the integer layout of its device."""
-        if self._packing is not None:
+        if self._current_packing() is not None:
             raise sharded_error()
         if isinstance(weight, Fp8Tensor):
             weight = weight.recode(resolve_format("e4m3", stores_fnuz(weight.device)).dtype)
@@ -118,14 +124,14 @@ class FrozenWeight(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Codes and scales move, but keep their dtypes."""
-        if self._packing is not None:
+        if (packing := self._current_packing()) is not None:
             buffers_of(self).update(dict.fromkeys(_BUFFERS))  # they only stand for the parameter
             try:
                 return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
             finally:
-                packed = parameters_of(self)[self._packing.name]
+                packed = parameters_of(self)[packing.name]
                 self._dtype = packed.dtype if packed.is_floating_point() else self._dtype
-                buffers_of(self).update(self._packing.buffers(packed))
+                buffers_of(self).update(packing.buffers(packed))
 
         def moved(tensor: Tensor) -> Tensor:
             probe = fn(tensor.new_empty(0))
@@ -144,13 +150,11 @@ class FrozenWeight(torch.nn.Module):
         return {name: joining.on_own_storage(each) for name, each in tensors.items()}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if self._packing is None:
+        if (packing := self._current_packing()) is None:
             destination.update({prefix + name: tensor for name, tensor in self._stored().items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._packing is not None and not keep_vars:
-            packed = destination[key := prefix + self._packing.name]
-            if isinstance(local := local_part(packed), ShardedBytes):
-                destination[key] = with_local_part(packed, local.plain)
+        if packing is not None and not keep_vars:
+            destination[prefix + packing.name] = as_bytes(destination[prefix + packing.name])
 
     def _load_from_state_dict(
         self,
@@ -164,14 +168,11 @@ class FrozenWeight(torch.nn.Module):
         names = stored.names_of(scheme)
         given = {name: state[prefix + name] for name in names if prefix + name in state}
         rest = {key: value for key, value in state.items() if key.removeprefix(prefix) not in given}
-        if self._packing is not None:
+        if (packing := self._current_packing()) is not None:
             if given:
                 errors.append(f"{prefix}{names[0]}: {sharded_error()}")
-            elif (packed := rest.get(key := prefix + self._packing.name)) is not None:
-                if packed.dtype != torch.uint8:
-                    errors.append(f"{key} must be bytes, but is {packed.dtype}")
-                    return
-                rest[key] = with_local_part(packed, ShardedBytes(local_part(packed), self._dtype))
+            if (key := prefix + packing.name) in rest:
+                rest[key] = as_floats(key, rest[key], self._dtype)
             super()._load_from_state_dict(rest, prefix, metadata, strict, *lists)
             return
         super()._load_from_state_dict(rest, prefix, metadata, strict, *lists)
@@ -205,7 +206,7 @@ class FrozenWeight(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the private layout, so that it loads on either vendor and in later releases."""
-        if self._packing is not None:
+        if self._current_packing() is not None:
             raise sharded_error()
         state = {k: v for k, v in super().__getstate__().items() if k not in _DEVICE_BOUND}  # type: ignore[no-untyped-call]
         state[BUFFERS_KEY] = {k: v for k, v in buffers_of(self).items() if k not in _BUFFERS}
