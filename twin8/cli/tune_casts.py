@@ -116,7 +116,7 @@ def _times(
 
     def cast(config: TileConfig, x: torch.Tensor) -> Any:
         plain = None, None, None, None, "plain", None, None, True, None
-        unused = False, None, None, None, 0, None, None
+        unused = False, None, None, None, 0, None, None, None, 0
         return layer_cast(x, *plain, fmt.dtype, True, (), scale, amax, False, config, *unused)
 
     contenders, view = {}, layout_of(inputs[0]).as_matrix()

@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from twin8.common.torch_compat import backward_hooks_of, forward_hooks_of, pre_hooks_of
+from twin8.common.torch_compat import (
+    accumulation_hooks_of,
+    backward_hooks_of,
+    forward_hooks_of,
+    pre_hooks_of,
+)
 
 Module = torch.nn.Module
 
@@ -85,6 +90,11 @@ def postponing(hook: Any) -> Any:
 def postpone_gathers(module: Module) -> None:
     hooks = pre_hooks_of(module)
     hooks.update({key: postponing(hook) for key, hook in hooks.items()})
+
+
+def sums_its_gradient(parameter: torch.Tensor) -> bool:
+    """Whether an unfused call has left it a hook of transformers' for that."""
+    return any(map(_of_gradient_hook, accumulation_hooks_of(parameter)))
 
 
 def wrapped_forward(module: Module) -> CellType | None:

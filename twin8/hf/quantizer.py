@@ -17,6 +17,7 @@ from safetensors import safe_open
 from transformers.quantizers.base import HfQuantizer
 
 from twin8.common.torch_compat import local_part
+from twin8.distributed.styles import is_distributed
 from twin8.hf.quantization_config import Twin8Config
 from twin8.nn import extensions, selection
 from twin8.nn.calibration.batches import read_batches
@@ -168,6 +169,8 @@ class _Load:
     @torch.inference_mode(False)
     def _install(self, name: str, layer: Any) -> None:
         slots = {key: self._model.get_parameter(key) for key in _keys_of(name, layer)}
+        if any(map(is_distributed, slots.values())):  # by transformers' own parallelism
+            return making.freeze_layer(layer, self._config.scheme, self._config.group_size)
         weights = [
             self._quantized.pop(key) if key in self._quantized else self._rounded(layer, slot)
             for key, slot in slots.items()

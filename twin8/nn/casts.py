@@ -11,6 +11,7 @@ from twin8.common.tensor import BY_ROW, Block
 from twin8.distributed.fsdp import GatheredWeight
 from twin8.ops import checks
 from twin8.ops.cast.op import layer_cast
+from twin8.ops.cast.problem import Shard
 from twin8.ops.cast.transpose import transpose
 from twin8.ops.gemm.op import fp8_linear
 
@@ -82,16 +83,18 @@ class Casts(NamedTuple):
     block: Block
     grad_fmt: str
     dtype: torch.dtype  # of every GEMM's output
+    group: str | None = None  # under tensor parallelism, that of the ranks that agree on scales
+    sharded: str | None = None  # what they share out: "out" or "in" features, or "tokens"
 
     def weight_block(self) -> Block:
         return (128, 128) if self.block == (1, 128) else self.block
 
     def input(self, x: Tensor, state: State, transposed: bool, prologue: Prologue = PLAIN) -> Cast:
-        return self._of_tokens(x, "e4m3", state, transposed, prologue)
+        return self._of_tokens(x, "e4m3", state, transposed, prologue, "in")
 
     def grad(self, grad: Tensor, state: State, transposed: bool, prologue: Prologue) -> Cast:
         transposed = transposed or prologue.kind == "dbias"
-        return self._of_tokens(grad, self.grad_fmt, state, transposed, prologue)
+        return self._of_tokens(grad, self.grad_fmt, state, transposed, prologue, "out")
 
     def weight(
         self, parts: Sequence[Tensor], transposed: bool = False
@@ -100,11 +103,12 @@ class Casts(NamedTuple):
 
         If it is not `transposed`, the second has only a scale, for `dgrad`.
         """
-        if _are_gathered(parts):
+        if _are_gathered(parts, self.weight_block()):
             w = _joined_codes(parts)
         else:
             stored = _fp8("e4m3", parts[0]), True, self.weight_block()
-            w, w_t, _, _ = _cast(parts, PLAIN, stored, MEASURED, transposed)
+            shard = self.shard("out", "in", transposed)
+            w, w_t, _, _ = _cast(parts, PLAIN, stored, MEASURED, transposed, shard=shard)
         return w, w_t if transposed else Quantized(ABSENT.data, w.scale)
 
     def fprop(self, x: Quantized, w: Quantized, bias: Tensor | None) -> Tensor:
@@ -117,17 +121,23 @@ class Casts(NamedTuple):
         first, block = saved[0], self.weight_block()
         if first.dtype in ENCODINGS:
             return self._gemm(grad, Quantized(first, scale), block)
-        if _are_gathered(saved):  # a GEMM cannot change its one scale along K
+        if block == (128, 128) and _are_gathered(saved, block):
+            w = _joined_codes(saved)
+            return self._gemm(grad, Quantized(transpose(w.data), w.scale.t().contiguous()), block)
+        if not block and _are_gathered(saved, block):  # a GEMM cannot change its scale along K
             columns = grad.data.split([len(each) for each in saved], -1)
             terms = [
                 self._gemm(Quantized(data, grad.scale), _joined_codes([part.t()]), block)
                 for data, part in zip(columns, saved, strict=True)
             ]
             return sum(terms[1:], terms[0])
+        # Gathered scales of rows do not transpose, so such a weight's real values are cast again.
         # A given scale is in the encoding's own units, and a portable format would take OCP's.
         stored, state = (_fp8("e4m3", first), bool(block), block), State(None if block else scale)
         flipped = [each.t() for each in saved]
-        return self._gemm(grad, _cast(flipped, PLAIN, stored, state, join_dim=1).q, block)
+        shard = self.shard("in", "out", False) if block else None
+        w_t = _cast(flipped, PLAIN, stored, state, join_dim=1, shard=shard).q
+        return self._gemm(grad, w_t, block)
 
     def wgrad(self, left: Quantized, right: Quantized) -> Tensor:
         """Both operands are transposed, so K is the token count, padded with zeros."""
@@ -145,11 +155,23 @@ class Casts(NamedTuple):
         return fp8_linear(*a, *b, bias, *blocks, None, self.dtype, False, None, over_tokens)  # type: ignore[no-any-return]
 
     def _of_tokens(
-        self, x: Tensor, fmt: str, state: State, transposed: bool, prologue: Prologue
+        self, x: Tensor, fmt: str, state: State, transposed: bool, prologue: Prologue, cols: str
     ) -> Cast:
         if state.scale is not None:
             checks.check_scalar("a delayed scale", state.scale, x.device)
-        return _cast([x], prologue, (_fp8(fmt, x), True, self.block), state, transposed, transposed)
+        # Delayed scales agree when they are updated. Codes that are gathered cannot wait for that.
+        is_agreed = state.scale is not None and self.sharded != "tokens"
+        shard = None if is_agreed else self.shard("tokens", cols, transposed)
+        stored = _fp8(fmt, x), True, self.block
+        return _cast([x], prologue, stored, state, transposed, transposed, shard=shard)
+
+    def shard(self, rows: str, cols: str, transposed: bool) -> Shard | None:
+        """Of a matrix with those axes, if a scale of it spans ranks. A block never does."""
+        if self.group is None or self.sharded not in (rows, cols):
+            return None
+        dim = int(self.sharded == cols)
+        spans = not self.block or (self.block == BY_ROW and (dim or transposed))
+        return Shard(self.group, dim) if spans else None
 
 
 CASTS = {
@@ -176,6 +198,7 @@ def _cast(
     transposed: bool = False,
     padded: bool = False,
     join_dim: int = 0,
+    shard: Shard | None = None,
 ) -> Cast:
     """`stored` is the result's dtype, whether its format is a portable one, and its block."""
     kind, act, act_input, up, weight, bias, eps, zero_centred, branch, sources, factors = prologue
@@ -183,7 +206,7 @@ def _cast(
     q, q_scale, qt, qt_scale, column_sums, total = layer_cast(
         *(x, act_input, up, weight, bias, kind, act, eps, transposed, state.history),
         *(*stored, state.scale, state.amax, padded, None),
-        *(zero_centred, branch, second, third, join_dim, sources, factors),
+        *(zero_centred, branch, second, third, join_dim, sources, factors, *(shard or (None, 0))),
     )
     return Cast(
         Quantized(q, q_scale),
@@ -193,14 +216,18 @@ def _cast(
     )
 
 
-def _are_gathered(parts: Sequence[Tensor]) -> bool:
-    return False not in [isinstance(each, GatheredWeight) for each in parts]
+def _are_gathered(parts: Sequence[Tensor], block: Block) -> bool:
+    """Whether their codes can be joined as they are. If not, a cast reads their real values."""
+    if False in [isinstance(each, GatheredWeight) and each.block == block for each in parts]:
+        return False
+    return not (block and [each for each in parts[:-1] if each.shape[0] % block[0]])
 
 
 def _joined_codes(parts: Sequence[Any]) -> Quantized:
     """Of weights that FSDP has gathered in FP8."""
     codes = [p.codes if p.codes.is_contiguous() else transpose(p.codes.t()) for p in parts]
     if len(parts) == 1:
-        return Quantized(codes[0], parts[0].scale)
+        return Quantized(codes[0], parts[0].scale.contiguous())
     joined = torch.cat([each.view(torch.uint8) for each in codes]).view(codes[0].dtype)
-    return Quantized(joined, torch.cat([each.scale.expand(len(each), 1) for each in parts]))
+    scales = [p.scale if p.block else p.scale.expand(len(p), 1) for p in parts]
+    return Quantized(joined, torch.cat(scales))

@@ -7,13 +7,17 @@ from typing import Any
 import torch
 
 from twin8.common.tensor import describe
-from twin8.common.torch_compat import local_part, parameters_of
+from twin8.common.torch_compat import parameters_of
+from twin8.distributed.experts import is_split
+from twin8.distributed.styles import COLWISE, ROWWISE, is_distributed, style_of
 from twin8.nn import autotune as autotuning
 from twin8.nn import extensions, selection
 from twin8.nn.calibration import Weights, calibrate
 from twin8.nn.calibration.batches import read_batches
 from twin8.nn.frozen import making
+from twin8.nn.frozen.sharding import FrozenShard
 from twin8.nn.joined import joined_sets
+from twin8.nn.moe.finding import follows_interface
 from twin8.nn.replacement import Unit
 from twin8.nn.report import Report, Times, shown
 from twin8.ops.int_gemm.weight import GROUP_SIZES
@@ -163,8 +167,8 @@ def _obstacle(layer: Any, scheme: str, group_size: int | None) -> str | None:
     for weight in map(parameters_of(layer).get, selection.weight_names(layer)):
         if weight is None:
             return "its weight is not a parameter"
-        if local_part(weight) is not weight:
-            return "its weight is sharded"
+        if is_distributed(weight) and (why := _obstacle_of_sharding(layer, scheme, group_size)):
+            return why
         if weight.is_meta and hasattr(layer, "_hf_hook"):
             return "its weight is offloaded"
         if not weight.numel():
@@ -177,12 +181,29 @@ def _obstacle(layer: Any, scheme: str, group_size: int | None) -> str | None:
     return None
 
 
+def _obstacle_of_sharding(layer: Any, scheme: str, group_size: int | None) -> str | None:
+    if follows_interface(layer):
+        return None if is_split(layer) else "its weight is sharded"
+    style = style_of(layer)
+    if not (style and style.kind in (COLWISE, ROWWISE) and style.mesh == layer.weight.device_mesh):
+        return "its weight is sharded"
+    shard = FrozenShard.of(style, layer.weight.shape)
+    has_groups = shard.dim and (scheme == "int4" or group_size)
+    return shard.fault(min(GROUP_SIZES) if has_groups else 1)
+
+
 def _check_finite(unit: Unit) -> None:
     for weight in selection.weights_of(unit.module):
-        if not (weight.is_meta or torch.stack(weight.aminmax()).isfinite().all()):
+        if not (weight.is_meta or _is_finite(weight)):
             raise ValueError(
                 f"the weight of {shown(unit.name)} has a NaN or an Inf; mend or skip it"
             )
+
+
+def _is_finite(weight: Any) -> bool:
+    if is_distributed(weight):  # so that every rank has the same answer
+        return not (weight * 0).sum().full_tensor().isnan()
+    return bool(torch.stack(weight.aminmax()).isfinite().all())
 
 
 @contextlib.contextmanager

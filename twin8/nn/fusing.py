@@ -7,8 +7,9 @@ import torch
 from torch.compiler import is_compiling
 
 from twin8.common.torch_compat import children_of, has_global_hooks
+from twin8.distributed.styles import postpone_gathers
 from twin8.nn.frozen.layer import FrozenLinear
-from twin8.nn.fusion import patterns
+from twin8.nn.fusion import blocks, patterns
 from twin8.nn.fusion.decoder import infers, run_layer
 from twin8.nn.fusion.formula import (
     ONE_TENSOR,
@@ -92,16 +93,22 @@ class FusedMLP(Fused, GatedMLP):
             block, layers = cast(Any, formula.found), formula.layers(objects)
             has_adapters = bool(block.mlp.gate_and_up.adapters or block.mlp.down.adapters)
             if type(layers[2]) is FrozenLinear:
-                may_fuse = layers[2]._can_gate() and not has_adapters
+                may_fuse = layers[2]._can_gate() and not (has_adapters or block.mlp.down.sharding)
             else:  # torch.compile fuses the ops of adapters by itself
-                may_fuse = can_join(layers) and not (has_adapters and is_compiling())
-            if may_fuse:
-                return self._fused(args[0], block, objects)
+                is_left = is_compiling() and (has_adapters or block.mlp.down.sharding)
+                may_fuse = can_join(layers) and not is_left
+            if may_fuse and (y := self._fused(args[0], block, objects)) is not None:
+                return y
         return self._own_class.forward(self, *args, **kwargs)
 
     def _start(self) -> None:
         super()._start()
         self._formula(ONE_TENSOR)  # now, since it cannot be traced under torch.compile
+        postpone_gathers(self)
+
+    def _sharded_block(self) -> blocks.LoneMlp | None:
+        usable = self._formula(ONE_TENSOR)
+        return cast(Any, usable[0].found) if usable else None
 
     def extra_repr(self) -> str:
         return self._own_class.extra_repr(self)

@@ -1,13 +1,19 @@
 """`GatedMLP`."""
 
+import contextlib
 from typing import Any
 
 import torch
 
-from twin8.common.torch_compat import children_of, has_global_hooks, hook_count
+from twin8.common.torch_compat import children_of, has_global_hooks, hook_count, local_part
+from twin8.distributed.styles import is_distributed, postponing, style_of
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.fusion import blocks
+from twin8.nn.fusion.guards import interception_of
+from twin8.nn.fusion.patterns import MismatchError
+from twin8.nn.fusion.sharding import sharded
 from twin8.nn.fusion.stages import Mlp, Projection
+from twin8.nn.fusion.stream import Stream
 from twin8.nn.linear import Linear
 from twin8.nn.operands import result_dtype
 from twin8.ops import checks
@@ -51,14 +57,42 @@ class GatedMLP(torch.nn.Module):
         self.down_proj = Linear(intermediate, hidden, False, device, dtype, recipe=recipe)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._can_fuse():
-            mlp = Mlp(Projection((0, 1)), self._twin8_act, Projection((2,)))
-            return self._fused(x, blocks.LoneMlp(mlp), _projections(self))
+        block = self._whole_block() if self._can_fuse() else self._sharded_block()
+        if block and (y := self._fused(x, block, _projections(self))) is not None:
+            return y
         gated = activate(self._twin8_act, self.gate_proj(x)) * self.up_proj(x)
         return self.down_proj(gated)  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
         return f"act={self._twin8_act!r}"
+
+    def register_forward_pre_hook(self, hook: Any, **options: Any) -> Any:
+        return super().register_forward_pre_hook(postponing(hook), **options)
+
+    def _gathers_tokens(self) -> bool:
+        block = None if torch.compiler.is_compiling() else self._sharded_block()
+        sharding = block.mlp.down.sharding if block else None
+        return sharding is not None and sharding.token_dim is not None
+
+    def _whole_block(self) -> blocks.LoneMlp:
+        return blocks.LoneMlp(Mlp(Projection((0, 1)), self._twin8_act, Projection((2,))))
+
+    def _sharded_block(self) -> blocks.LoneMlp | None:
+        """If its children's only hooks are those of tensor parallelism."""
+        gate, up, _ = layers = _projections(self)
+        if torch.compiler.is_compiling() or Linear.forward is not _LINEAR_FORWARD:
+            return None
+        if not can_join([*layers]) or has_global_hooks():
+            return None
+        if gate.bias is not None or up.bias is not None:
+            return None
+        styles: dict[int, Any] = dict(enumerate(map(style_of, layers)))
+        for layer, style in zip(layers, styles.values(), strict=True):
+            if style is None or interception_of(layer)[0] != style.hooks:
+                return None
+        with contextlib.suppress(MismatchError):
+            return sharded(self._whole_block(), styles)  # type: ignore[no-any-return]
+        return None
 
     def _can_fuse(self) -> bool:
         gate, up, down = _projections(self)
@@ -70,12 +104,22 @@ class GatedMLP(torch.nn.Module):
         is_bare = not (is_intercepted(gate) or is_intercepted(up) or is_intercepted(down))
         return is_bare and gate.bias is None and up.bias is None and not has_global_hooks()
 
-    def _fused(self, x: Tensor, block: blocks.LoneMlp, modules: Any) -> Tensor:
-        """`modules` holds the block's, by their slots."""
+    def _fused(self, x: Tensor, block: blocks.LoneMlp, modules: Any) -> Tensor | None:
+        """`modules` holds the block's, by their slots. None means that x is not sharded to suit."""
         (gate, up), down = block.mlp.gate_and_up.layers, modules[block.mlp.down.layers[0]]
         if type(down) is FrozenLinear:
             return down._gated(modules[gate](x), modules[up](x), block.mlp.act)
-        return blocks.apply(block, modules, result_dtype(x, modules[gate].weight), x)[0]  # type: ignore[no-any-return]
+        weight, sharding = modules[gate].weight, block.mlp.down.sharding
+        if sharding is None:
+            return blocks.apply(block, modules, result_dtype(x, weight), x)[0]  # type: ignore[no-any-return]
+        is_whole = not (is_distributed(x) or block.takes_share)
+        if (is_whole and sharding.token_dim is not None) or not (
+            stream := Stream.of(sharding, x, None)
+        ):
+            return None
+        x = stream.entered()
+        (y,) = blocks.apply(block, modules, result_dtype(x, local_part(weight)), x)
+        return stream.left(y, block.mesh)  # type: ignore[no-any-return]
 
 
 def can_join(layers: list[Any]) -> bool:

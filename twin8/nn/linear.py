@@ -1,11 +1,14 @@
 """`Linear` and `NormLinear`."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from twin8.nn import functions
+from twin8.common.torch_compat import parameters_of
+from twin8.distributed.styles import is_distributed, postponing
+from twin8.nn import dtensor_linear, functions
 from twin8.nn.casts import check_recipe
 from twin8.nn.layer import Fp8Layer
 from twin8.nn.operands import result_dtype
@@ -40,8 +43,24 @@ class Linear(Fp8Layer, torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
+        if is_distributed(weight):
+            return dtensor_linear.linear(self, input)  # type: ignore[no-any-return]
         call = self._call(input, weight, result_dtype(input, weight))
         return functions.linear(input, weight, self.bias, call)
+
+    def register_forward_pre_hook(self, hook: Any, **options: Any) -> Any:
+        return super().register_forward_pre_hook(postponing(hook), **options)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        """`parallelize_module` shards each module that this gives, and would fail on a state."""
+        was_whole = not is_distributed(parameters_of(self).get("weight"))
+        for each in super().named_modules(*args, **kwargs):
+            yield each
+            if was_whole and is_distributed(parameters_of(self).get("weight")):
+                return
+
+    def _gathers_tokens(self) -> bool:
+        return is_distributed(self.weight)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()

@@ -3,6 +3,7 @@
 import torch
 
 from twin8.common.torch_compat import is_any_autocast_enabled
+from twin8.distributed.styles import is_distributed
 from twin8.ops import checks
 
 Tensor = torch.Tensor
@@ -35,10 +36,11 @@ def result_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
 
 
 def check_whole(weight: Tensor) -> None:
-    if type(weight) is not torch.nn.Parameter and hasattr(weight, "device_mesh"):
+    if is_distributed(weight):
         raise TypeError(
-            "the weight is a DTensor during the call, and twin8's layers have no tensor "
-            "parallelism; leave this one out with convert(skip=...)"
+            f"the weight is a DTensor during the call, with the placements {weight.placements}. "  # type: ignore[attr-defined]
+            "Only a Linear takes one, by ColwiseParallel or RowwiseParallel; leave this layer out "
+            "with convert(skip=...)"
         )
 
 

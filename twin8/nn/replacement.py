@@ -7,6 +7,7 @@ import torch
 
 from twin8.common.torch_compat import has_global_hooks
 from twin8.distributed import fsdp, styles
+from twin8.distributed.experts import exchanges_of
 from twin8.nn import extensions, fusing
 from twin8.nn.frozen import joining
 from twin8.nn.frozen.layer import FrozenLinear
@@ -126,6 +127,7 @@ def _replace_layer(layer: Any, recipe: Recipe, fp8_all_gather: bool) -> None:
     is_transposed = extensions.is_transposed_linear(type(layer))
     layer.__class__ = extensions.fp8_class_of(type(layer)) if is_transposed else Linear
     layer._set_up(*recipe)
+    styles.postpone_gathers(layer)
     rebind_forward(layer)
     if fp8_all_gather:
         layer.weight = torch.nn.Parameter(fsdp.wrapped(layer.weight), layer.weight.requires_grad)
@@ -135,6 +137,9 @@ def rebind_forward(module: Module) -> None:
     """After a change of class. Accelerate keeps the old bound method, even once unhooked."""
     if cell := styles.wrapped_forward(module):
         cell.cell_contents = type(module).forward.__get__(module)
+    elif exchanges := exchanges_of(module):
+        for each in exchanges:
+            each.experts_forward = type(module).forward.__get__(module)
     elif "_old_forward" in vars(module):
         vars(module)["_old_forward"] = type(module).forward.__get__(module)
     else:

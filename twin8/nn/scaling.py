@@ -8,8 +8,9 @@ import torch.distributed as dist
 
 from twin8.common.formats import ENCODINGS, PORTABLE_FORMATS
 from twin8.common.tensor import checked_device, describe
-from twin8.common.torch_compat import buffers_of
+from twin8.common.torch_compat import buffers_of, parameters_of
 from twin8.distributed.ranks import check_group, reduce_amaxes
+from twin8.distributed.styles import is_distributed, style_of
 from twin8.ops import checks, scaling
 
 Tensor = torch.Tensor
@@ -119,15 +120,17 @@ def update_scales(
     """Updates every `DelayedScaling` in a module, or in several. Call it once an optimizer step.
 
     States on one device share a launch. With `group`, all share one all-reduce, so every rank must
-    pass the same states in the same order.
+    pass the same states in the same order. The states of a tensor-parallel layer also agree among
+    its own ranks.
     """
     if group is not None:
         check_group(group)
-    states = _states_in(model.values() if isinstance(model, Mapping) else model)
-    if not states:
+    modules = _modules_in(model.values() if isinstance(model, Mapping) else model)
+    if not (states := [each for each in modules if isinstance(each, DelayedScaling)]):
         return
     scales, histories, amaxes = zip(*map(checked_tensors, states), strict=True)
-    agreed = None if group is None else _largest_amaxes(amaxes, group)
+    sharing = _sharing_shards(modules, states) | ({} if group is None else {group: slice(None)})
+    agreed = _largest_amaxes(amaxes, sharing) if sharing else None
     by_device: dict[torch.device, list[int]] = {}
     for i, scale in enumerate(scales):
         by_device.setdefault(scale.device, []).append(i)
@@ -145,14 +148,26 @@ def update_scales(
         )
 
 
-def _states_in(model: object) -> list[DelayedScaling]:
+def _modules_in(model: object) -> list[torch.nn.Module]:
     is_one = isinstance(model, torch.nn.Module) or not isinstance(model, Iterable)
-    states: dict[int, DelayedScaling] = {}
+    modules: dict[torch.nn.Module, None] = {}
     for root in [model] if is_one else model:  # type: ignore[attr-defined]
         if not isinstance(root, torch.nn.Module):
             raise TypeError(f"model must be a module or a sequence of them, got {describe(root)}")
-        states |= {id(each): each for each in root.modules() if isinstance(each, DelayedScaling)}
-    return list(states.values())
+        modules |= dict.fromkeys(root.modules())
+    return list(modules)
+
+
+def _sharing_shards(modules: list[torch.nn.Module], states: list[DelayedScaling]) -> dict[Any, Any]:
+    """For each tensor-parallel group, the places of its layers' states."""
+    found: dict[Any, list[int]] = {}
+    places = {state: i for i, state in enumerate(states)}
+    for layer in modules:
+        if is_distributed(parameters_of(layer).get("weight")) and (style := style_of(layer)):
+            own = [places[each] for each in layer.children() if each in places]
+            for group in style.mesh.get_all_groups() if own else ():
+                found.setdefault(group, []).extend(own)
+    return found
 
 
 def checked_tensors(state: DelayedScaling) -> tuple[Tensor, Tensor, Tensor]:
@@ -168,9 +183,11 @@ def checked_tensors(state: DelayedScaling) -> tuple[Tensor, Tensor, Tensor]:
     return scale, history, amax
 
 
-def _largest_amaxes(amaxes: Sequence[Tensor], group: "dist.ProcessGroup") -> Tensor:
+def _largest_amaxes(amaxes: Sequence[Tensor], sharing: Mapping[Any, Any]) -> Tensor:
     largest = torch.stack([amax.reshape(()).to(amaxes[0].device) for amax in amaxes])
-    reduce_amaxes(largest, group)
+    for group, places in sharing.items():
+        reduce_amaxes(own := largest[places], group)
+        largest[places] = own
     return largest
 
 

@@ -35,6 +35,15 @@ class Call(NamedTuple):
     arguments: Sequence[Any]
 
 
+def call(function: Callable[..., object], first: Any, *rest: Any) -> None:
+    """Makes a `Call` of a pass: now, or as a step if `first` is a Buffer."""
+    if isinstance(first, Buffer):
+        first.planner.plan.steps.append(Call(function, (first, *rest)))
+    else:
+        with torch.no_grad():
+            function(first, *rest)
+
+
 class TensorMap(NamedTuple):
     """A TMA descriptor, which is encoded at launch."""
 

@@ -16,7 +16,7 @@ def layer_arguments(x, dtype=E4M3, joined=(), **given):
         **{
             "branch": None,
             **dict(zip(("second", "third"), [*joined, None, None], strict=False)),
-            **{"join_dim": 0, "sources": None, "factors": None},
+            **{"join_dim": 0, "sources": None, "factors": None, "group": None, "sharded_dim": 0},
         },
     }
     assert given.keys() <= usual.keys()

@@ -6,6 +6,7 @@ import torch
 
 from twin8.common.clock import medians_in_turns, wall_time
 from twin8.distributed.ranks import from_every_rank
+from twin8.distributed.styles import style_of
 from twin8.nn.autotune import store
 from twin8.nn.autotune.dry_run import DryRun
 from twin8.nn.autotune.trial import Costs, Trial
@@ -35,6 +36,8 @@ def compare(
     The recipe may be a scheme of `freeze`. The units of each of the `sets` win or lose as one, by
     the sum of their times.
     """
+    if any(style_of(layer) for unit in units for layer in unit.layers.values()):
+        raise NotImplementedError("autotune does not support tensor parallelism; leave it out")
     run = DryRun(model, example)
     # A hook on one rank alone keeps a decoder layer in parts there, so all must judge it in parts.
     named = {name for names in from_every_rank([unit.name for unit in units]) for name in names}

@@ -8,6 +8,7 @@ import torch
 from tqdm import tqdm
 
 from twin8.common.errors import some_of
+from twin8.distributed.styles import is_distributed
 from twin8.nn.calibration.batches import Batch
 from twin8.nn.calibration.experts import ExpertInputs
 from twin8.nn.calibration.layers import LinearInputs
@@ -36,6 +37,10 @@ def calibrate(
     for layer, name in layers.items():
         if weights_of(layer)[0].is_meta:
             raise ValueError(f"calibration needs real weights, but {shown(name)} is on meta")
+        if is_distributed(weights_of(layer)[0]):
+            raise NotImplementedError(
+                f"calibration needs whole weights, but {shown(name)} is sharded; calibrate first"
+            )
     grids = {m: grid_of(scheme, group_size, width_of(m), follows_interface(m)) for m in layers}
     weights, tokens, waiting = Weights(), {layer: [0] for layer in layers}, dict(layers)
     replay = Replay(model, batches, weights)

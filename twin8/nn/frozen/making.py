@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from twin8.common.torch_compat import children_of, parameters_of, replace_tables
+from twin8.distributed.experts import is_split, share_of
+from twin8.distributed.styles import is_distributed
 from twin8.nn import fusing
 from twin8.nn.frozen import fine_tuning
 from twin8.nn.frozen.layer import FrozenLinear
@@ -72,7 +74,11 @@ def freeze_layer(layer: Any, scheme: str, group_size: int | None = None) -> None
     """It may also be a module of experts."""
     reals = weights_of(layer)
     if not follows_interface(layer):
-        return install_weights(layer, [quantized(reals[0], scheme, group_size)])
+        if not is_distributed(reals[0]):
+            return install_weights(layer, [quantized(reals[0], scheme, group_size)])
+        # Each rank rounds the whole weight, and so has the scales that one rank would have.
+        install_weights(layer, [quantized(reals[0].full_tensor(), scheme, group_size)])  # type: ignore[attr-defined]
+        return layer._follow_style()  # type: ignore[no-any-return]
     rounded = functools.partial(
         quantized, scheme=scheme, group_size=group_size, width=width_of(layer), is_expert=True
     )
@@ -93,10 +99,17 @@ def install_weights(layer: Module, weights: Sequence[Quantized]) -> None:
 
 def install_experts(experts: Module, stacks: Sequence[FrozenStack]) -> None:
     """They take the names of its two weights, as its children."""
+    down = parameters_of(experts)["down_proj"]
+    if hasattr(down, "device_mesh") and not is_split(experts):
+        raise ValueError(
+            "experts that FSDP2 has sharded cannot be frozen; leave them out with skip"
+        )
     for name, stack in zip(projections_of(experts), stacks, strict=True):
         delattr(experts, name)
         experts.add_module(name, stack.train(experts.training))
     replace_experts(experts, "rowwise")
+    if hasattr(down, "device_mesh"):
+        experts._split_frozen(share_of(down))  # type: ignore[operator]
 
 
 def install(

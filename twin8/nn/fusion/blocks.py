@@ -22,6 +22,10 @@ class LoneMlp(NamedTuple):
     """From x to the MLP's output."""
 
     mlp: Mlp
+    # Under tensor parallelism: that of its output, if it is a DTensor, and whether a plain input
+    # is this rank's share of the tokens.
+    mesh: Any = None
+    takes_share: bool = False
 
     def gather(self, into: Gathered) -> None:
         self.mlp.gather(into)

@@ -9,6 +9,7 @@ import torch
 from twin8.nn.fusion.blocks import LoneMlp
 from twin8.nn.fusion.guards import Guard
 from twin8.nn.fusion.patterns import DecoderLayer, Gate, MismatchError
+from twin8.nn.fusion.sharding import sharded
 from twin8.nn.fusion.stages import Projection
 from twin8.nn.fusion.symbols import Recorder, UntraceableError, refuse
 from twin8.nn.fusion.trace import SYMBOL, Graph, Tracer
@@ -60,7 +61,7 @@ def formula_of(
     args = values[: len(values) - len(names)]
     kwargs, found = dict(zip(names, values[len(args) :], strict=True)), None
     try:
-        found, obstacle = _found(tracer, find, args, kwargs), None
+        found, obstacle = sharded(_found(tracer, find, args, kwargs), tracer.styles), None
         if tracer.intercepted:
             name, *_ = *_names_of(tracer.intercepted, module), "a module"
             obstacle = f"{name} has a hook or a patched forward"

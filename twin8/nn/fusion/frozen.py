@@ -24,7 +24,7 @@ class FrozenProjection(Projection):
     def gather(self, into: Gathered) -> None:
         """Its operands are each GEMM's codes, scale, input scale and bias, then the adapters'."""
         layers = [into.modules[slot] for slot in self.layers]
-        gemms, widths = joining.gemms_of(layers), tuple([each.out_features for each in layers])
+        gemms, widths = joining.gemms_of(layers), tuple([each._shape[0] for each in layers])
         into.methods.append(tuple([each[0] for each in gemms]))
         into.widths.append(widths)
         for i, (_, *weight) in enumerate(gemms):
@@ -48,10 +48,13 @@ class FrozenProjection(Projection):
             operand, its_total = method.operand(x, prologue, input_scale, f.dtype)
             total = its_total if total is None else total
             gemm.check_weight(method.layout or codes.shape, operand[0], bias, codes)
-            if bias is None and not self.adapters and _suits_epilogue(stream, f.dtype):
+            if self.sharding:
+                bias = self.sharding.own_bias(bias)
+            elif bias is None and not self.adapters and _suits_epilogue(stream, f.dtype):
                 bias, stream = stream, None
             outputs.append(method.multiply(operand, codes, scale, bias, f.dtype))
         y = outputs[0] if len(outputs) == 1 else concatenate(outputs)
+        y = self.sharding.summed(y) if self.sharding and self.sharding.dim else y
         self._add_adapters(f, y, x, widths)
         return y if stream is None else add_residual(stream, y), total
 

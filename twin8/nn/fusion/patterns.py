@@ -90,7 +90,7 @@ def mlp_in(graph: Graph, objects: Objects) -> LoneMlp:
     others = set(graph.nodes) - reached([graph.result])
     down = uncast(graph.result) if not mlp.down.adapters else _base_of(graph.result)
     is_alone = x is graph.inputs[0] and all(node.term[0] in FACTS for node in others)
-    _require(is_alone and _dtype_sources(graph.result) == {down}, _NOT_GATED)
+    require(is_alone and _dtype_sources(graph.result) == {down}, _NOT_GATED)
     return LoneMlp(mlp)
 
 
@@ -106,9 +106,9 @@ def gate_in(graph: Graph, _: Objects) -> Gate:
 
 def decoder_layer_in(graph: Graph, objects: Objects) -> DecoderLayer:
     after, moe, x, attended = _after_attention(graph.result, objects)
-    _require(x in graph.inputs, "its residual connections do not start from its input")
+    require(x in graph.inputs, "its residual connections do not start from its input")
     sources = _dtype_sources(graph.result)
-    _require(x in sources and "fp32" not in sources, "its residual stream changes dtype")
+    require(x in sources and "fp32" not in sources, "its residual stream changes dtype")
     before, angles, normed, heads = _before_attention(graph, x, objects)
     ahead = reached(heads, {x, *angles})
     behind = reached([graph.result], {x, attended})
@@ -118,7 +118,7 @@ def decoder_layer_in(graph: Graph, objects: Objects) -> DecoderLayer:
     return DecoderLayer(graph.inputs.index(x), places, before, attention, after, cached, moe)
 
 
-def _require(holds: object, otherwise: str) -> None:
+def require(holds: object, otherwise: str) -> None:
     if not holds:
         raise MismatchError(otherwise)
 
@@ -148,14 +148,14 @@ def _projection(values: Sequence[Any], objects: Objects, otherwise: str) -> tupl
         while found := next(matches(_ADAPTED, value), None):
             value, x, p = found[X], found[Z], 0.0
             if dropped := next(matches(Term("dropout", X, NUMBER, True, False), x), None):
-                _require(x not in dropouts, "its adapters share a dropout mask")
+                require(x not in dropouts, "its adapters share a dropout mask")
                 dropouts.append(x)
                 x, p = dropped[X], dropped[NUMBER]
             slots = found[MODULE].number, found[Y].number
             is_plain = all(type(objects[s]) is torch.nn.Linear for s in slots)
             is_lora = is_plain and all(objects[s].bias is None for s in slots)
             are_numbers = {type(found[NUMBER]), type(p)} <= {int, float}
-            _require(is_lora and are_numbers and p < 1, "it has an adapter that is not plain LoRA")
+            require(is_lora and are_numbers and p < 1, "it has an adapter that is not plain LoRA")
             adapters.append(Adapter(part, *slots, found[NUMBER] / (1 - p), p))
             inputs.append(x)
         found = next(matches(Term("linear", MODULE, X), value), None)
@@ -163,7 +163,7 @@ def _projection(values: Sequence[Any], objects: Objects, otherwise: str) -> tupl
             raise MismatchError(otherwise)
         layers.append(found[MODULE].number)
         inputs.append(found[X])
-    _require(len(set(inputs)) == 1, otherwise)
+    require(len(set(inputs)) == 1, otherwise)
     kind = FrozenProjection if type(objects[layers[0]]) is FrozenLinear else Projection
     return kind(tuple(layers), tuple(adapters)), inputs[0]
 
@@ -177,7 +177,7 @@ def _mlp(value: Any, objects: Objects) -> tuple[Mlp, Any]:
         for found in matches(Term("mul", pattern, Y), hidden):
             gate_and_up, x = _projection([found[X], found[Y]], objects, _NOT_GATED)
             has_bias = any(objects[slot].bias is not None for slot in gate_and_up.layers)
-            _require(not has_bias, "gate_proj or up_proj has a bias")
+            require(not has_bias, "gate_proj or up_proj has a bias")
             return Mlp(gate_and_up, act, down), x
     raise MismatchError(_NOT_GATED)
 
@@ -231,9 +231,9 @@ def _before_attention(graph: Graph, x: Node, objects: Objects) -> tuple[Any, ...
     ropes = {n: found for n in graph.nodes if uncast(n) is n for found in matches(_ROPE, n)}
     angles = {(found[COS], found[SIN]) for found in ropes.values()}
     not_rope = "its RoPE is missing, or does not turn the two halves of whole heads of q and k"
-    _require(len(ropes) == 2 and len(angles) == 1, not_rope)
+    require(len(ropes) == 2 and len(angles) == 1, not_rope)
     turned = [found[X] for found in ropes.values()]
-    _require(all(each.term[0] != "getitem" for each in turned), not_rope)
+    require(all(each.term[0] != "getitem" for each in turned), not_rope)
     behind_rope = reached(turned)
     values = [
         node
@@ -242,7 +242,7 @@ def _before_attention(graph: Graph, x: Node, objects: Objects) -> tuple[Any, ...
     ]
     parts: list[Any] = [_heads(each, objects) for each in (*turned, *values)]
     not_heads = "its q, k and v are not just three projections, with an RMSNorm of q and k or none"
-    _require(len(parts) == 3 and all(parts) and parts[2][0] is None, not_heads)
+    require(len(parts) == 3 and all(parts) and parts[2][0] is None, not_heads)
 
     qkv, normed = _projection([found[X] for _, found in parts], objects, not_heads)
     widths, (width, *_) = zip(*(shape_of(objects[slot]) for slot in qkv.layers), strict=True)
@@ -253,14 +253,14 @@ def _before_attention(graph: Graph, x: Node, objects: Objects) -> tuple[Any, ...
     for (_, found), its_width in zip(parts, widths, strict=True):
         is_of_tokens = {found[Y], found[Z]} <= {x, normed}
         is_whole = type(head_dim) is int and head_dim > 0 and its_width % head_dim == 0
-        _require(is_of_tokens and is_whole and found[NUMBER] == head_dim, not_heads)
-    _require(head_dim % 2 == 0, not_rope)
-    _require(head_dim <= LARGEST_HEAD, f"its heads are larger than {LARGEST_HEAD}")
+        require(is_of_tokens and is_whole and found[NUMBER] == head_dim, not_heads)
+    require(head_dim % 2 == 0, not_rope)
+    require(head_dim <= LARGEST_HEAD, f"its heads are larger than {LARGEST_HEAD}")
 
     head_norms = tuple(each for each, _ in parts if each)
     forms = {(n.eps, n.zero_centred, tuple(n.weight(objects).shape)) for n in head_norms}
     are_alike = len(head_norms) == 2 and [shape for *_, shape in forms] == [(head_dim,)]
-    _require(are_alike or not head_norms, "q and k do not have the same kind of norm")
+    require(are_alike or not head_norms, "q and k do not have the same kind of norm")
     heads = [*ropes, *values]
     return BeforeAttention(norm, qkv, head_dim, head_norms), angles.pop(), normed, heads
 
@@ -290,7 +290,7 @@ def _attention(
         op, *operands = node.term
         if op == "size" and uncast(operands[0]) in like_x:
             node.args = x, *operands[1:]
-        _require(op != "has_three_dims" or uncast(operands[0]) in like_x, is_more)
+        require(op != "has_three_dims" or uncast(operands[0]) in like_x, is_more)
 
     pure = (*FACTS, "pair", "getitem")
     own = [node for node in graph.nodes if node not in fused and node.term[0] not in pure]
@@ -299,11 +299,11 @@ def _attention(
     last_ahead = max(map(graph.nodes.index, ahead))
     for step in steps:
         reads_x = x in step.operands() or step in fused
-        _require(step.function and (step.term[0] in FACTS or not reads_x), is_more)
+        require(step.function and (step.term[0] in FACTS or not reads_x), is_more)
     for node in own:
         # A result that nothing uses may have been compared with None, which no symbol can see.
         is_used = node in used or node.term[0] == "hook"
-        _require(is_used and graph.nodes.index(node) > last_ahead, is_more)
+        require(is_used and graph.nodes.index(node) > last_ahead, is_more)
     in_order = [node for node in graph.nodes if node in steps]
     return Replay.of(in_order, given, attended, len(graph.inputs) + len(heads))
 

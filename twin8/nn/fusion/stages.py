@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from twin8.distributed.collectives import Ranks, SummedGradient
+from twin8.distributed.styles import dtensors, is_distributed, sums_its_gradient
 from twin8.nn.casts import DBIAS, PLAIN, Prologue, Quantized, unscaled
 from twin8.nn.functions import as_result
 from twin8.nn.fusion.context import Backward, Forward, Gathered
 from twin8.nn.fusion.guards import attribute_of
 from twin8.nn.operands import check_vector, check_weight
+from twin8.nn.parallel import ParallelCasts, Sharding
 from twin8.ops import checks
 from twin8.ops.adapter import adapter_gradients, add_adapter
 from twin8.ops.norm import norm_gradients
@@ -29,12 +32,21 @@ class Norm(NamedTuple):
     name: str  # of its weight
     eps: float
     zero_centred: bool
+    # Under tensor parallelism it may see only this rank's tokens or heads. Its weight is then a
+    # DTensor whose gradient is partial, or a plain tensor whose gradient these ranks must sum.
+    is_partial: bool = False
+    summed_over: Ranks | None = None
 
     def weight(self, modules: Any) -> Any:
         return attribute_of(modules[self.module], self.name)
 
     def gather(self, into: Gathered) -> None:
-        into.tensors.append(self.weight(into.modules))
+        weight = self.weight(into.modules)
+        if self.is_partial:
+            weight = weight.to_local(grad_placements=[dtensors().Partial()])
+        elif self.summed_over and not sums_its_gradient(weight):
+            weight = SummedGradient.apply(weight, self.summed_over)  # type: ignore[no-untyped-call]
+        into.tensors.append(weight)
 
     def prologue(self, f: Forward, x: Tensor, branch: Tensor | None = None) -> Prologue:
         """The caller saves the norm's input and weight, and restores them for `backward`."""
@@ -68,11 +80,14 @@ class Projection(NamedTuple):
 
     layers: tuple[int, ...]
     adapters: tuple[Adapter, ...] = ()
+    sharding: Sharding | None = None
 
     def gather(self, into: Gathered) -> None:
         """Its operands are the weights, one bias, and each adapter's down, up and dropout mask."""
         layers, x = [into.modules[slot] for slot in self.layers], into.x
         weights = [layer.weight for layer in layers]
+        if self.sharding:
+            weights = [*map(self.sharding.local_weight, weights)]
         calls = [layers[i]._call(x, weight, into.dtype) for i, weight in enumerate(weights)]
         into.calls.append(calls)
         into.widths.append(tuple([weight.shape[0] for weight in weights]))
@@ -93,13 +108,14 @@ class Projection(NamedTuple):
         of_x, of_weights = f.wants_earlier(), f.wants_next(len(self.layers))
         weights, (bias,) = f.take(len(self.layers)), f.take(1)
         x, prologue, total = self._for_adapters(f, x, prologue)
-        cast = f.casts.input(x, f.take_state(), of_weights, prologue)
+        casts = ParallelCasts.of(f.casts, self.sharding)
+        cast = casts.input(x, f.take_state(), of_weights, prologue)
         for weight in weights:
             check_weight(cast.q.data, weight)
         widths = [weight.shape[0] for weight in weights]
         check_vector("the bias", bias, sum(widths), x)
-        w, w_t = f.casts.weight(weights, of_x and f.keeps_weights)
-        y = f.casts.fprop(cast.q, w, bias)
+        w, w_t = casts.weight(weights, of_x and f.keeps_weights)
+        y = casts.fprop(cast.q, w, bias)
         of_adapters = self._add_adapters(f, y, x, widths)
         if w_t.data is not None or not of_x:
             weights = [w_t.data] + [None] * (len(weights) - 1)
@@ -143,9 +159,10 @@ class Projection(NamedTuple):
 
         grad_x = None
         if of_x or of_weights or of_bias:
-            cast = b.casts.grad(grad, state, of_weights, DBIAS if of_bias else prologue)
+            casts = ParallelCasts.of(b.casts, self.sharding)
+            cast = casts.grad(grad, state, of_weights, DBIAS if of_bias else prologue)
             b.give(first + parts, cast.column_sums)
-            grad_x = b.casts.dgrad(cast.q, weights, w_scale) if of_x else None
+            grad_x = casts.dgrad(cast.q, weights, w_scale) if of_x else None
             if of_weights:
                 b.give_wgrad(first, widths, cast.flipped, Quantized(x_codes, x_scale))
         for i, adapter in enumerate(self.adapters):
@@ -158,6 +175,7 @@ class Projection(NamedTuple):
 
 def joined_bias(layers: Sequence[Any], widths: Sequence[int], into: Gathered) -> Tensor | None:
     biases = [attribute_of(layer, "bias") for layer in layers]
+    biases = [bias.to_local() if is_distributed(bias) else bias for bias in biases]
     present = [bias for bias in biases if bias is not None]
     if len(biases) == 1 or not present:
         return as_result(biases[0], into.dtype)

@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 
 from twin8.common.torch_compat import forward_hooks_of
+from twin8.distributed.styles import Style, style_of
 from twin8.nn import extensions
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.fusion.graph import Node, Slot, Value, mapped, nodes_in
@@ -84,6 +85,7 @@ class Tracer:
         self._traced = method
         self._own, self.objects = Reads(kind, 0), {0: module}
         self.intercepted: list[Module] = []  # they were called as if they had no hook or patch
+        self.styles: dict[int, Style] = {}  # of tensor parallelism, by slot; they do not count
         self.running: list[Module] = []  # after an error, the last is where it was raised
         self._shared: dict[int, tuple[object, Reads]] = {}
         self._code: list[tuple[FunctionType, CodeType]] = []
@@ -231,15 +233,18 @@ class Tracer:
             self.running.append(module)
             result = forward(*a, **k)
             self.running.pop()
-        if reads.interception and not self._replays_hooks(module, reads, result):
+        others = reads.interception[0] if reads.interception else 0
+        if others and (style := style_of(module)):
+            self.styles[reads.slot], others = style, others - style.hooks
+        if others and not self._replays_hooks(module, reads, others, result):
             self.intercepted.append(module)
         return result
 
-    def _replays_hooks(self, module: Module, reads: Reads, result: Any) -> bool:
+    def _replays_hooks(self, module: Module, reads: Reads, count: int, result: Any) -> bool:
         """A fused layer can still call hooks that read only attention's weights."""
         hooks = list(forward_hooks_of(module).values())
         is_pair = type(result) is tuple and len(result) == 2
-        if not (is_pair and reads.interception and reads.interception[0] == len(hooks)):
+        if not (is_pair and count == len(hooks)):
             return False
         if not all(any(test(h) for test in extensions.reads_second_output) for h in hooks):
             return False

@@ -43,7 +43,7 @@ class Inputs(NamedTuple):
     join_dim: int = 0
 
     def case(self) -> Case:
-        _, _, transpose, fusion, padded, _ = self.recipe
+        _, _, transpose, fusion, padded, *_ = self.recipe
         plain = "norm_quantize" if fusion.is_norm else "cast_transpose" if transpose else "quantize"
         extras = self.delayed, self.branch_dtype, self.seams, fusion.apart, fusion.zero_centred
         is_a_layers = any(extras) or "gather" in fusion.kind or padded or not self.recipe.is_scaled
@@ -51,7 +51,7 @@ class Inputs(NamedTuple):
         return Case(self, exact if fusion == PLAIN else rounded, family, "layer_cast")
 
     def __call__(self) -> tuple[Any, ...]:
-        (fmt, block, transpose, fusion, *rest), cols = self.recipe, self.shape[1]
+        (fmt, block, transpose, fusion, *rest, _), cols = self.recipe, self.shape[1]
         kind, act, eps, apart, zero_centred = fusion
         x, joined = self._matrix(2 * cols if kind == "glu" and not apart else cols, seed=8), []
         if self.seams:
@@ -71,7 +71,7 @@ class Inputs(NamedTuple):
         rest += [zero_centred, branch, *[*joined, None, None][:2], self.join_dim]
         sources = (len(x) - 1 - noise(self.shape[0], seed=14).abs() * 99 % len(x)).int()
         factors = noise(self.shape[0], seed=15) if kind == "weighted_gather" else None
-        rest += [sources if "gather" in kind else None, factors]
+        rest += [sources if "gather" in kind else None, factors, None, 0]
         return x, act_input, up, *norm, kind, act, eps, transpose, history, *stored, *rest
 
     def _matrix(self, width: int, seed: int) -> Any:
@@ -99,7 +99,7 @@ def like(cast: Cast, tiling: Tiling | None) -> Case:
         view, pitch = layout_of(cast.results.q).as_matrix(), cast.results.qt.shape[1]
         is_exact = transpose_config(cast.target).suits(view, pitch)
     fmt = Format(cast.recipe.fmt.dtype, example(cast.recipe.fmt.max))
-    recipe = cast.recipe._replace(fmt=fmt, fusion=fusion)
+    recipe = cast.recipe._replace(fmt=fmt, fusion=fusion, shard=None)
     rows, cols = EVEN if is_exact else RAGGED
     has_one_scale = fusion == PLAIN and not (recipe.block or joined)
     if fusion.is_norm or not (tiling or has_one_scale):  # cast_rows.cu is compiled for a width

@@ -9,7 +9,7 @@ from twin8.common.formats import PORTABLE_FORMATS, Format, resolve_format
 from twin8.ops import checks
 from twin8.ops.cast import cases, reference
 from twin8.ops.cast.plan import plan
-from twin8.ops.cast.problem import Fusion, Operands, Recipe
+from twin8.ops.cast.problem import Fusion, Operands, Recipe, Shard
 from twin8.ops.tiles import TileConfig
 from twin8.runtime.op import Op
 
@@ -70,11 +70,12 @@ norm = _public(
 def _parse_layers(*given: Any) -> Parsed:
     x, act_input, up, weight, bias, kind, act, eps, transpose, history, *rest = given
     dtype, portable, block, scale, amax, padded, tile, zero_centred, branch, *rest = rest
-    *parts, dim, sources, factors = rest
+    *parts, dim, sources, factors, group, sharded_dim = rest
     limit = _PORTABLE_LIMITS[dtype] if portable else torch.finfo(dtype).max
     fusion = Fusion(kind, act, 0.0 if eps is None else eps, up is not None, zero_centred)
     tile = tile and TileConfig(*tile)
-    recipe = Recipe(Format(dtype, limit), tuple(block), transpose, fusion, padded, tile)
+    shard = Shard(group, sharded_dim) if group else None
+    recipe = Recipe(Format(dtype, limit), tuple(block), transpose, fusion, padded, tile, shard)
     further = history, branch, [each for each in parts if each is not None], dim, sources, factors
     return recipe, Operands(x, scale, amax, act_input, weight, bias, up, *further)
 
@@ -89,7 +90,7 @@ layer_cast = _define(
     "float? eps, bool transpose, Tensor? history, ScalarType dtype, bool portable, int[] block, "
     f"{_STATE_SCHEMA}, bool padded=False, int[]? tile=None, bool zero_centred=False, "
     "Tensor? branch=None, Tensor? second=None, Tensor? third=None, int join_dim=0, "
-    "Tensor? sources=None, Tensor? factors=None",
+    "Tensor? sources=None, Tensor? factors=None, str? group=None, int sharded_dim=0",
     6,
     _parse_layers,
 )

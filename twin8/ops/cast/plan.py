@@ -9,7 +9,7 @@ from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.target import Target
 from twin8.common.tensor import BY_ROW, Block
 from twin8.ops import tuning
-from twin8.ops.cast import cases, launches
+from twin8.ops.cast import cases, launches, sharded
 from twin8.ops.cast.launches import Cast, Tiling
 from twin8.ops.cast.problem import PLAIN, Operands, Recipe, Results
 from twin8.ops.residual import add_into
@@ -32,7 +32,7 @@ def plan(target: Target, results: tuple[Any, ...], recipe: Recipe, operands: Ope
         tiling = yield from _plain_with_one_scale(cast)
     elif recipe.fusion.is_norm:
         tiling = yield from _norm(cast, view)
-    elif not recipe.transpose and _goes_by_rows(recipe, view):
+    elif not (recipe.transpose or recipe.shard) and _goes_by_rows(recipe, view):
         yield launches.by_rows(_ROW_TASKS[recipe.block], cast, view)
     else:
         tiling = tiling_of(cast)
@@ -107,6 +107,7 @@ def tiled(cast: Cast, tiling: Tiling) -> Steps:
     """By the tile routine. The kernel just ahead has zeroed any peaks, or has measured a norm."""
     if cast.peaks and not (cast.statistics and cast.partials):
         yield launches.by_tiles("measure", cast, tiling)
+    yield from _agreement(cast, tiling.is_flipped)
     if cast.results.dbias:
         shape = launches.tile_order(cast, tiling)["down"], tiling.views[0].cols
         cast = cast._replace(column_sums=cast.operands.x.new_empty(shape, dtype=torch.float32))
@@ -115,12 +116,25 @@ def tiled(cast: Cast, tiling: Tiling) -> Steps:
         yield launches.sum_columns(cast.column_sums, cast.results.dbias, cast.target)
 
 
+def _agreement(cast: Cast, is_flipped: bool) -> Steps:
+    """Between the two passes. With scales by row, the peaks of the kernel's q come first."""
+    if (shard := cast.recipe.shard) is None:
+        return
+    if not cast.recipe.block:
+        yield Call(sharded.agree_on_one_peak, (cast.peaks, cast.partials, shard.group))
+        return
+    count = (cast.results.q_scale if shard.dim else cast.results.qt_scale).numel()
+    start = 0 if bool(shard.dim) != is_flipped else cast.peaks.numel() - count
+    yield Call(sharded.agree_on_peaks, (cast.peaks.narrow(0, start, count), shard.group))
+
+
 def _plain_with_one_scale(cast: Cast) -> Steps:
     layout = layout_of(cast.operands.x)
     if cast.is_measured:
         blocks = launches.amax_blocks(layout.in_any_order(), cast.target)
         cast = yield from _with_peaks(cast, blocks, zeroed=False)
         yield launches.amax(cast, layout.in_any_order())
+        yield from _agreement(cast, False)
     if not (cast.recipe.transpose or layout.in_order().row_dims):
         yield launches.flat(cast, layout.in_order())
         return None
@@ -159,7 +173,7 @@ def _norm(cast: Cast, view: View) -> Steps:
 
 
 def tiling_of(cast: Cast) -> Tiling:
-    (_, block, transpose, fusion, _, forced), views = cast.recipe, _views(cast)
+    (_, block, transpose, fusion, _, forced, _), views = cast.recipe, _views(cast)
     # qt is defined as the cast of x.T, so reading x.T only makes the results change places.
     is_flipped = fusion == PLAIN and views[0].is_column_major
     views = (views[0].transposed(),) if is_flipped else views

@@ -54,6 +54,13 @@ class Results(NamedTuple):
     sum: Any = None  # x + branch
 
 
+class Shard(NamedTuple):
+    """The input is this rank's part of a matrix. It has one scale, or one for each row."""
+
+    group: str  # the name of a process group
+    dim: int  # of the matrix, along which it is sharded
+
+
 class Recipe(NamedTuple):
     """Everything about a cast but its tensors."""
 
@@ -63,6 +70,7 @@ class Recipe(NamedTuple):
     fusion: Fusion = PLAIN
     padded: bool = False  # with zeros at the end of qt's rows, so that any token count suits a GEMM
     tile: Any = None  # forces a TileConfig on a plain cast with one scale; () is the general one
+    shard: Shard | None = None
 
     @property
     def is_scaled(self) -> bool:

@@ -7,6 +7,7 @@ from twin8.common.formats import ENCODINGS, LEAST_AMAX, Format, given_scale_fact
 from twin8.common.tensor import BY_ROW, Block, matrix_shape, scale_shape
 from twin8.ops.activation import activation, derivative
 from twin8.ops.cast.problem import Fusion, Operands, Recipe
+from twin8.ops.cast.sharded import agree_on_peaks
 
 Tensor = torch.Tensor
 
@@ -14,7 +15,7 @@ Tensor = torch.Tensor
 @torch.no_grad()
 def cast(recipe: Recipe, operands: Operands) -> tuple[Tensor | None, ...]:
     """The `Results`, with None for those that the recipe does not have."""
-    fmt, block, transpose, fusion, padded, _ = recipe
+    fmt, block, transpose, fusion, padded, _, shard = recipe
     x, total = operands.x, None
     if operands.joined:
         # In fp32, since a CPU's autocast cannot join the 16-bit dtype that is not its own.
@@ -29,10 +30,12 @@ def cast(recipe: Recipe, operands: Operands) -> tuple[Tensor | None, ...]:
     if not recipe.is_scaled:
         return real.to(fmt.dtype, copy=True).contiguous(), None, None, None, None, total
     matrix = real.reshape(matrix_shape(real.shape))
-    q, q_scale = quantize(real, fmt, operands.scale, operands.amax, block, operands.history)
+    of_q = shard.group if shard and (shard.dim or not block) else None
+    of_qt = shard.group if shard and not shard.dim else None
+    q, q_scale = quantize(real, fmt, operands.scale, operands.amax, block, operands.history, of_q)
     qt = qt_scale = dbias = None
     if transpose and block:
-        qt, qt_scale = quantize(matrix.T, fmt, block=block)
+        qt, qt_scale = quantize(matrix.T, fmt, block=block, group=of_qt)
     elif transpose:
         codes = q.view(torch.uint8).view(matrix.shape)
         qt = codes.T.clone(memory_format=torch.contiguous_format).view(fmt.dtype)
@@ -74,14 +77,23 @@ def quantize(
     amax: Tensor | None = None,
     block: Block = (),
     history: Tensor | None = None,
+    group: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     real = x.float().contiguous()
-    if scale is None:
-        scale = _measured_scale(real, fmt, block)
-    else:
+    if scale is not None and history is None:
         scale = scale.reshape(()) * given_scale_factor(fmt)
-    if history is not None:
-        scale = scale.where(history[0] > 0, _measured_scale(real, fmt, block))
+    else:
+        peaks = _peaks(real, block).abs()  # a NaN may have its sign set
+        delayed = None if scale is None or history is None else scale.where(history[0] > 0, 0)
+        if group and delayed is not None:
+            agree_on_peaks(both := torch.stack((peaks, delayed.reshape(()))), group)
+            peaks, delayed = both
+        elif group:
+            agree_on_peaks(peaks.view(-1), group)
+        # Divisors are tensors: on a GPU, torch turns division by a number into a multiplication.
+        scale = peaks.clamp(min=LEAST_AMAX) / real.new_full((), fmt.max)
+        if delayed is not None:
+            scale = scale.where(delayed == 0, delayed * given_scale_factor(fmt)).reshape(())
     scaled = real * _spread(real.new_ones(()) / scale, real.shape, block)
     codes = scaled.clamp_(-fmt.max, fmt.max).to(fmt.dtype).view(torch.uint8)
     codes.masked_fill_(scaled.isnan() | x.isinf(), ENCODINGS[fmt.dtype].nan_code)
@@ -93,11 +105,6 @@ def quantize(
 @torch.no_grad()
 def dequantize(data: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
     return (data.float() * _spread(scale, data.shape, tuple(block))).to(dtype).contiguous()
-
-
-def _measured_scale(real: Tensor, fmt: Format, block: Block) -> Tensor:
-    # Divisors are tensors: on a GPU, torch turns division by a number into a multiplication.
-    return _peaks(real, block).clamp(min=LEAST_AMAX) / real.new_full((), fmt.max)
 
 
 def _peaks(real: Tensor, block: Block) -> Tensor:

@@ -296,6 +296,26 @@ def joined(parts: Sequence[IntWeight], is_concatenated: bool) -> IntWeight:
     return of_parts(blocks, first._order if layout.is_reordered else of_channels, layout)
 
 
+def part_of(weight: IntWeight, rows: slice, cols: slice, group: int) -> IntWeight:
+    """Of a matrix. The columns start at a multiple of `group`, which divides the weight's own."""
+    layout, (codes, scale, zero) = weight._layout, weight._unpacked()
+    codes, unit = codes[rows, cols], layout.fp4_block or group
+
+    def of_part(terms: Any) -> Any:
+        if terms is None:
+            return None
+        terms = terms.view(layout.channels, -1)[rows]
+        if not unit:
+            return terms
+        terms = terms.repeat_interleave((layout.group or unit) // unit, 1)
+        return terms[:, cols.start // unit : -(-cols.stop // unit)]
+
+    own = layout._replace(channels=codes.shape[0], k=codes.shape[1], group=group)
+    blocks = _blocks_of(codes, of_part(scale), of_part(zero), own)
+    of_channels = None if weight._channel_scale is None else weight._channel_scale[rows].clone()
+    return of_parts(blocks, weight._order if layout.is_reordered else of_channels, own)
+
+
 def from_runs(
     make: Callable[[slice], IntWeight], channels: int, k: int, device: torch.device
 ) -> IntWeight:
