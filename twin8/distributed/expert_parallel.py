@@ -47,7 +47,7 @@ class ExpertParallel(ParallelStyle):
 
 
 def _count_of(module: Any) -> int:
-    shape = getattr(getattr(module, "down_proj", None), "shape", ())
+    shape: Any = getattr(getattr(module, "down_proj", None), "shape", ())
     if "has_gate" not in vars(module) or len(shape) != 3:
         raise TypeError(
             "ExpertParallel takes a module that follows transformers' experts interface, such as "

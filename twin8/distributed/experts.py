@@ -28,7 +28,7 @@ def check_by_expert(name: str, weight: Any) -> None:
 
 
 def is_by_expert(weight: Any) -> bool:
-    return type(weight.placements[0]) is dtensors().Shard and weight.placements[0].dim == 0
+    return type(weight.placements[0]).__name__ == "Shard" and weight.placements[0].dim == 0
 
 
 def check_count(experts: int, ranks: int) -> None:

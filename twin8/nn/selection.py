@@ -12,6 +12,7 @@ import torch
 from twin8.common.formats import INPUT_KERNEL_NAMES
 from twin8.common.tensor import describe
 from twin8.common.torch_compat import children_of, local_part, parameters_of
+from twin8.distributed.experts import exchanges_of
 from twin8.distributed.fsdp import unwrapped
 from twin8.distributed.styles import wrapped_forward
 from twin8.nn.extensions import is_transposed_linear
@@ -105,6 +106,7 @@ def is_flipped(module: Any) -> bool:
 def weights_of(module: Any) -> list[torch.Tensor]:
     """Those weights, each as `[..., out_features, in_features]`."""
     weights = [unwrapped(getattr(module, name)).detach() for name in weight_names(module)]
+    weights = [*map(local_part, weights)] if follows_interface(module) else weights
     return [each.mT if is_flipped(module) else each for each in weights]
 
 
@@ -117,6 +119,8 @@ def has_foreign_forward(module: Module) -> bool:
     wrapped = vars(module).get("_old_forward", vars(module).get("forward"))
     if cell := wrapped_forward(module):
         wrapped = cell.cell_contents
+    for exchange in exchanges_of(module)[:1]:
+        wrapped = exchange.experts_forward
     return wrapped is not None and getattr(wrapped, "__func__", None) is not type(module).forward
 
 

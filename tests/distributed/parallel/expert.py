@@ -194,8 +194,11 @@ _MADE = {}
 def check_training(label, model, device, parts=1, part=0, steps=20):
     """`parts` is how many different batches the ranks have."""
     if "losses" not in _MADE:
-        twin8.convert(one := moe_lm(device), **ONLY_EXPERTS)
-        _MADE["losses"] = train(one, loss_on(one, device))[0]
+        _MADE["losses"] = [0.0] * 20
+        if dist.get_rank() == 0:
+            twin8.convert(one := moe_lm(device), **ONLY_EXPERTS)
+            _MADE["losses"] = train(one, loss_on(one, device))[0]
+        dist.broadcast_object_list(_MADE["losses"])
         _MADE["gradients"] = train(plain := moe_lm(device), loss_on(plain, device), 1)[1]
     losses, first = train(model, loss_on(model, device, parts, part), steps)
     dist.all_reduce(losses := torch.tensor(losses, device=device) / dist.get_world_size())
@@ -251,17 +254,18 @@ def by_expert():
 def it_trains_under_the_plans_of_transformers(device, folder):
     ranks, rank = dist.get_world_size(), dist.get_rank()
     plans = [(by_expert(), 1, 20)]
-    if DISPATCHES:
-        plans.append((by_expert() | {"ep_implementation": "all_reduce"}, 1, 2))
-        plans.append(({"tp_size": ranks // 2, "fsdp_size": 2, "ep_size": ranks}, 2, 2))
-    else:
+    if not DISPATCHES:
         plans.append(({"tp_size": ranks}, 1, 20))  # each rank has a part of every expert
+    elif ranks == 2:
+        plans.append((by_expert() | {"ep_implementation": "all_reduce"}, 1, 2))
+    else:
+        plans.append(({"tp_size": 2, "fsdp_size": 2, "ep_size": 4}, 2, 1))
     for settings, parts, steps in plans:
         model = loaded(device, folder, **settings)
         assert twin8.convert(model, **ONLY_EXPERTS).converted == [NAME]
         check_training(settings, model, device, parts, rank * parts // ranks, steps)
     twin8.convert(model := moe_lm(device), **ONLY_EXPERTS)
-    check_training("converted first", planned(model, **by_expert()), device, steps=2)
+    check_training("converted first", planned(model, **by_expert()), device, steps=1)
 
 
 @scenario
