@@ -102,6 +102,17 @@ def test_layer_times_each_recipe_beside_bf16(twin8_command, tmp_path):
     assert list(row["us"]) == ["bf16", *RECIPES]
 
 
+def test_parallel_times_a_share_and_counts_its_bytes(twin8_command, tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    status, out, _ = twin8_command("bench", "parallel", "--json", tmp_path / "r")
+    assert status == 0
+    assert "a model, not a measurement" in out
+    (row,) = json.loads((tmp_path / "r").read_text())["results"]
+    assert list(row["us"]) == ["bf16", *RECIPES]
+    assert row["bytes"]["bf16"] == row["bytes"]["blockwise"] < row["bytes"]["rowwise"]
+
+
 def test_llama_times_every_group_of_rows(twin8_command, tmp_path, monkeypatch):
     pytest.importorskip("peft")
     monkeypatch.setitem(sys.modules, "torchao.float8", None)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.autograd import profiler as _profiler
 from torch.nn.modules import module as _module
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 Tensor = torch.Tensor
 Module = torch.nn.Module
@@ -31,6 +31,7 @@ make_subclass: Callable[..., Any] = Tensor._make_subclass
 make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 # The ops behind `Tensor.to` and `Tensor.pin_memory`, as `__torch_dispatch__` sees them.
 COPY_OPS = torch.ops.aten._to_copy, torch.ops.aten._pin_memory
 

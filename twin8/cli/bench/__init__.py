@@ -27,6 +27,7 @@ from twin8.cli.bench import (
     mlp,
     moe,
     multi,
+    parallel,
     portable,
     recipes,
     serving,
@@ -53,6 +54,7 @@ _OPS = (
     "layer",
     "llama",
     "moe",
+    "parallel",
     "autotune",
     "serving",
     "generate",
@@ -121,6 +123,8 @@ def run(options: argparse.Namespace) -> int:
         results, table = layer.measure(where)
     elif options.op == "llama":
         results, table = llama.measure(where, options.full)
+    elif options.op == "parallel":
+        results, table = parallel.measure(where)
     elif options.op == "autotune":
         results, table = autotune.measure(where)
     elif options.op == "serving":

@@ -29,7 +29,8 @@ QWEN_MOE = Workload("Qwen3-MoE", 4, 2048, 4, 4096, vocabulary=12672)  # of Qwen3
 TINY = Workload("Llama", 2, 64, 2, 32, vocabulary=256)
 
 
-def build(work: Workload, where: torch.device) -> tuple[Any, dict[str, Tensor]]:
+def build(work: Workload, where: torch.device, **others: int) -> tuple[Any, dict[str, Tensor]]:
+    """`others` replace settings of a Llama."""
     try:
         transformers = importlib.import_module("transformers")
     except ImportError as error:
@@ -49,7 +50,7 @@ def build(work: Workload, where: torch.device) -> tuple[Any, dict[str, Tensor]]:
     else:
         sizes |= {"hidden_size": work.hidden, "intermediate_size": work.hidden * 7 // 2}
         sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 4}
-        config = transformers.LlamaConfig(**sizes, num_hidden_layers=work.layers)
+        config = transformers.LlamaConfig(**sizes | others, num_hidden_layers=work.layers)
     with where:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         tokens = torch.randint(work.vocabulary, (work.batch, work.length))
