@@ -19,6 +19,11 @@ def check_group(group: object) -> None:
         )
 
 
+def device_for(group: "dist.ProcessGroup") -> str:
+    """Where a small value of the host's must be for a collective."""
+    return "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
+
+
 def check_on_every_rank(check: Callable[[], str], group: "dist.ProcessGroup") -> None:
     """Raises on all ranks if `check` raises on any, or describes their arguments differently."""
     fault = None
@@ -27,7 +32,7 @@ def check_on_every_rank(check: Callable[[], str], group: "dist.ProcessGroup") ->
     except Exception as error:  # any that escaped would leave the other ranks waiting
         fault, told = error, f"an error: {error}"
     # The group decides the device, since a wrong argument may be on any.
-    device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
+    device = device_for(group)
     own = torch.tensor([*hashlib.sha256(told.encode()).digest()[:8]], dtype=torch.uint8).to(device)
     digests = own.new_empty((group.size(), len(own)))
     dist.all_gather(list(digests), own, group)

@@ -84,7 +84,7 @@ def forward(
     _check_call(others)
     sizes = batch, rows, keys = query.shape[0], query.shape[2], key.shape[2]
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    sinks = others.get("sinks") if others.get("s_aux") is None else others["s_aux"]
+    sinks = sinks_in(others)
     if (tensor := _tensor_of(attention_mask, sizes)) is not None:
         mask = _read_from(tensor, sizes, query.device)
     elif isinstance(attention_mask, Mask):
@@ -118,7 +118,7 @@ def forward(
     size = value.shape[3]
     if mask.used_keys < keys:
         key, value = key[:, :, : mask.used_keys], value[:, :, : mask.used_keys]
-    q, k, v = _padded(query), _padded(key), _padded(value)
+    q, k, v = padded(query), padded(key), padded(value)
     if layout.sequences is None:
         past = mask.keys - rows if isinstance(mask.past, Tensor) else mask.past
         out = attention(q, k, v, q_offset=past, **options).transpose(1, 2)
@@ -130,12 +130,20 @@ def forward(
     return (out if out.shape[3] == size else out[..., :size]).contiguous(), None
 
 
-def _check_call(others: dict[str, Any]) -> None:
+def sinks_in(others: dict[str, Any]) -> Tensor | None:
+    return others.get("sinks" if others.get("s_aux") is None else "s_aux")
+
+
+def unhonoured_in(others: dict[str, Any]) -> str | None:
     for name, what in _NEVER_HONOURED.items():
         if others.get(name) is not None:
-            raise ValueError(
-                f'twin8\'s attention cannot apply {what}; use attn_implementation="eager"'
-            )
+            return what
+    return None
+
+
+def _check_call(others: dict[str, Any]) -> None:
+    if what := unhonoured_in(others):
+        raise ValueError(f'twin8\'s attention cannot apply {what}; use attn_implementation="eager"')
     if _is_context_parallel(F.scaled_dot_product_attention):
         raise ValueError(
             "under PyTorch's context_parallel, twin8's attention would see only this rank's keys; "
@@ -179,7 +187,7 @@ def _implied(
     return Mask(sizes, device, is_causal, keys - 1 if is_causal and rows == 1 else 0, window)
 
 
-def _padded(x: Tensor) -> Tensor:
+def padded(x: Tensor) -> Tensor:
     return F.pad(x, (0, extra)) if (extra := -x.shape[3] % HEAD_MULTIPLE) else x
 
 

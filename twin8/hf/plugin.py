@@ -8,8 +8,9 @@ from types import ModuleType
 
 import torch
 
-from twin8.hf import adapters, attention, layers, loss, pretrained, sdpa
+from twin8.hf import adapters, attention, expert_parallel, layers, loss, pretrained, sdpa
 from twin8.hf.checkpoint import skeleton
+from twin8.hf.context_parallel import attaching
 from twin8.hf.generation import loop
 from twin8.hf.imports import alias_module, when_imported
 from twin8.nn import extensions
@@ -24,7 +25,9 @@ def install() -> None:
     extensions.unwrappers.append(layers.unwrapped)
     extensions.dispatches_experts.append(layers.dispatches_experts)
     extensions.fused_model_hooks.append(loss.mark_models)
+    extensions.context_parallel_hooks.append(attaching.prepare)
     when_imported("transformers.modeling_utils", attention.register)
+    when_imported("transformers.modeling_utils", expert_parallel.install)
     when_imported("transformers.modeling_utils", _register_quantizer)
     # Pickled models name these, so they must always resolve.
     alias_module("twin8.nn.conv1d", "twin8.hf.conv1d", "Conv1D")

@@ -1,13 +1,15 @@
 """`convert`."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from twin8.common.tensor import describe
-from twin8.common.torch_compat import local_part, parameters_of
+from twin8.distributed.fsdp import check_fp8_all_gather
+from twin8.distributed.ranks import check_group, check_on_every_rank
 from twin8.nn import autotune as autotuning
 from twin8.nn import extensions, replacement, selection
 from twin8.nn.casts import check_recipe
@@ -29,6 +31,7 @@ def convert(
     fp8_all_gather: bool = False,
     history: int = 1024,
     margin: int = 0,
+    context_parallel: "dist.ProcessGroup | None" = None,
 ) -> Report:
     """Makes a model's `nn.Linear` and `Conv1D` layers and its experts compute in FP8, in place.
 
@@ -45,13 +48,17 @@ def convert(
             not timed, and are always replaced. Under torch.distributed, every rank must make the
             call.
         fuse: fuses Llama-style decoder layers and MLPs, and a causal language model's loss.
-        fp8_all_gather: has FSDP2 gather the weights in FP8. It needs the "tensorwise" recipe and
-            makes new parameters, so it must come before `fully_shard` and the optimizer.
+        fp8_all_gather: has FSDP2 gather the weights in FP8, except those of experts. It makes
+            new parameters, so it must come before `fully_shard` and the optimizer.
         history: for the "delayed" recipe, how many steps' maxima a scale covers.
         margin: for that recipe, the powers of two of room to leave above the largest of them.
+        context_parallel: a process group, whose ranks all make the call. Attention in a model of
+            transformers then runs as a ring, and the model takes each rank's
+            `twin8.distributed.shard_batch`.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, got {describe(model)}")
+    ring_steps = [] if context_parallel is None else _prepare_ring(model, context_parallel)
     check_recipe(recipe)
     check_settings(history, margin)
     if (settings := Recipe(recipe, history, margin)) != Recipe(recipe) and recipe != "delayed":
@@ -61,9 +68,10 @@ def convert(
             raise TypeError(f"{name} must be True or False, got {describe(flag)}")
     fates = selection.fates(model, skip, min_features)
     eligible, experts = selection.chosen(model, fates)
-    selection.check_any(fates, "convert")
+    if not ring_steps:  # a converted or frozen model may still take the ring
+        selection.check_any(fates, "convert")
     if fp8_all_gather:
-        _check_fp8_all_gather(model, eligible, recipe)
+        check_fp8_all_gather(model, eligible)
 
     units, notes = replacement.units_of(model, eligible, fuse)
     times: dict[str, Times] = {}
@@ -76,6 +84,8 @@ def convert(
     replacement.replace(units, settings, fp8_all_gather)
     for name in experts:
         replacement.replace_experts(model.get_submodule(name), recipe)
+    for step in ring_steps:
+        step()
     decoder_layers = replacement.fuse_layers(model) if fuse else {}
     for hook in extensions.fused_model_hooks if fuse and (units or experts) else ():
         hook(model)
@@ -83,15 +93,14 @@ def convert(
     return Report(model, recipe, fates, mlps, notes, times, decoder_layers)
 
 
-def _check_fp8_all_gather(model: Module, names: list[str], recipe: str) -> None:
-    if recipe != "tensorwise":
-        raise ValueError(
-            f'fp8_all_gather needs recipe="tensorwise", got {recipe!r}: only with one scale do the '
-            "same bytes serve a weight and its transpose"
-        )
-    for name in names:
-        weight = parameters_of(model.get_submodule(name)).get("weight")
-        if weight is None:
-            raise ValueError(f"fp8_all_gather needs the weight of {name} to be a parameter")
-        if local_part(weight) is not weight:
-            raise ValueError(f"fp8_all_gather must come before fully_shard, but {name} is sharded")
+def _prepare_ring(model: Module, group: "dist.ProcessGroup") -> list[Callable[[], None]]:
+    """Changes nothing yet. If one rank's model is refused, every rank raises."""
+    steps: list[Callable[[], None]] = []
+
+    def prepare() -> str:
+        steps.extend(hook(model, group) for hook in extensions.context_parallel_hooks)
+        return f"a {type(model).__name__}"
+
+    check_group(group)
+    check_on_every_rank(prepare, group)
+    return steps

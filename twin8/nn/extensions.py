@@ -32,6 +32,9 @@ fused_model_hooks: list[Callable[[torch.nn.Module], None]] = []
 # By the values of `kv_cache`. Each checks a model, and gives what makes it use such a cache.
 kv_caches: dict[str, Callable[[torch.nn.Module], Callable[[], None]]] = {}
 
+# Each checks a model, and gives what makes it share a sequence among a process group's ranks.
+context_parallel_hooks: list[Callable[[torch.nn.Module, Any], Callable[[], None]]] = []
+
 
 def is_transposed_linear(kind: type) -> bool:
     return (kind.__module__, kind.__name__) in transposed_linears
