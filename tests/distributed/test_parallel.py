@@ -1,6 +1,9 @@
+import re
+
 import pytest
 
-from tests.distributed.launch import assert_passed, launch
+from tests.distributed.launch import LOOPBACK, assert_passed, launch
+from tests.support import python
 
 pytest.importorskip("transformers.distributed.tensor_parallel")
 from tests.distributed.parallel.__main__ import scenarios
@@ -24,3 +27,11 @@ def ranks(request, tmp_path_factory):
 @pytest.mark.parametrize("scenario", scenarios)
 def test_every_rank_passes(ranks, scenario):
     assert_passed(ranks, scenario)
+
+
+def test_the_example_learns():
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"
+    example = "--local-addr=127.0.0.1", "examples/parallel.py", "--tensor=2", "--tokens=32"
+    told = python(*torchrun, *example, CUDA_VISIBLE_DEVICES="", **LOOPBACK).stdout
+    losses = [float(each) for each in re.findall(r"loss ([\d.]+)", told)]
+    assert losses[-1] < losses[0] / 2

@@ -3,9 +3,9 @@ import re
 import pytest
 import torch
 
-from tests.distributed.launch import LOOPBACK, assert_passed, launch
+from tests.distributed.launch import assert_passed, launch
 from tests.distributed.ring_scenarios import scenario as scenarios
-from tests.support import python, require_toolchain
+from tests.support import require_toolchain
 
 pytestmark = [pytest.mark.xdist_group("ring"), pytest.mark.heavy]
 
@@ -29,11 +29,3 @@ def ranks(request, tmp_path_factory):
 @pytest.mark.parametrize("scenario", scenarios)
 def test_every_rank_passes(ranks, scenario):
     assert_passed(ranks, scenario)
-
-
-def test_the_example_learns():
-    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"
-    example = "--local-addr=127.0.0.1", "examples/ring_attention.py", "--tokens=256", "--steps=20"
-    told = python(*torchrun, *example, CUDA_VISIBLE_DEVICES="", **LOOPBACK).stdout
-    losses = [float(each) for each in re.findall(r"loss ([\d.]+)", told)]
-    assert losses[-1] < losses[0] / 2

@@ -132,8 +132,8 @@ def test_a_converted_model_can_be_frozen_and_not_saved_as_a_plain_one(tmp_path):
     assert (
         twin8.freeze(copy.deepcopy(model)).skipped["model.layers.0.mlp.experts"] == "already frozen"
     )
-    with pytest.raises(TypeError, match=r"use twin8\.save"):
-        model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    assert '"compressed-tensors"' in (tmp_path / "config.json").read_text()
 
 
 @pytest.mark.parametrize("family", WITH_FUSED_ATTENTION)
