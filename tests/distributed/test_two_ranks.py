@@ -57,6 +57,21 @@ def test_a_gathered_weight_gives_what_its_source_would(backend):
 
 
 @with_kernels
+@pytest.mark.parametrize(("recipe", "block"), [("rowwise", (1, 0)), ("blockwise", (128, 128))])
+def test_a_fused_mlp_joins_gathered_rows_and_blocks(backend, recipe, block):
+    torch.manual_seed(0)
+    plain = twin8.nn.GatedMLP(144, 128, recipe=recipe, device=backend.device)
+    plain.up_proj.weight.data *= 5
+    gathered, x = copy.deepcopy(plain), backend.randn(9, 144, dtype=torch.float32)
+    for layer in gathered.children():
+        q = twin8.quantize(layer.weight, scaling="row" if recipe == "rowwise" else block)
+        layer.weight = torch.nn.Parameter(GatheredWeight(q.data, q.scale, torch.float32, block))
+    got, expected = step(gathered, x, x), step(plain, x, x)
+    assert_identical(got[0], expected[0])
+    assert_near(got, expected, 0.1 if recipe == "rowwise" else 0)
+
+
+@with_kernels
 @pytest.mark.parametrize("names", ["gate_proj up_proj down_proj", "gate_proj", "up_proj"])
 def test_a_fused_mlp_takes_gathered_weights(backend, names):
     """If all are gathered, each keeps its own scale, as a lone layer's does."""

@@ -34,7 +34,9 @@ KEEP_THE_WRAPPER = {
 
 def wrapper(cls: Any, inner: Tensor, dtype: torch.dtype) -> Any:
     layout = inner.shape, inner.stride(), inner.storage_offset()
-    return make_wrapper_subclass(cls, *layout, dtype=dtype, device=inner.device)
+    # PyTorch ties a view to its base's version counter, which an inference tensor lacks.
+    with torch.inference_mode(inner.is_inference()):
+        return make_wrapper_subclass(cls, *layout, dtype=dtype, device=inner.device)
 
 
 class ShardedWeight(Tensor):

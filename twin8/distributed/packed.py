@@ -93,7 +93,8 @@ class Elsewhere(Tensor):
     __torch_function__ = disabled_torch_function
 
     def __new__(cls, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> "Elsewhere":
-        self: Elsewhere = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        with torch.inference_mode(False):  # or it could be no other's view
+            self: Elsewhere = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         return self
 
     @classmethod

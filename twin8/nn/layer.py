@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from twin8.common.tensor import Block
 from twin8.common.torch_compat import children_of, is_fsdp_managed
 from twin8.distributed import fsdp
 from twin8.nn.casts import CASTS, MEASURED, RECIPES, State, check_recipe
@@ -61,6 +62,10 @@ class Fp8Layer(torch.nn.Module):
             self.grad_scaling = LayerScaling(grad_fmt, *settings, device=device).train(
                 self.training
             )
+
+    def _stored_block(self) -> Block:
+        """The elements that share a scale, of the weight as the parameter holds it."""
+        return CASTS[self._recipe][torch.float32].weight_block()
 
     def _states(self) -> dict[str, LayerScaling]:
         return {name: m for name, m in children_of(self).items() if isinstance(m, LayerScaling)}

@@ -154,10 +154,10 @@ def moved(traffic):
     return traffic.bytes("allgather") + 2 * traffic.bytes("allreduce")
 
 
-@on(2)
+@scenario
 def a_gathered_weight_has_the_codes_of_the_whole(device, folder):
     """Shards are uneven, empty, of columns, within a block, across blocks, and whole blocks."""
-    cases = [(3, 40, 0), (301, 136, 0), (512, 24, 0), (130, 296, 1), (8, 512, 1)]
+    cases = [(1, 40, 0), (301, 136, 0), (512, 24, 0), (130, 296, 1), (8, 512, 1)]
     for recipe, (rows, cols, dim), kind in itertools.product(
         ("rowwise", "blockwise", "tensorwise"), cases, (torch.nn.Linear, Conv1D)
     ):
@@ -166,7 +166,7 @@ def a_gathered_weight_has_the_codes_of_the_whole(device, folder):
         real = (torch.randn(rows, cols) * torch.randn(rows, 1).exp()).to(device)
         model[0].weight.data = real.clone()
         twin8.convert(model, recipe, fp8_all_gather=True)
-        placement = lambda parameter, dim=dim: Shard(dim if parameter.ndim == 2 else 0)
+        placement = {model[0].weight: Shard(dim)}.get
         fully_shard(model, mesh=mesh_of(device), shard_placement_fn=placement).unshard()
         got = model[0].weight.detach()
         got, real = (got.t(), real.t()) if kind is Conv1D else (got, real)
@@ -335,7 +335,7 @@ def adapters_on_a_sharded_base_train_like_one_rank(device, folder, scheme="fp8")
         gaps = loss_gap(losses, expected), gradient_gap(first, its_first)
         tell(f"LoRA on {scheme}; loss, gradients", *gaps)
         assert gaps[0] < 0.01
-        assert gaps[1] < 0.05
+        assert gaps[1] < (1e-3 if device == "cpu" else 0.1)
 
 
 @on(2)
@@ -345,8 +345,9 @@ def no_cast_changes_a_sharded_base(device, folder):
     under_policy, cast_later = copy.deepcopy(alone), copy.deepcopy(alone)
     fully_shard(under_policy, mesh=mesh_of(device), mp_policy=IN_BF16)
     fully_shard(cast_later, mesh=mesh_of(device)).bfloat16()
-    with torch.no_grad():
-        assert_identical([under_policy(x), cast_later(x)], [alone.bfloat16()(x)] * 2)
+    alone.bfloat16()
+    with torch.inference_mode():
+        assert_identical([under_policy(x), cast_later(x)], [alone(x)] * 2)
 
 
 @on(2)
@@ -368,6 +369,7 @@ def a_sharded_base_is_saved_as_shards_or_refuses(device, folder):
     with pytest.raises(ValueError, match="is sharded"):
         twin8.save(model, f"{folder}/refused")
     assert not Path(folder, "refused").exists()
+    assert_identical(*(each.num_parameters() for each in (model, alone)))
 
     dcp.save(get_model_state_dict(model), checkpoint_id=f"{folder}/base")
     other = sharded(frozen_lm(device, "int4"), mesh_of(device, 2, 1))

@@ -86,10 +86,11 @@ class FrozenWeight(torch.nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """FSDP2 sets the parameter whenever it has gathered or freed it."""
+        packing = self._packing  # first, since the attribute may be its class
         super().__setattr__(name, value)
-        if self._packing is not None and name == self._packing.name:
+        if packing is not None and name == packing.name:
             value.requires_grad_(False)  # FSDP2 turns it on if it has to move the parameter
-            buffers_of(self).update(self._packing.buffers(value))
+            buffers_of(self).update(packing.buffers(value))
 
     def _method(self) -> gemm.Method:
         if self._layout is not None:
