@@ -12,6 +12,16 @@ from tests.support import python
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 
 
+class GlooWithOneWorker(dist.ProcessGroupGloo):
+    """Two would write the last collective's name with no lock, and can corrupt the heap."""
+
+    def __init__(self, store, rank, size, timeout):
+        options = self._Options()
+        options._devices = [self.create_device(interface="lo")]
+        options._threads, options._timeout = 1, timeout
+        super().__init__(store, rank, size, options)
+
+
 class Scenarios(dict):
     """Also the decorator that adds one."""
 
@@ -26,6 +36,7 @@ class Scenarios(dict):
 
     def _run(self, rank, device, folder, ranks):
         torch.set_num_threads(1)
+        dist.distributed_c10d.ProcessGroupGloo = GlooWithOneWorker
         if device == "cuda":
             if torch.cuda.device_count() < ranks:  # NCCL lets ranks share a GPU only as two hosts
                 os.environ["NCCL_HOSTID"] = f"host{rank}"

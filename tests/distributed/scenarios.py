@@ -61,18 +61,8 @@ def train(model, device, steps, ranks=None, optimizer=None):
     return model
 
 
-def unsharded(tensor):
-    """Not by `full_tensor()`: gloo's two workers can corrupt the heap in its coalesced gather."""
-    if not hasattr(tensor, "to_local"):
-        return tensor
-    own, shards = tensor.to_local(), [None] * dist.get_world_size()
-    plain = torch.empty(own.shape, dtype=own.dtype).copy_(own)
-    dist.all_gather_object(shards, plain)
-    return torch.cat(shards).to(own.device)
-
-
 def weights(model):
-    return [unsharded(p.detach()) for p in model.parameters()]
+    return [getattr(p.detach(), "full_tensor", p.detach)() for p in model.parameters()]
 
 
 def assert_matches_one_rank(model, device, recipe, most=1e-3, **options):

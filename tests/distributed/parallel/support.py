@@ -32,6 +32,13 @@ def tokens(step, device, batch=4, length=16):
 
 
 def whole(tensor):
+    placements = getattr(tensor, "placements", ())
+    if len(placements) == 1 and (count := getattr(placements[0], "split_factor", None)):
+        # PyTorch 2.11 cannot gather transformers' packed [gate | up].
+        own, dim = tensor.to_local().contiguous(), placements[0].dim
+        parts = [torch.empty_like(own) for _ in range(tensor.device_mesh.size())]
+        torch.distributed.all_gather(parts, own, tensor.device_mesh.get_group())
+        return torch.cat([each.chunk(count, dim)[i] for i in range(count) for each in parts], dim)
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 

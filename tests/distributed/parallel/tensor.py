@@ -44,6 +44,8 @@ from twin8.ops.cast.op import layer_cast
 scenario = Scenarios()
 
 FP8_ERROR = {"rowwise": 0.12, "blockwise": 0.12, "tensorwise": 0.17, "delayed": 0.17}
+# From one rank's, with the same scales. A GPU's other order of sums changes some roundings.
+AGREED = {"cpu": 0.005, "cuda": 0.035}
 
 
 @functools.cache
@@ -135,7 +137,10 @@ def tensor_parallelism_trains_as_one_rank_does(device, _):
         report = twin8.convert(model, recipe)
         assert "model.layers.0" in report.fused
         apart = assert_trains(model, device, recipe, "tensor", steps, attention_bias=True)
-        assert apart < 0.02 or recipe in ("blockwise", "delayed")  # since the scales agree
+        assert apart < AGREED[device] or recipe in (
+            "blockwise",
+            "delayed",
+        )  # since the scales agree
 
 
 @scenario
@@ -170,7 +175,7 @@ def loaded(device, folder, name, model, **options):
 def the_plans_of_transformers_train_as_one_rank_does(device, folder):
     model = loaded(device, folder, "qwen", causal_lm(device, "qwen3")).train()
     twin8.convert(model)
-    assert assert_trains(model, device, "rowwise", "transformers", family="qwen3") < 0.02
+    assert assert_trains(model, device, "rowwise", "transformers", family="qwen3") < AGREED[device]
     assert_same_on_all_ranks(whole(model.model.layers[0].self_attn.q_norm.weight.detach()))
 
 
@@ -217,7 +222,7 @@ def scales_agree_when_one_rank_has_an_outlier(device, _):
         twin8.convert(alone, recipe)
         module = parallelize_module(copy.deepcopy(alone), mesh_on(device), mlp_plan(*names))
         x = torch.randn(count, 128, generator=torch.Generator().manual_seed(1)).to(device)
-        assert gradient_gap(passes(module, x), passes(alone, x)) < 5e-3, (recipe, count)
+        assert gradient_gap(passes(module, x), passes(alone, x)) < AGREED[device], (recipe, count)
 
 
 @scenario

@@ -72,6 +72,8 @@ def write_model(
     schemes = {name: m._scheme() for name, m in modules.items() if isinstance(m, FrozenLinear)}
     if not (frozen := [name for name, m in modules.items() if isinstance(m, FrozenWeight)]):
         raise ValueError("the model has no frozen layer; call twin8.freeze(model) first")
+    if split := [name for name in frozen if modules[name]._is_split() or modules[name]._packing]:
+        raise ValueError(f"{split[0]} is sharded; save the model before sharding it")
     remedy = "Its state_dict() can, and is portable too."
     rebuilt = check_expressible(model, frozen, remedy, needs_values=weights is None)
     experts = FrozenExperts(model, rebuilt)
@@ -178,8 +180,6 @@ def _rebuilt_by_readers() -> set[str]:
 
 
 def _scheme_fault(layer: FrozenWeight) -> str | None:
-    if layer._is_split():
-        return "is sharded"
     scheme = layer._scheme()
     if scheme.bound is not None:
         return "bounds its input, as only fbgemm_fp8 can say"

@@ -20,7 +20,8 @@ SMALL_EXPERTS = {"hidden_size": 64, "moe_intermediate_size": 64, "intermediate_s
 
 
 def assert_runs_like(model, plain, name):
-    assert distance(logits(model), logits(plain)) < (0.2 if "fp8" in name else 1e-3)
+    rounding = 1e-2 if model.device.type == "cuda" else 1e-3  # a GPU's experts compute in bf16
+    assert distance(logits(model), logits(plain)) < (0.2 if "fp8" in name else rounding)
     options = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "pad_token_id": 0}
     made = model.generate(TOKENS.to(model.device), **options).cpu()
     assert made.shape == (2, 14)
