@@ -12,7 +12,7 @@ import torch
 from twin8.common.errors import some_of
 from twin8.common.tensor import describe
 from twin8.hf.checkpoint import destination
-from twin8.hf.checkpoint.save import write_model
+from twin8.hf.checkpoint.save import check_unsharded, write_model
 from twin8.hf.imports import when_imported
 from twin8.nn.frozen.fine_tuning import frozen_parameters
 from twin8.nn.frozen.weight import FrozenWeight
@@ -91,6 +91,7 @@ def _save(model: Any, arguments: Mapping[str, Any]) -> None:
         raise TypeError(f"save_directory must be the path of a folder, got {describe(directory)}")
     if size is not None:
         size = importlib.import_module("transformers.utils.hub").convert_file_size_to_int(size)
+    check_unsharded(model)  # also on ranks that write nothing, which would go on alone
     if not model.should_save_on_this_rank(arguments.get("is_main_process", True)):
         return
     if (state := arguments.get("state_dict")) is not None:

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import twin8
@@ -250,6 +252,24 @@ def a_fault_in_one_ranks_call_raises_on_every_rank(device, folder):
         model.set_attn_implementation("sdpa")
     with pytest.raises(ValueError, match='it is now "sdpa"'):
         call(model, **share)
+
+
+@scenario
+def tensor_parallelism_needs_other_ranks_than_the_ring(device, folder):
+    mesh = init_device_mesh(device, (2, dist.get_world_size() // 2), mesh_dim_names=("cp", "tp"))
+    group, ids = mesh["cp"].get_group(), tokens(0, device)
+    share = shard_batch({"input_ids": ids, "labels": ids}, group)
+
+    def loss_with(axis):
+        model = in_ring(causal_lm(device), group)
+        columns = ColwiseParallel(output_layouts=Replicate())
+        parallelize_module(model.model.layers[0].mlp.up_proj, mesh[axis], columns)
+        return call(model, **share).loss.item()
+
+    expected = causal_lm(device)(ids, labels=ids).loss.item()
+    assert loss_with("tp") == pytest.approx(expected, rel=0.01)
+    with pytest.raises(ValueError, match="and tensor parallelism both span the ranks"):
+        loss_with("cp")
 
 
 @scenario

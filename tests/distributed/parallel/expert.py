@@ -310,6 +310,7 @@ def frozen_models_generate(device, folder):
     expected = outputs(whole)
     for model in models:
         assert gap_of(outputs(model), expected) < 0.03
+    assert {each.num_parameters() for each in models} == {moe_lm(device).num_parameters()}
     with pytest.raises(ValueError, match="already frozen"):
         planned(whole, **by_expert())(ids)
     with pytest.raises(ValueError, match="sharded"):

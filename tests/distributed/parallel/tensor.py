@@ -179,6 +179,15 @@ def the_plans_of_transformers_train_as_one_rank_does(device, folder):
     assert_same_on_all_ranks(whole(model.model.layers[0].self_attn.q_norm.weight.detach()))
 
 
+@scenario
+def qk_norms_sum_their_gradients_with_a_style(device, _):
+    model = parallelized(causal_lm(device, "qwen3"), mesh_on(device))
+    heads = SequenceParallel(sequence_dim=2, use_local_output=True)
+    parallelize_module(model, mesh_on(device), {"model.layers.*.self_attn.[qk]_norm": heads})
+    twin8.convert(model)
+    assert assert_trains(model, device, "rowwise", "QK-norms", 2, family="qwen3") < AGREED[device]
+
+
 def mlp_plan(first, second, tokens=None):
     columns = {name: ColwiseParallel(input_layouts=tokens) for name in first}
     return columns | {second: RowwiseParallel(output_layouts=tokens, use_local_output=False)}
@@ -328,12 +337,17 @@ def frozen_models_shard_and_generate(device, folder):
         for model in first, later:
             assert_generates_like(model, alone, device, most)
             own, expected = (each.model.layers[0].mlp.down_proj for each in (model, alone))
+            assert model.num_parameters() == frozen_lm(device).num_parameters()
             assert own.quantized_weight.shape == (128, 128 // count)
             assert_identical(own.weight.full_tensor() + 0, expected.weight + 0)
+    with pytest.raises(TypeError, match="its input must be a DTensor"):
+        first.model.layers[0].mlp.up_proj.forward(torch.ones(1, 128, device=device))
     with pytest.raises(NotImplementedError, match="no state_dict under tensor parallelism"):
         first.state_dict()
     with pytest.raises(ValueError, match="is sharded"):
         twin8.save(first, f"{folder}/never")
+    with pytest.raises(ValueError, match="is sharded"):  # though only rank 0 would write
+        later.save_pretrained(f"{folder}/never")
     config = twin8.Twin8Config("int8")
     model = loaded(device, folder, "quantized", frozen_lm(device), quantization_config=config)
     assert_generates_like(model, alone, device, rounding)

@@ -55,6 +55,12 @@ def save(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
     write_model(model, destination.resolved(directory), {}, None)
 
 
+def check_unsharded(model: torch.nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, FrozenWeight) and (module._is_split() or module._packing):
+            raise ValueError(f"{name} is sharded; save the model before sharding it")
+
+
 def write_model(
     model: Any,
     folder: Path,
@@ -72,8 +78,7 @@ def write_model(
     schemes = {name: m._scheme() for name, m in modules.items() if isinstance(m, FrozenLinear)}
     if not (frozen := [name for name, m in modules.items() if isinstance(m, FrozenWeight)]):
         raise ValueError("the model has no frozen layer; call twin8.freeze(model) first")
-    if split := [name for name in frozen if modules[name]._is_split() or modules[name]._packing]:
-        raise ValueError(f"{split[0]} is sharded; save the model before sharding it")
+    check_unsharded(model)
     remedy = "Its state_dict() can, and is portable too."
     rebuilt = check_expressible(model, frozen, remedy, needs_values=weights is None)
     experts = FrozenExperts(model, rebuilt)

@@ -10,6 +10,7 @@ from twin8.common.torch_compat import never_compiled
 from twin8.distributed.batch import COUNT, IGNORED, check_by_token
 from twin8.distributed.ranks import check_on_every_rank
 from twin8.distributed.sequence import unshard_sequence
+from twin8.distributed.styles import style_of
 from twin8.hf.context_parallel.attention import NAME
 from twin8.hf.masks.documents import BOUNDS, INDICES
 
@@ -28,7 +29,7 @@ _REFUSED = {
 
 @never_compiled
 def check(model: Any, given: Mapping[str, Any], group: "dist.ProcessGroup") -> None:
-    check_on_every_rank(lambda: _described(model, given), group)
+    check_on_every_rank(lambda: _described(model, given, group), group)
     positions, seen = given["position_ids"].expand(_tokens(given).shape[:2]), _seen(given)
     whole = unshard_sequence(torch.stack((positions.long(), seen.long())), group, 2)
     positions, seen = whole[0], whole[1].bool()
@@ -53,10 +54,11 @@ def _seen(given: Mapping[str, Any]) -> Tensor:
     return tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if mask is None else mask != 0  # type: ignore[no-any-return]
 
 
-def _described(model: Any, given: Mapping[str, Any]) -> str:
+def _described(model: Any, given: Mapping[str, Any], group: "dist.ProcessGroup") -> str:
     """All that the ranks must agree on, once this rank's own arguments have passed."""
     given = {name: x for name, x in given.items() if x is not None}
     _check_options(model.config, given)
+    _check_tensor_parallelism(model, group)
     if not (isinstance(tokens := _tokens(given), Tensor) and tokens.ndim >= 2 and tokens.numel()):
         raise ValueError("context_parallel needs input_ids of [batch, tokens], or inputs_embeds")
     if "position_ids" not in given:
@@ -87,6 +89,18 @@ def _check_options(config: Any, given: Mapping[str, Any]) -> None:
         value = given.get(name, None if name == "use_cache" else getattr(config, name, None))
         if not (value is None or (isinstance(value, int) and not value)):
             raise ValueError(f"context_parallel does not support {what} (got {name})")
+
+
+def _check_tensor_parallelism(model: Any, group: "dist.ProcessGroup") -> None:
+    """It may be applied after `convert`. Over the ring's ranks, it would sum different tokens."""
+    styles = (style_of(each) for each in model.modules() if isinstance(each, torch.nn.Linear))
+    ring = set(dist.get_process_group_ranks(group))
+    for mesh in {each.mesh for each in styles if each}:
+        if len(both := ring.intersection(mesh.mesh.flatten().tolist())) > 1:
+            raise ValueError(
+                f"context_parallel and tensor parallelism both span the ranks {sorted(both)}; give "
+                "each its own axis of a mesh"
+            )
 
 
 def _check_values(model: Any, given: Mapping[str, Any]) -> None:

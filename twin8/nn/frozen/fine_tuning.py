@@ -25,7 +25,7 @@ def frozen_parameters(model: Module) -> int:
     layers = [each for each in model.modules() if isinstance(each, FrozenWeight)]
     packed = (getattr(each, each._packing.name) for each in layers if each._packing)
     # Under FSDP2 it has their bytes, which a caller adds to this number.
-    return sum(each.quantized_weight.shape.numel() for each in layers) - sum(map(len, packed))
+    return sum(each._numel() for each in layers) - sum(map(len, packed))
 
 
 class Watch:

@@ -45,7 +45,7 @@ class FrozenLinear(FrozenWeight, torch.nn.Linear):
         return self._shard.own_shape() if self._shard else (self.out_features, self.in_features)
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._shard and is_distributed(input):
+        if self._shard and (is_distributed(input) or not self._shard.takes_local):
             return self._distributed(input)  # type: ignore[no-any-return]
         return self._multiply(input, self.bias)
 

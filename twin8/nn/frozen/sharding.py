@@ -8,7 +8,7 @@ import torch
 
 from twin8.common.tensor import BY_ROW, Fp8Tensor, block_of, ceil_div, unchecked
 from twin8.distributed.collectives import Ranks, Summed
-from twin8.distributed.styles import COLWISE, ROWWISE, Style, dtensors
+from twin8.distributed.styles import COLWISE, ROWWISE, Style, dtensors, is_distributed
 from twin8.nn.dtensor_linear import from_local, redistributed
 from twin8.nn.frozen.stored import Quantized
 from twin8.ops.int_gemm.weight import GROUP_SIZES, IntWeight, part_of
@@ -20,6 +20,7 @@ class FrozenShard(NamedTuple):
     mesh: Any
     dim: int  # of the weight
     shape: tuple[int, int]  # of the whole
+    takes_local: bool  # transformers' styles may pass a plain input, and finish the output
 
     @classmethod
     def of(cls, style: Style | None, shape: Any) -> "FrozenShard":
@@ -28,7 +29,7 @@ class FrozenShard(NamedTuple):
                 "a frozen layer can only be sharded by ColwiseParallel or RowwiseParallel, on a "
                 "mesh of one axis"
             )
-        return cls(style.mesh, int(style.kind == ROWWISE), (shape[0], shape[1]))
+        return cls(style.mesh, int(style.kind == ROWWISE), (shape[0], shape[1]), style.hooks == 1)
 
     def own_shape(self) -> tuple[int, int]:
         own = len(Ranks.of(self.mesh).share(self.shape[self.dim]))
@@ -39,6 +40,11 @@ class FrozenShard(NamedTuple):
 
     def linear(self, multiply: Callable[[Tensor, Any], Tensor], x: Any, bias: Any) -> Any:
         """From a DTensor to a DTensor, where `multiply` takes this rank's input and bias."""
+        if not is_distributed(x):
+            raise TypeError(
+                "this frozen layer holds one rank's part of its weight, so its input must be a "
+                "DTensor. Call the module itself, and not its forward."
+            )
         api, shape = dtensors(), (*x.shape[:-1], self.shape[0])
         features, whole = api.Shard(x.ndim - 1), api.Replicate()
         if not self.dim:

@@ -8,7 +8,7 @@ import torch
 
 from twin8.common.tensor import Fp8Tensor, block_of, ceil_div
 from twin8.common.torch_compat import local_part
-from twin8.distributed.experts import check_by_expert, cut_like, own_part
+from twin8.distributed.experts import check_by_expert, cut_like, is_by_expert, own_part
 from twin8.nn.frozen import stored
 from twin8.nn.frozen.stored import BLOCK, Quantized
 from twin8.nn.frozen.weight import FrozenWeight
@@ -56,6 +56,12 @@ class FrozenStack(FrozenWeight):
 
     def extra_repr(self) -> str:
         return f"shape={list(self.shape)}, {super().extra_repr()}"
+
+    def _numel(self) -> int:
+        count, share = self.shape[0], self._share
+        if share is not None:
+            count = len(share) if is_by_expert(share) else count * share.device_mesh.size()
+        return count * super()._numel()
 
     def _stored(self) -> dict[str, Tensor]:
         if self._share is None:

@@ -73,6 +73,10 @@ class FrozenWeight(torch.nn.Module):
                 del parameters_of(self)[packing.name], self._packing
         return self._packing
 
+    def _numel(self) -> int:
+        """Of the whole weight, as a DTensor counts."""
+        return self.out_features * self.in_features
+
     def _is_split(self) -> bool:
         """By tensor or expert parallelism. FSDP2 could not tell that ranks hold different bytes."""
         return getattr(self, "_share", None) is not None
