@@ -109,7 +109,7 @@ class Steps:
         self._storage, self._inputs = None, {}
         is_usual = type(cache) is DynamicCache and not cache.offloading
         require(is_usual, "its cache is not a DynamicCache, or is offloaded")
-        require(is_plain(model), "it has a hook, a patch, or code from another package")
+        require(is_plain(model), "it is sharded, or has a hook, a patch or another package's code")
         room = self._steps_left if 0 < self._steps_left < _MOST_ROOM else _MOST_ROOM
         starts = _starts(inputs.get("attention_mask"), len(tokens), cache.get_seq_length() + 1)
         self._storage = storage = Storage(cache, starts, _windows(model.config), room)
