@@ -110,7 +110,7 @@ def test_parallel_times_a_share_and_counts_its_bytes(twin8_command, tmp_path, mo
     assert "a model, not a measurement" in out
     (row,) = json.loads((tmp_path / "r").read_text())["results"]
     assert list(row["us"]) == ["bf16", *RECIPES]
-    assert row["bytes"]["bf16"] == row["bytes"]["blockwise"] < row["bytes"]["rowwise"]
+    assert set(row["bytes"].values()) == {4 * 2 * 32 * 64 * 2}  # four sums of the stream in bf16
 
 
 def test_llama_times_every_group_of_rows(twin8_command, tmp_path, monkeypatch):

@@ -88,6 +88,8 @@ def _parallelized(layer: Any, where: torch.device) -> Any:
 
 
 class _AllReduces(TorchDispatchMode):
+    """It does not see the small ones of scales, which are made inside a cast."""
+
     bytes = 0
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
