@@ -19,6 +19,7 @@ _GUARDS = _C._dynamo.guards
 # Every tracer, dispatch mode and function transform adds a key to these two in its thread.
 _USUAL_KEYS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView)
 _UNUSUAL_KEYS = ~_USUAL_KEYS.raw_repr()
+_STATE_DICT_API = "torch.distributed.checkpoint.state_dict"
 
 # So that autograd notices a kernel's write, as it would an in-place op's.
 mark_written: Callable[[Iterable[Tensor]], None] = _C._increment_version
@@ -308,6 +309,20 @@ def is_in_fully_shard() -> bool:
         is_contract = frame.f_globals.get("__name__") == "torch.distributed._composable.contract"
         if is_contract and getattr(frame.f_locals.get("func"), "__name__", "") == "fully_shard":
             return True
+    return False
+
+
+def is_resolving_a_key() -> bool:
+    """For `__get__` to ask. `get_model_state_dict` looks up each key of a state_dict as a name."""
+    return sys._getframe(2).f_globals.get("__name__") == _STATE_DICT_API
+
+
+def ignores_frozen_parameters() -> bool:
+    """Whether a `get_model_state_dict` is under way that will remove each one's key."""
+    frame: Any = sys._getframe(1)
+    while frame := frame.f_back:
+        if frame.f_globals.get("__name__") == _STATE_DICT_API and "info" in frame.f_locals:
+            return bool(frame.f_locals["info"].ignore_frozen_params)
     return False
 
 

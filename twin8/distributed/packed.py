@@ -20,6 +20,7 @@ from twin8.distributed.fsdp import (
     with_local_part,
     wrapper,
 )
+from twin8.distributed.styles import dtensors
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
@@ -75,16 +76,17 @@ class ShardedBytes(Tensor):
         return (gathered[0], gathered) if out is None else None
 
 
-def as_bytes(parameter: Tensor) -> Tensor:
-    """For a state_dict. It shares the parameter's memory."""
-    local = local_part(parameter)
-    return with_local_part(parameter, local.plain) if isinstance(local, ShardedBytes) else parameter
+def gathered_bytes(parameter: Any) -> Tensor:
+    """Of a sharded parameter. Every rank must make the call."""
+    own: Any = with_local_part(parameter, local_part(parameter).plain)  # type: ignore[attr-defined]
+    return own.full_tensor()  # type: ignore[no-any-return]
 
 
-def as_floats(name: str, saved: Tensor, dtype: torch.dtype) -> Tensor:
-    if saved.dtype != torch.uint8:
-        raise TypeError(f"{name} holds bytes, so it must stay uint8, but was made {saved.dtype}")
-    return with_local_part(saved, ShardedBytes(local_part(saved), dtype))
+def sharded_like(parameter: Any, whole: Tensor) -> Tensor:
+    """From bytes that every rank has."""
+    layout = parameter.device_mesh, parameter.placements
+    own = dtensors().distribute_tensor(whole, *layout, src_data_rank=None).to_local()
+    return with_local_part(parameter, ShardedBytes(own.clone(), parameter.dtype))
 
 
 class Elsewhere(Tensor):
@@ -119,5 +121,5 @@ class Elsewhere(Tensor):
 def sharded_error() -> RuntimeError:
     return RuntimeError(
         "this frozen weight is sharded by fully_shard, and is whole only while the module that was "
-        "sharded runs; save, load or merge frozen weights in a model that is not sharded"
+        "sharded runs; pickle or merge frozen weights in a model that is not sharded"
     )

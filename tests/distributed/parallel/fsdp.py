@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
     get_state_dict,
+    set_model_state_dict,
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
@@ -351,7 +352,7 @@ def no_cast_changes_a_sharded_base(device, folder):
 
 
 @on(2)
-def a_sharded_base_is_saved_as_shards_or_refuses(device, folder):
+def a_sharded_base_is_saved_portably_or_refuses(device, folder):
     model, alone = frozen_lm(device, "int4"), frozen_lm(device, "int4")
     with pytest.raises(ValueError, match="reshard_after_forward"):
         fully_shard(model, mesh=mesh_of(device), reshard_after_forward=3)
@@ -359,7 +360,6 @@ def a_sharded_base_is_saved_as_shards_or_refuses(device, folder):
     model = frozen_lm(device, "int4")
     layer = frozen_layers(sharded(model, mesh_of(device)))[0]
     for refused in (
-        lambda: model.load_state_dict(alone.state_dict()),
         lambda: layer(torch.ones(2, 64, device=device, dtype=model.dtype)),
         lambda: layer.weight + 0,
         lambda: pickle.dumps(layer),
@@ -385,6 +385,30 @@ def a_sharded_base_is_saved_as_shards_or_refuses(device, folder):
     adapted = sharded(with_lora(alone), mesh_of(device))
     trained = get_model_state_dict(adapted, options=StateDictOptions(ignore_frozen_params=True))
     assert len(trained) == len(peft.get_peft_model_state_dict(adapted)) == 14
+
+
+def in_bytes(state):
+    return {name: whole(each).cpu().flatten().view(torch.uint8) for name, each in state.items()}
+
+
+@on(2)
+def a_sharded_base_has_the_state_dict_of_a_whole_one(device, folder):
+    for scheme in "fp8", "gptq reordered", "modelopt nvfp4", "experts":
+        if scheme == "experts":
+            model = frozen_lm(device, "int4", family="mixtral", num_local_experts=2)
+        else:
+            model = frozen_lm(device, scheme, folder)
+        alone = copy.deepcopy(model)
+        expected = in_bytes(get_model_state_dict(alone))
+        assert_identical(in_bytes(sharded(model, mesh_of(device)).state_dict()), expected)
+
+        for parameter in model.parameters():
+            getattr(local := parameter.detach().to_local(), "plain", local).zero_()
+        full = StateDictOptions(full_state_dict=True)
+        set_model_state_dict(model, alone.state_dict(), options=full)
+        assert_identical(in_bytes(get_model_state_dict(model, options=full)), expected)
+        with torch.no_grad():
+            assert distance(*(each(tokens(0, device)).logits for each in (model, alone))) < 0.02
 
 
 def states(model, optimizer):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from twin8.nn.frozen.layer import FrozenLinear
+from twin8.nn.frozen.packing import PACKED
 from twin8.nn.frozen.weight import FrozenWeight
 from twin8.nn.selection import adapters_in
 
@@ -23,7 +24,7 @@ def watch(model: Module) -> None:
 def frozen_parameters(model: Module) -> int:
     """The elements of its frozen weights, which `parameters()` leaves out."""
     layers = [each for each in model.modules() if isinstance(each, FrozenWeight)]
-    packed = (getattr(each, each._packing.name) for each in layers if each._packing)
+    packed = (getattr(each, PACKED) for each in layers if each._packing)
     # Under FSDP2 it has their bytes, which a caller adds to this number.
     return sum(each._numel() for each in layers) - sum(map(len, packed))
 

@@ -1,6 +1,5 @@
 """A frozen module's buffers as one vector of bytes, which is the parameter that FSDP2 shards."""
 
-import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,6 +9,8 @@ from twin8.common.torch_compat import local_part
 from twin8.distributed.packed import Elsewhere, ShardedBytes
 
 Tensor = torch.Tensor
+
+PACKED = "_packed"  # the parameter's name. No state_dict holds it, since its layout is private
 
 _ALIGNMENT = 16  # in bytes, which kernels need of their operands
 
@@ -22,9 +23,7 @@ class _Field(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """`name` is the parameter's. It differs among layouts, so none loads another's checkpoint."""
-
-    name: str
+    meaning: object  # all that the bytes depend on, besides their shapes and dtypes
     fields: tuple[_Field, ...]
 
     def buffers(self, packed: Tensor) -> dict[str, Tensor]:
@@ -39,11 +38,9 @@ class Packing(NamedTuple):
 
 
 def pack(buffers: Mapping[str, Tensor], meaning: object) -> tuple[Packing, Tensor]:
-    """`meaning` is all that their bytes depend on, besides their shapes and dtypes."""
     fields, parts = list[_Field](), list[Tensor]()
     for name, each in buffers.items():
         fields.append(_Field(name, each.shape, each.dtype, sum(map(len, parts))))
         parts.append(each.reshape(-1).view(torch.uint8))
         parts.append(parts[-1].new_zeros(-each.nbytes % _ALIGNMENT))
-    described = repr([meaning, *((*shape, dtype) for _, shape, dtype, _ in fields)])
-    return Packing(f"packed_{zlib.crc32(described.encode()):08x}", tuple(fields)), torch.cat(parts)
+    return Packing(meaning, tuple(fields)), torch.cat(parts)

@@ -11,15 +11,17 @@ from twin8.common.tensor import Block, Fp8Tensor, block_of, scaling_of, unchecke
 from twin8.common.torch_compat import (
     BUFFERS_KEY,
     buffers_of,
+    ignores_frozen_parameters,
     is_in_fully_shard,
+    is_resolving_a_key,
     non_persistent_buffers_of,
     parameters_of,
     replace_tables,
 )
-from twin8.distributed.packed import ShardedBytes, as_bytes, as_floats, sharded_error
+from twin8.distributed.packed import ShardedBytes, gathered_bytes, sharded_error, sharded_like
 from twin8.nn import extensions
 from twin8.nn.frozen import gemm, joining, stored
-from twin8.nn.frozen.packing import Packing, pack
+from twin8.nn.frozen.packing import PACKED, Packing, pack
 from twin8.nn.frozen.stored import Quantized, Scheme
 from twin8.ops.int_gemm.packing import Layout
 from twin8.ops.int_gemm.weight import of_parts
@@ -30,6 +32,14 @@ Tensor = torch.Tensor
 _STATE_VERSION = 1
 _BUFFERS = ("_codes", "_scale", "_input_scale")
 _DEVICE_BOUND = ("_layout", "_fp8_dtype", "_block", "_order_hash")
+
+
+class _Key:
+    """An attribute that only `torch.distributed.checkpoint` sees, which needs one for each key."""
+
+    def __get__(self, module: object, kind: type) -> None:
+        if not is_resolving_a_key():
+            raise AttributeError
 
 
 class FrozenWeight(torch.nn.Module):
@@ -45,6 +55,9 @@ class FrozenWeight(torch.nn.Module):
     _bound: float | None
     _dtype: torch.dtype  # the weight's dtype before it was frozen
     _packing: Packing | None = None  # under FSDP2, how the buffers lie in a parameter
+
+    weight = weight_packed = weight_shape = weight_g_idx = weight_zero_point = _Key()
+    weight_scale = weight_scale_2 = input_scale = _Key()
 
     @property
     def quantized_weight(self) -> Quantized:
@@ -67,10 +80,10 @@ class FrozenWeight(torch.nn.Module):
 
     def _current_packing(self) -> Packing | None:
         """It takes the parameter back, if a `fully_shard` has ended without sharding it."""
-        if (packing := self._packing) is not None:
-            is_whole = isinstance(parameters_of(self)[packing.name], ShardedBytes)
+        if self._packing is not None:
+            is_whole = isinstance(parameters_of(self)[PACKED], ShardedBytes)
             if is_whole and not is_in_fully_shard():
-                del parameters_of(self)[packing.name], self._packing
+                del parameters_of(self)[PACKED], self._packing
         return self._packing
 
     def _numel(self) -> int:
@@ -83,16 +96,26 @@ class FrozenWeight(torch.nn.Module):
 
     @torch.inference_mode(False)
     def _pack(self) -> None:
-        held = {name: each for name in _BUFFERS if (each := buffers_of(self)[name]) is not None}
-        self._packing, packed = pack(held, (*(self._layout or (self._fp8_dtype, self._block)),))
+        self._packing, packed = self._as_bytes()
         parameter = torch.nn.Parameter(ShardedBytes(packed, self._dtype), requires_grad=False)
-        setattr(self, self._packing.name, parameter)
+        setattr(self, PACKED, parameter)
+
+    def _as_bytes(self) -> tuple[Packing, Tensor]:
+        held = {name: each for name in _BUFFERS if (each := buffers_of(self)[name]) is not None}
+        return pack(held, self._layout or (self._fp8_dtype, self._block))
+
+    def _unsharded(self, buffers: Mapping[str, Tensor]) -> "FrozenWeight":
+        """A shallow copy that FSDP2 knows nothing of."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _packing=None)
+        replace_tables(twin, buffers={**buffers_of(self), **buffers})
+        return twin
 
     def __setattr__(self, name: str, value: Any) -> None:
         """FSDP2 sets the parameter whenever it has gathered or freed it."""
         packing = self._packing  # first, since the attribute may be its class
         super().__setattr__(name, value)
-        if packing is not None and name == packing.name:
+        if packing is not None and name == PACKED:
             value.requires_grad_(False)  # FSDP2 turns it on if it has to move the parameter
             buffers_of(self).update(packing.buffers(value))
 
@@ -134,7 +157,7 @@ class FrozenWeight(torch.nn.Module):
             try:
                 return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
             finally:
-                packed = parameters_of(self)[packing.name]
+                packed = parameters_of(self)[PACKED]
                 self._dtype = packed.dtype if packed.is_floating_point() else self._dtype
                 buffers_of(self).update(packing.buffers(packed))
 
@@ -155,11 +178,14 @@ class FrozenWeight(torch.nn.Module):
         return {name: joining.on_own_storage(each) for name, each in tensors.items()}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """It has the same portable tensors under FSDP2, which gathers them a module at a time."""
         if (packing := self._current_packing()) is None:
             destination.update({prefix + name: tensor for name, tensor in self._stored().items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if packing is not None and not keep_vars:
-            destination[prefix + packing.name] = as_bytes(destination[prefix + packing.name])
+        if packing is not None and not ignores_frozen_parameters():
+            whole = packing.buffers(gathered_bytes(destination.pop(prefix + PACKED)))
+            for name, tensor in self._unsharded(whole)._stored().items():
+                destination[prefix + name] = tensor if tensor.is_meta else tensor.cpu()
 
     def _load_from_state_dict(
         self,
@@ -173,24 +199,33 @@ class FrozenWeight(torch.nn.Module):
         names = stored.names_of(scheme)
         given = {name: state[prefix + name] for name in names if prefix + name in state}
         rest = {key: value for key, value in state.items() if key.removeprefix(prefix) not in given}
-        if (packing := self._current_packing()) is not None:
-            if given:
-                errors.append(f"{prefix}{names[0]}: {sharded_error()}")
-            if (key := prefix + packing.name) in rest:
-                rest[key] = as_floats(key, rest[key], self._dtype)
-            super()._load_from_state_dict(rest, prefix, metadata, strict, *lists)
-            return
-        super()._load_from_state_dict(rest, prefix, metadata, strict, *lists)
+        assigns = metadata.get("assign_to_params_buffers")
+        if is_packed := self._current_packing() is not None:
+            rest[prefix + PACKED] = parameters_of(self)[PACKED]
         if not given:
             missing += [prefix + name for name in names]
-            return
-        own, assigns = buffers_of(self)["_codes"], metadata.get("assign_to_params_buffers")
-        device = (next(iter(given.values())) if assigns else own).device
-        try:
-            with torch.inference_mode(False):
-                self._take(*self._read(prefix, given, device), in_place=not assigns)
-        except ValueError as error:
-            errors.append(str(error))
+        else:
+            device = (next(iter(given.values())) if assigns else buffers_of(self)["_codes"]).device
+            try:
+                with torch.inference_mode(False):
+                    read = self._read(prefix, given, device)
+                    if is_packed:
+                        rest[prefix + PACKED] = self._own_shard(prefix, *read)
+                    else:
+                        self._take(*read, in_place=not assigns)
+            except ValueError as error:
+                errors.append(str(error))
+        super()._load_from_state_dict(rest, prefix, metadata, strict, *lists)
+
+    def _own_shard(self, prefix: str, weight: Quantized, input_scale: Tensor | None) -> Tensor:
+        """A new value for the parameter that FSDP2 has sharded."""
+        (twin := self._unsharded({}))._hold(weight, input_scale)
+        packing, whole = twin._as_bytes()
+        if packing != self._packing:
+            raise ValueError(f"{prefix}weight has another layout; load it before fully_shard")
+        if self._layout is not None:
+            self._order_hash = twin._order_hash
+        return sharded_like(parameters_of(self)[PACKED], whole)
 
     def _read(
         self, prefix: str, given: Mapping[str, Tensor], device: torch.device
