@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from twin8.common.tensor import ceil_div
 from twin8.common.torch_compat import group_named
 from twin8.runtime.plan import call
 
@@ -25,7 +26,7 @@ class Ranks(NamedTuple):
 
     def share(self, length: int) -> range:
         """This rank's part of an axis, as DTensor's `Shard` cuts it."""
-        most = -(-length // self.size)
+        most = ceil_div(length, self.size)
         return range(length)[self.own * most : (self.own + 1) * most]
 
     def all_reduce(self, x: Any) -> Any:

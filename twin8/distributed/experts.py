@@ -8,7 +8,7 @@ import torch
 
 from twin8.common.tensor import ceil_div
 from twin8.common.torch_compat import local_part, pre_hooks_of
-from twin8.distributed.styles import dtensors, is_distributed
+from twin8.distributed.dtensor import dtensors, from_local, is_distributed
 
 Tensor = torch.Tensor
 Module = torch.nn.Module
@@ -48,9 +48,8 @@ def share_of(weight: Any) -> Any:
 
 def cut_like(share: Any, own: Tensor) -> Any:
     """The DTensor of which this rank holds `own`."""
-    whole = torch.empty((len(share), *own.shape[1:]), device="meta")
-    layout = {"shape": whole.shape, "stride": whole.stride()}
-    return type(share).from_local(own.contiguous(), share.device_mesh, share.placements, **layout)
+    shape = len(share), *own.shape[1:]
+    return from_local(own.contiguous(), share.device_mesh, share.placements, shape)
 
 
 def own_part(share: Any, stack: Any) -> Tensor:

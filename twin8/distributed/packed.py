@@ -13,6 +13,7 @@ from twin8.common.torch_compat import (
     ranks_after_forward,
     tree_map_only,
 )
+from twin8.distributed.dtensor import dtensors
 from twin8.distributed.fsdp import (
     KEEP_THE_WRAPPER,
     check_resharding,
@@ -20,7 +21,6 @@ from twin8.distributed.fsdp import (
     with_local_part,
     wrapper,
 )
-from twin8.distributed.styles import dtensors
 
 Tensor = torch.Tensor
 aten = torch.ops.aten

@@ -17,6 +17,7 @@ from twin8.common.torch_compat import (
     forward_hooks_of,
     pre_hooks_of,
 )
+from twin8.distributed.dtensor import dtensors, is_distributed
 
 Module = torch.nn.Module
 
@@ -47,18 +48,6 @@ class PostponedGather:
         if is_distributed(x := inputs[0]):
             return None
         return dtensors().DTensor.from_local(x, self.style.mesh, [self.style.given])
-
-
-@functools.cache
-def dtensors() -> Any:
-    """PyTorch's module, which takes long to import."""
-    import torch.distributed.tensor
-
-    return torch.distributed.tensor
-
-
-def is_distributed(tensor: object) -> bool:
-    return type(tensor) is not torch.nn.Parameter and hasattr(tensor, "device_mesh")
 
 
 def style_of(module: Module) -> Style | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from twin8.distributed.styles import dtensors
+from twin8.distributed.dtensor import dtensors, from_local
 from twin8.nn.moe.dispatch import Ranks
 from twin8.nn.moe.experts import Experts
 
@@ -39,9 +39,8 @@ def _in_fp8(own: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights:
     arguments = hidden_states, top_k_index, top_k_weights
     if mesh.size() == 1:
         return experts._dispatched(ranks, *arguments)
-    from_local, by_token = dtensors().DTensor.from_local, [dtensors().Shard(0)]
-    shared = (from_local(each, mesh, [dtensors().Replicate()]) for each in arguments)
-    parts = (each.redistribute(mesh, by_token).to_local() for each in shared)
-    layout: dict[str, Any] = {"shape": hidden_states.shape, "stride": (hidden_states.shape[1], 1)}
+    api = dtensors()
+    shared = (api.DTensor.from_local(each, mesh, [api.Replicate()]) for each in arguments)
+    parts = (each.redistribute(mesh, [api.Shard(0)]).to_local() for each in shared)
     output = experts._dispatched(ranks, *parts)
-    return from_local(output, mesh, by_token, **layout).full_tensor()
+    return from_local(output, mesh, [api.Shard(0)], hidden_states.shape).full_tensor()

@@ -17,7 +17,7 @@ from safetensors import safe_open
 from transformers.quantizers.base import HfQuantizer
 
 from twin8.common.torch_compat import local_part
-from twin8.distributed.styles import is_distributed
+from twin8.distributed.dtensor import is_distributed
 from twin8.hf.quantization_config import Twin8Config
 from twin8.nn import extensions, selection
 from twin8.nn.calibration.batches import read_batches

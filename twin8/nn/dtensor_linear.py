@@ -6,13 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from twin8.common.tensor import ceil_div
 from twin8.common.torch_compat import never_compiled
 from twin8.distributed.collectives import Ranks
-from twin8.distributed.styles import ROWWISE, dtensors, is_distributed, style_of
+from twin8.distributed.dtensor import dtensors, from_local, is_distributed
+from twin8.distributed.styles import ROWWISE, style_of
 from twin8.nn import functions
 from twin8.nn.operands import result_dtype
 from twin8.nn.parallel import ParallelCasts, Sharding
-from twin8.runtime.buffers import dense_strides
 
 Tensor = torch.Tensor
 
@@ -54,11 +55,6 @@ def linear(layer: Any, x: Any) -> Any:
     return from_local(y, mesh, placed(result), (*x.shape[:-1], weight.shape[0]))
 
 
-def from_local(local: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Any:
-    whole = {"shape": torch.Size(shape), "stride": dense_strides(shape)}
-    return dtensors().DTensor.from_local(local, mesh, placements, **whole)
-
-
 def redistributed(x: Any, placements: Sequence[Any]) -> Any:
     """To redistribute it as it is would also sum a partial gradient."""
     return x if x.placements == tuple(placements) else x.redistribute(placements=placements)
@@ -80,7 +76,7 @@ def _evenly(
     if sharding is None or (dim := sharding.token_dim) is None:
         return multiply(x)
     ranks, length = sharding.ranks, shape[dim]
-    most = -(-length // ranks.size)
+    most = ceil_div(length, ranks.size)
     if sharding.dim:
         return trimmed(multiply(padded(x, dim, most * ranks.size)), dim, len(ranks.share(length)))
     return trimmed(multiply(padded(x, dim, most)), dim, length)

@@ -8,8 +8,9 @@ import torch
 
 from twin8.common.tensor import describe
 from twin8.common.torch_compat import parameters_of
+from twin8.distributed.dtensor import is_distributed
 from twin8.distributed.experts import is_split
-from twin8.distributed.styles import COLWISE, ROWWISE, is_distributed, style_of
+from twin8.distributed.styles import COLWISE, ROWWISE, style_of
 from twin8.nn import autotune as autotuning
 from twin8.nn import extensions, selection
 from twin8.nn.calibration import Weights, calibrate

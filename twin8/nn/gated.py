@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from twin8.common.torch_compat import children_of, has_global_hooks, hook_count, local_part
-from twin8.distributed.styles import is_distributed, postponing, style_of
+from twin8.distributed.dtensor import is_distributed
+from twin8.distributed.styles import postponing, style_of
 from twin8.nn.frozen.layer import FrozenLinear
 from twin8.nn.fusion import blocks
 from twin8.nn.fusion.guards import interception_of

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from twin8.common.torch_compat import parameters_of
-from twin8.distributed.styles import is_distributed, postponing
+from twin8.distributed.dtensor import is_distributed
+from twin8.distributed.styles import postponing
 from twin8.nn import dtensor_linear, functions
 from twin8.nn.casts import check_recipe
 from twin8.nn.layer import Fp8Layer

@@ -3,7 +3,7 @@
 import torch
 
 from twin8.common.torch_compat import is_any_autocast_enabled
-from twin8.distributed.styles import is_distributed
+from twin8.distributed.dtensor import is_distributed
 from twin8.ops import checks
 
 Tensor = torch.Tensor

@@ -7,7 +7,7 @@ import torch
 
 from twin8.common.tensor import Block
 from twin8.distributed.collectives import Ranks
-from twin8.distributed.styles import dtensors
+from twin8.distributed.dtensor import dtensors
 from twin8.nn.casts import MEASURED, PLAIN, Cast, Casts, Prologue, Quantized, State
 from twin8.ops.cast.dequantize import dequantize
 from twin8.runtime.buffers import dense_strides

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from twin8.common.formats import ENCODINGS, PORTABLE_FORMATS
 from twin8.common.tensor import checked_device, describe
 from twin8.common.torch_compat import buffers_of, parameters_of
+from twin8.distributed.dtensor import is_distributed
 from twin8.distributed.ranks import check_group, reduce_amaxes
-from twin8.distributed.styles import is_distributed, style_of
+from twin8.distributed.styles import style_of
 from twin8.ops import checks, scaling
 
 Tensor = torch.Tensor

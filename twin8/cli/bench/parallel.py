@@ -16,6 +16,7 @@ from twin8.cli.bench.models import TINY, Workload, build
 from twin8.cli.bench.training import Passes
 from twin8.cli.console import format_table
 from twin8.common.torch_compat import TorchDispatchMode
+from twin8.distributed.dtensor import to_local
 from twin8.nn.casts import RECIPES
 
 _WORK, _LAYERS, _RANKS = Workload("Llama", 1, 8192, 2, 4096, vocabulary=TINY.vocabulary), 80, 8
@@ -24,7 +25,7 @@ _LARGEST_ERROR = 0.25
 # What the model assumes, in bytes a second for each GPU: NVLink, and a 400 Gb/s network card.
 _WITHIN_A_NODE, _BETWEEN_NODES = 370e9, 45e9
 _GPUS = 8, 64, 512
-_FP8_GATHER = 0.52  # of bf16's bytes; the tests count no more for any recipe
+_FP8_GATHER = 0.52  # of bf16's bytes: a half, and room for the scales
 
 
 def measure(where: torch.device) -> tuple[dict[str, Any], str]:
@@ -66,7 +67,7 @@ def _time(work: Workload, where: torch.device) -> dict[str, Any]:
         steps[recipe] = passes = Passes(twin, x, grad, position_embeddings=angles)
         with _AllReduces() as count:  # type: ignore[no-untyped-call]
             passes()
-        got = [each.to_local() if hasattr(each, "to_local") else each for each in passes()]
+        got = [*map(to_local, passes())]
         training.check_gradients(recipe, got, expected, _LARGEST_ERROR)
         moved[recipe] = count.bytes
     moved["bf16"] = 4 * x.nbytes  # the least: two sums in each pass

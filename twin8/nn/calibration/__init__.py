@@ -8,7 +8,7 @@ import torch
 from tqdm import tqdm
 
 from twin8.common.errors import some_of
-from twin8.distributed.styles import is_distributed
+from twin8.distributed.dtensor import is_distributed
 from twin8.nn.calibration.batches import Batch
 from twin8.nn.calibration.experts import ExpertInputs
 from twin8.nn.calibration.layers import LinearInputs

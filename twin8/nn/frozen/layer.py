@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from twin8.common.torch_compat import buffers_of, local_part, never_compiled
-from twin8.distributed.styles import is_distributed, style_of, wrapped_forward
+from twin8.distributed.dtensor import is_distributed
+from twin8.distributed.styles import style_of, wrapped_forward
 from twin8.nn.frozen import gemm
 from twin8.nn.frozen.sharding import FrozenShard
 from twin8.nn.frozen.stored import Quantized

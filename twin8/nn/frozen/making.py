@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from twin8.common.torch_compat import children_of, parameters_of, replace_tables
+from twin8.distributed.dtensor import is_distributed
 from twin8.distributed.experts import is_split, share_of
-from twin8.distributed.styles import is_distributed
 from twin8.nn import fusing
 from twin8.nn.frozen import fine_tuning
 from twin8.nn.frozen.layer import FrozenLinear
@@ -100,7 +100,7 @@ def install_weights(layer: Module, weights: Sequence[Quantized]) -> None:
 def install_experts(experts: Module, stacks: Sequence[FrozenStack]) -> None:
     """They take the names of its two weights, as its children."""
     down = parameters_of(experts)["down_proj"]
-    if hasattr(down, "device_mesh") and not is_split(experts):
+    if is_distributed(down) and not is_split(experts):
         raise ValueError(
             "experts that FSDP2 has sharded cannot be frozen; leave them out with skip"
         )
@@ -108,7 +108,7 @@ def install_experts(experts: Module, stacks: Sequence[FrozenStack]) -> None:
         delattr(experts, name)
         experts.add_module(name, stack.train(experts.training))
     replace_experts(experts, "rowwise")
-    if hasattr(down, "device_mesh"):
+    if is_distributed(down):
         experts._split_frozen(share_of(down))  # type: ignore[operator]
 
 

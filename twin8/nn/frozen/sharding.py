@@ -8,8 +8,9 @@ import torch
 
 from twin8.common.tensor import BY_ROW, Fp8Tensor, block_of, ceil_div, unchecked
 from twin8.distributed.collectives import Ranks, Summed
-from twin8.distributed.styles import COLWISE, ROWWISE, Style, dtensors, is_distributed
-from twin8.nn.dtensor_linear import from_local, redistributed
+from twin8.distributed.dtensor import dtensors, from_local, is_distributed
+from twin8.distributed.styles import COLWISE, ROWWISE, Style
+from twin8.nn.dtensor_linear import redistributed
 from twin8.nn.frozen.stored import Quantized
 from twin8.ops.int_gemm.weight import GROUP_SIZES, IntWeight, part_of
 

@@ -57,6 +57,9 @@ class FrozenStack(FrozenWeight):
     def extra_repr(self) -> str:
         return f"shape={list(self.shape)}, {super().extra_repr()}"
 
+    def _is_split(self) -> bool:
+        return self._share is not None
+
     def _numel(self) -> int:
         count, share = self.shape[0], self._share
         if share is not None:

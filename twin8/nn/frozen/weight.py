@@ -92,7 +92,7 @@ class FrozenWeight(torch.nn.Module):
 
     def _is_split(self) -> bool:
         """By tensor or expert parallelism. FSDP2 could not tell that ranks hold different bytes."""
-        return getattr(self, "_share", None) is not None
+        return False
 
     @torch.inference_mode(False)
     def _pack(self) -> None:

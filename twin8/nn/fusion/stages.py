@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from twin8.distributed.collectives import Ranks, SummedGradient
-from twin8.distributed.styles import dtensors, is_distributed, sums_its_gradient
+from twin8.distributed.dtensor import dtensors, to_local
+from twin8.distributed.styles import sums_its_gradient
 from twin8.nn.casts import DBIAS, PLAIN, Prologue, Quantized, unscaled
 from twin8.nn.functions import as_result
 from twin8.nn.fusion.context import Backward, Forward, Gathered
@@ -174,8 +175,7 @@ class Projection(NamedTuple):
 
 
 def joined_bias(layers: Sequence[Any], widths: Sequence[int], into: Gathered) -> Tensor | None:
-    biases = [attribute_of(layer, "bias") for layer in layers]
-    biases = [bias.to_local() if is_distributed(bias) else bias for bias in biases]
+    biases = [to_local(attribute_of(layer, "bias")) for layer in layers]
     present = [bias for bias in biases if bias is not None]
     if len(biases) == 1 or not present:
         return as_result(biases[0], into.dtype)

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from twin8.common.tensor import ceil_div
 from twin8.common.torch_compat import group_named, waited
+from twin8.distributed.dtensor import dtensors, from_local, is_distributed, to_local
 from twin8.distributed.ranks import check_on_every_rank
-from twin8.distributed.styles import dtensors, is_distributed
-from twin8.nn.dtensor_linear import from_local, padded, trimmed
+from twin8.nn.dtensor_linear import padded, trimmed
 from twin8.nn.parallel import Sharding
 
 Tensor = torch.Tensor
@@ -47,7 +48,7 @@ class Stream(NamedTuple):
         return cls(sharding, x, length)
 
     def entered(self) -> Tensor:
-        x = waited(self.given.to_local() if is_distributed(self.given) else self.given)
+        x = waited(to_local(self.given))
         return x if (dim := self.sharding.token_dim) is None else padded(x, dim, self._share())
 
     def left(self, y: Tensor, mesh: Any) -> Any:
@@ -64,4 +65,4 @@ class Stream(NamedTuple):
         return x if dim is None else padded(x, dim, self._share() * count)
 
     def _share(self) -> int:
-        return -(-self.length // self.sharding.ranks.size)
+        return ceil_div(self.length, self.sharding.ranks.size)

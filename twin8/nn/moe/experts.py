@@ -13,6 +13,7 @@ from twin8.common.torch_compat import (
     never_compiled,
     parameters_of,
 )
+from twin8.distributed.dtensor import is_distributed, to_local
 from twin8.distributed.experts import SHARE, check_by_expert, has_planned_forward
 from twin8.nn.casts import CASTS
 from twin8.nn.frozen.gemm import FP8_INPUTS
@@ -66,7 +67,7 @@ class Experts(Fused):
         """
         own, share = parameters_of(self), None
         for name, parameter in own.items():
-            if hasattr(parameter, "device_mesh"):
+            if is_distributed(parameter):
                 check_by_expert(name, share := parameter)
         if share is not None and (whole := [n for n, p in own.items() if _is_whole(p)]):
             raise ValueError(f"these experts are split among ranks, but their {whole[0]} is whole")
@@ -100,9 +101,11 @@ class Experts(Fused):
     def _of_own(self, x: Tensor, top_k_index: Tensor, top_k_weights: Any = None) -> Tensor:
         """Runs the experts that this rank holds."""
         names = projections_of(self)
-        up, down = weights = [_own(attribute_of(self, name)) for name in names]
+        up, down = weights = [to_local(attribute_of(self, name)) for name in names]
         s = _frozen(x, up, down) if type(up) is FrozenStack else self._converted(x, up, down)
-        biases = [_own(getattr(self, f"{name}_bias")) if self.has_bias else None for name in names]
+        biases = [
+            to_local(getattr(self, f"{name}_bias")) if self.has_bias else None for name in names
+        ]
         biases = [as_result(each, s.casts.dtype) for each in biases]
         # Reentrant checkpointing's first pass has no gradients, but must equal its second.
         may_learn = self.training or torch.is_grad_enabled()
@@ -190,11 +193,7 @@ def new_experts(own: type) -> torch.nn.Module:
 
 
 def _is_whole(parameter: Tensor | None) -> bool:
-    return parameter is not None and not hasattr(parameter, "device_mesh")
-
-
-def _own(weight: Any) -> Any:
-    return weight.to_local() if hasattr(weight, "device_mesh") else weight
+    return parameter is not None and not is_distributed(parameter)
 
 
 def _frozen(x: Tensor, up: FrozenStack, down: FrozenStack) -> Settings:

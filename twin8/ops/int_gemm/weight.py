@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from twin8.backends.devices import wave_of
 from twin8.common.formats import INPUT_KERNEL_NAMES, dtype_name
-from twin8.common.tensor import checked_device, describe
+from twin8.common.tensor import ceil_div, checked_device, describe
 from twin8.common.torch_compat import GetAttrKey, register_pytree_node
 from twin8.ops.int_gemm import fp4, ordering, packing
 from twin8.ops.int_gemm.dequantize import dequantize_ints
@@ -308,7 +308,7 @@ def part_of(weight: IntWeight, rows: slice, cols: slice, group: int) -> IntWeigh
         if not unit:
             return terms
         terms = terms.repeat_interleave((layout.group or unit) // unit, 1)
-        return terms[:, cols.start // unit : -(-cols.stop // unit)]
+        return terms[:, cols.start // unit : ceil_div(cols.stop, unit)]
 
     own = layout._replace(channels=codes.shape[0], k=codes.shape[1], group=group)
     blocks = _blocks_of(codes, of_part(scale), of_part(zero), own)
