@@ -1,6 +1,7 @@
 """Runs a module's scenarios on several ranks, all in one start, since ranks are slow to start."""
 
 import datetime
+import functools
 import os
 import sys
 
@@ -28,6 +29,19 @@ class Scenarios(dict):
     def __call__(self, function):
         self[function.__name__] = function
         return function
+
+    def on(self, *counts):
+        """Adds a scenario for only these numbers of ranks, which saves time."""
+
+        def add(run):
+            @functools.wraps(run)
+            def if_suited(device, folder):
+                if dist.get_world_size() in counts:
+                    run(device, folder)
+
+            return self(if_suited)
+
+        return add
 
     def run_on_every_rank(self):
         device, folder, ranks = sys.argv[1:]

@@ -18,7 +18,15 @@ from torch.nn.parallel import DistributedDataParallel
 import twin8
 from tests.distributed.launch import Scenarios
 from tests.distributed.parallel import support
-from tests.distributed.parallel.support import gradient_gap, gradients, loss_gap, tokens, train
+from tests.distributed.parallel.support import (
+    gradient_gap,
+    gradients,
+    loss_gap,
+    mesh_of,
+    tell,
+    tokens,
+    train,
+)
 from tests.nn.decoder import ran_fused
 from tests.nn.support import distance
 from twin8.distributed import shard_batch, shard_sequence, unshard_sequence
@@ -74,8 +82,7 @@ def mean(x):
 
 
 def within(what, gap, limit):
-    if dist.get_rank() == 0:
-        print(f"context, {dist.get_world_size()} ranks: {what}: {gap:.4f}", flush=True)
+    tell(f"{what}: {gap:.4f}")
     assert gap <= limit, what
 
 
@@ -132,7 +139,7 @@ def fsdp2_shards_over_the_same_ranks_and_over_a_mesh_with_data_parallelism(devic
         model = in_ring(causal_lm(device), group := mesh.get_group("cp"))
         ran, policy = watched(model), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
         for module in *model.model.layers, model:
-            fully_shard(module, mesh=init_device_mesh(device, (ranks,)), mp_policy=policy)
+            fully_shard(module, mesh=mesh_of(device), mp_policy=policy)
         own = {name: x.chunk(replicas)[mesh.get_local_rank("dp")] for name, x in batch.items()}
         (loss := on_share(model, own, group, data_parallel=mesh.get_group("dp")).loss).backward()
         assert ran == [True]

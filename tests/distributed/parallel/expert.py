@@ -19,7 +19,15 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 import twin8
 from tests.distributed.launch import Scenarios
 from tests.distributed.parallel import support
-from tests.distributed.parallel.support import Traffic, gradient_gap, gradients, loss_gap, train
+from tests.distributed.parallel.support import (
+    Traffic,
+    gradient_gap,
+    gradients,
+    loss_gap,
+    mesh_of,
+    tell,
+    train,
+)
 from tests.nn.support import distance
 from twin8.distributed import ExpertParallel
 
@@ -29,15 +37,6 @@ WIDTH, EXPERTS = 160, 7  # no block divides the one, and no number of ranks the 
 NAME = "model.layers.0.mlp.experts"
 ONLY_EXPERTS = {"skip": "*.self_attn"}
 DISPATCHES = hasattr(DistributedConfig, "ep_size")  # 5.17 masks other ranks' experts instead
-
-
-def note(text):
-    if dist.get_rank() == 0:
-        print(f"expert parallelism on {dist.get_world_size()} ranks: {text}", flush=True)
-
-
-def mesh_of(device):
-    return init_device_mesh(device, (dist.get_world_size(),))
 
 
 def experts_on(device, kind=Qwen3MoeExperts, count=EXPERTS):
@@ -109,7 +108,7 @@ def every_recipe_gives_the_plain_gradients_and_sends_fp8(device, _):
         ratios = [(counts + moved[0] + moved[1]) / moved[2], (moved[3] + moved[4]) / moved[5]]
         assert max(ratios) <= 0.55
         assert {traffic.seen[i].dtype for i in (3, 6)} == {torch.bfloat16}
-        note(f"{recipe}: gradients within {max(gaps):.3f}, {max(ratios):.3f} of bf16's bytes")
+        tell(f"{recipe}: gradients within {max(gaps):.3f}, {max(ratios):.3f} of bf16's bytes")
 
 
 @scenario
@@ -205,7 +204,7 @@ def check_training(label, model, device, parts=1, part=0, steps=20):
     expected = _MADE["losses"]
     gaps = loss_gap(losses.tolist() + expected[steps:], expected)
     gaps = gaps, gradient_gap(first, _MADE["gradients"])
-    note(f"{label}: loss within {gaps[0]:.2%} over {steps} steps, gradients within {gaps[1]:.3f}")
+    tell(f"{label}: loss within {gaps[0]:.2%} over {steps} steps, gradients within {gaps[1]:.3f}")
     assert gaps[0] < 0.01
     assert gaps[1] < 0.1
 
@@ -281,7 +280,7 @@ def the_all_to_all_of_transformers_is_fp8(device, folder):
             logits = model(ids).logits
         *out, _ = (each.bytes for each in traffic.seen if "alltoall" in each.name)
         moved.append((sum(out), logits))
-    note(f"transformers' dispatch moves {moved[1][0] / moved[0][0]:.3f} of its bytes in bf16")
+    tell(f"transformers' dispatch moves {moved[1][0] / moved[0][0]:.3f} of its bytes in bf16")
     assert moved[1][0] <= 0.55 * moved[0][0]
     assert distance(moved[1][1], moved[0][1]) < 0.05
 

@@ -1,10 +1,13 @@
-"""A tiny Llama, its training, and a count of what collectives move."""
+"""A mesh, a tiny Llama, its training, and a count of what collectives move."""
 
+import functools
 import math
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 import transformers
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama import modeling_llama  # noqa: F401  before the ranks are forked
 
@@ -16,6 +19,19 @@ SIZES = {
     **{"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "head_dim": 16},
     **{"num_attention_heads": 4, "num_key_value_heads": 4, "vocab_size": VOCABULARY},
 }
+
+
+@functools.cache
+def mesh_of(device, *shape):
+    if len(shape) < 2:
+        return init_device_mesh(device, (dist.get_world_size(),))
+    return init_device_mesh(device, shape, mesh_dim_names=("outer", "inner"))
+
+
+def tell(what, *figures):
+    if dist.get_rank() == 0:
+        shown = (f"{each:.4g}" if isinstance(each, float) else each for each in figures)
+        print(f"{dist.get_world_size()} ranks: {what}", *shown, flush=True)
 
 
 def causal_lm(device, family="llama", **sizes):
@@ -37,7 +53,7 @@ def whole(tensor):
         # PyTorch 2.11 cannot gather transformers' packed [gate | up].
         own, dim = tensor.to_local().contiguous(), placements[0].dim
         parts = [torch.empty_like(own) for _ in range(tensor.device_mesh.size())]
-        torch.distributed.all_gather(parts, own, tensor.device_mesh.get_group())
+        dist.all_gather(parts, own, tensor.device_mesh.get_group())
         return torch.cat([each.chunk(count, dim)[i] for i in range(count) for each in parts], dim)
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 

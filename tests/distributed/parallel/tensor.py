@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import itertools
 import shutil
 
@@ -30,6 +29,8 @@ from tests.distributed.parallel.support import (
     gradient_gap,
     gradients,
     loss_gap,
+    mesh_of,
+    tell,
     tokens,
     train,
     whole,
@@ -46,16 +47,6 @@ scenario = Scenarios()
 FP8_ERROR = {"rowwise": 0.12, "blockwise": 0.12, "tensorwise": 0.17, "delayed": 0.17}
 # From one rank's, with the same scales. A GPU's other order of sums changes some roundings.
 AGREED = {"cpu": 0.005, "cuda": 0.035}
-
-
-@functools.cache
-def mesh_on(device):
-    return init_device_mesh(device, (dist.get_world_size(),))
-
-
-def say(*figures):
-    if dist.get_rank() == 0:
-        print(f"{dist.get_world_size()} ranks:", *figures, flush=True)
 
 
 def parallelized(model, mesh, stream=None):
@@ -119,7 +110,7 @@ def assert_trains(model, device, recipe, name, steps=20, length=16, **sizes):
     assert set(unfused) == {False}
     gap = loss_gap(losses, expected) if steps > 10 else abs(losses[-1] / expected[-1] - 1)
     errors = gradient_gap(first, exact), gradient_gap(alone, exact), gradient_gap(first, alone)
-    say(
+    tell(
         name,
         recipe,
         f"loss {gap:.4f}",
@@ -133,7 +124,7 @@ def assert_trains(model, device, recipe, name, steps=20, length=16, **sizes):
 @scenario
 def tensor_parallelism_trains_as_one_rank_does(device, _):
     for recipe, steps in zip(RECIPES, (20, 2, 2, 2), strict=True):
-        model = parallelized(causal_lm(device, attention_bias=True), mesh_on(device))
+        model = parallelized(causal_lm(device, attention_bias=True), mesh_of(device))
         report = twin8.convert(model, recipe)
         assert "model.layers.0" in report.fused
         apart = assert_trains(model, device, recipe, "tensor", steps, attention_bias=True)
@@ -149,7 +140,7 @@ def sequence_parallelism_trains_as_one_rank_does(device, _):
     for recipe, steps in zip(RECIPES, (20, 2, 2, 2), strict=True):
         for stream, length, width in ("dtensor", 13, 101), ("local", 16, 128):
             twin8.convert(model := causal_lm(device, intermediate_size=width), recipe)
-            parallelized(model, mesh_on(device), stream)
+            parallelized(model, mesh_of(device), stream)
             name, own_steps = f"sequence ({stream})", steps if stream == "dtensor" else 2
             assert_trains(model, device, recipe, name, own_steps, length, intermediate_size=width)
             for state in states_of(model):
@@ -181,9 +172,9 @@ def the_plans_of_transformers_train_as_one_rank_does(device, folder):
 
 @scenario
 def qk_norms_sum_their_gradients_with_a_style(device, _):
-    model = parallelized(causal_lm(device, "qwen3"), mesh_on(device))
+    model = parallelized(causal_lm(device, "qwen3"), mesh_of(device))
     heads = SequenceParallel(sequence_dim=2, use_local_output=True)
-    parallelize_module(model, mesh_on(device), {"model.layers.*.self_attn.[qk]_norm": heads})
+    parallelize_module(model, mesh_of(device), {"model.layers.*.self_attn.[qk]_norm": heads})
     twin8.convert(model)
     assert assert_trains(model, device, "rowwise", "QK-norms", 2, family="qwen3") < AGREED[device]
 
@@ -208,7 +199,7 @@ def passes(module, x):
 
 @scenario
 def lone_layers_and_mlps_match(device, _):
-    mesh = mesh_on(device)
+    mesh = mesh_of(device)
     for (plain, *names), (recipe, dim) in itertools.product(
         lone_modules(device), zip(RECIPES, (1, None, 0, 1), strict=True)
     ):
@@ -229,7 +220,7 @@ def scales_agree_when_one_rank_has_an_outlier(device, _):
             alone[0].weight[0] *= 37
             alone[2].weight[:, -1] *= 53
         twin8.convert(alone, recipe)
-        module = parallelize_module(copy.deepcopy(alone), mesh_on(device), mlp_plan(*names))
+        module = parallelize_module(copy.deepcopy(alone), mesh_of(device), mlp_plan(*names))
         x = torch.randn(count, 128, generator=torch.Generator().manual_seed(1)).to(device)
         assert gradient_gap(passes(module, x), passes(alone, x)) < AGREED[device], (recipe, count)
 
@@ -270,7 +261,7 @@ def gathered_bytes(module, x, *arguments, **options):
 
 @scenario
 def activations_are_gathered_as_fp8(device, _):
-    mesh, shares = mesh_on(device), []
+    mesh, shares = mesh_of(device), []
     x = distribute_tensor(torch.randn(2, 8, 128, device=device).bfloat16(), mesh, [Shard(1)])
     model = parallelized(causal_lm(device, hidden_size=128).bfloat16(), mesh, "dtensor")
     angles = model.model.rotary_emb(x, torch.arange(8, device=device)[None])
@@ -294,7 +285,7 @@ def activations_are_gathered_as_fp8(device, _):
         assert min(moved) >= whole_bytes / 2
     model.model.layers[0]._forward_pre_hooks.clear()
     assert gathered_bytes(model.model.layers[0], x, position_embeddings=angles) == 4 * whole_bytes
-    say(
+    tell(
         "gathered over bf16:", *(f"{name} {s:.3f}" for name, s in zip(RECIPES, shares, strict=True))
     )
     assert max(shares) <= 0.55
@@ -331,7 +322,7 @@ def frozen_models_shard_and_generate(device, folder):
     count, rounding = dist.get_world_size(), 0.03 if device == "cuda" else 1e-4
     for scheme, most in ("fp8", 0.08), ("int4", rounding), ("int8", rounding):
         alone = frozen_lm(device, scheme)
-        first = parallelized(frozen_lm(device, scheme), mesh_on(device))
+        first = parallelized(frozen_lm(device, scheme), mesh_of(device))
         later = loaded(device, folder, scheme, frozen_lm(device))
         assert "model.layers.0" in twin8.freeze(later, scheme).fused
         for model in first, later:
@@ -368,18 +359,18 @@ def each_kind_of_frozen_weight_is_cut_exactly(device, _):
     reordered = weight_of("reordered", 70, 128)[0]
     cases = [*itertools.product(weights, (ColwiseParallel, RowwiseParallel))]
     for weight, style in *cases, (reordered, ColwiseParallel):
-        layer = parallelize_module(frozen_layer(weight, device), mesh_on(device), style())
+        layer = parallelize_module(frozen_layer(weight, device), mesh_of(device), style())
         assert_identical((layer.weight + 0).full_tensor().cpu(), weight.dequantize())
 
     odd = twin8.quantize_weight(real[:, :96], 4, group_size=32)
     for weight, error in (reordered, "activation order"), (odd, "no multiple of a scale's 32"):
         with pytest.raises((NotImplementedError, ValueError), match=error):
-            parallelize_module(frozen_layer(weight, device), mesh_on(device), RowwiseParallel())
+            parallelize_module(frozen_layer(weight, device), mesh_of(device), RowwiseParallel())
 
 
 @scenario
 def what_is_not_supported_raises_on_every_rank(device, _):
-    mesh, ids = mesh_on(device), tokens(0, device)
+    mesh, ids = mesh_of(device), tokens(0, device)
     model = parallelized(causal_lm(device, num_key_value_heads=1), mesh)
     with pytest.raises(NotImplementedError, match="autotune does not support tensor"):
         twin8.convert(model, autotune=(ids,))

@@ -1,6 +1,5 @@
 """Both ways between twin8 and transformers with the real compressed-tensors package."""
 
-import importlib
 import json
 import warnings
 
@@ -22,17 +21,8 @@ from tests.hf.checkpoint.support import (
     saved,
 )
 from tests.nn.support import assert_identical, distance
-from tests.support import unavailable
 
-pytestmark = in_one_process
-
-
-@pytest.fixture(autouse=True)
-def package():
-    try:
-        return importlib.import_module("compressed_tensors")
-    except ImportError:
-        unavailable("compressed-tensors is not installed")
+pytestmark = [in_one_process, pytest.mark.usefixtures("package")]
 
 
 @pytest.fixture

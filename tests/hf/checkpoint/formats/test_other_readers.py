@@ -1,7 +1,5 @@
 """FP4 and activation order, between twin8 and transformers with the compressed-tensors package."""
 
-import importlib
-
 import pytest
 
 import twin8
@@ -10,17 +8,8 @@ from tests.hf.checkpoint.formats.writers import FORMATS, write_llama
 from tests.hf.checkpoint.support import in_one_process, real_weights
 from tests.hf.checkpoint.test_experts import write
 from tests.nn.support import assert_identical
-from tests.support import unavailable
 
 pytestmark = [in_one_process, pytest.mark.filterwarnings("ignore:twin8 does not round inputs")]
-
-
-@pytest.fixture
-def package():
-    try:
-        return importlib.import_module("compressed_tensors")
-    except ImportError:
-        unavailable("compressed-tensors is not installed")
 
 
 @pytest.fixture
