@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from twin8.distributed.dtensor import dtensors, from_local
-from twin8.nn.moe.dispatch import Ranks
+from twin8.nn.moe.dispatch import ExpertRanks
 from twin8.nn.moe.experts import Experts
 
 Tensor = torch.Tensor
@@ -35,7 +35,7 @@ def _in_fp8(own: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights:
     experts._share()  # it refuses experts that the plan could not split
     count = own.num_local_experts * own.ep_mesh.size()
     # transformers has FSDP2 divide the experts' gradients.
-    ranks = Ranks(own.ep_mesh.get_group(), hidden_states.device, count, averages=False)
+    ranks = ExpertRanks(own.ep_mesh.get_group(), hidden_states.device, count, averages=False)
     arguments = hidden_states, top_k_index, top_k_weights
     if mesh.size() == 1:
         return experts._dispatched(ranks, *arguments)

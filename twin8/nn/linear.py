@@ -8,7 +8,7 @@ import torch
 
 from twin8.common.torch_compat import parameters_of
 from twin8.distributed.dtensor import is_distributed
-from twin8.distributed.styles import postponing
+from twin8.distributed.styles import postponing, wrapped_forward
 from twin8.nn import dtensor_linear, functions
 from twin8.nn.casts import check_recipe
 from twin8.nn.layer import Fp8Layer
@@ -47,6 +47,8 @@ class Linear(Fp8Layer, torch.nn.Linear):
         if is_distributed(weight):
             return dtensor_linear.linear(self, input)  # type: ignore[no-any-return]
         call = self._call(input, weight, result_dtype(input, weight))
+        if "forward" in self.__dict__ and wrapped_forward(self):
+            call = dtensor_linear.on_plain_shards(self, call)
         return functions.linear(input, weight, self.bias, call)
 
     def register_forward_pre_hook(self, hook: Any, **options: Any) -> Any:

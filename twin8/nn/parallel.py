@@ -25,6 +25,10 @@ class Sharding(NamedTuple):
     token_dim: int | None = None
     sums_dgrad: bool = True  # otherwise that is left to DTensor, as a partial sum
 
+    def agreeing(self, casts: Casts) -> Casts:
+        """The same casts, with each scale that spans ranks taken over all of them."""
+        return casts._replace(group=self.ranks.group, sharded="in" if self.dim else "out")
+
     def summed(self, partial: Any) -> Any:
         if self.token_dim is None:
             return self.ranks.all_reduce(partial)
@@ -51,10 +55,7 @@ class ParallelCasts(NamedTuple):
 
     @classmethod
     def of(cls, casts: Casts, sharding: Sharding | None) -> Any:
-        if sharding is None:
-            return casts
-        sharded = "in" if sharding.dim else "out"
-        return cls(casts._replace(group=sharding.ranks.group, sharded=sharded), sharding)
+        return casts if sharding is None else cls(sharding.agreeing(casts), sharding)
 
     @property
     def block(self) -> Block:

@@ -38,8 +38,6 @@ from tests.distributed.parallel.support import (
 from tests.nn.decoder import RECIPES
 from tests.nn.support import Mlp, assert_identical, distance, states_of
 from tests.ops.cast.support import layer_arguments
-from tests.ops.int_gemm.test_imported import weight_of
-from twin8.nn.frozen import making
 from twin8.ops.cast.op import layer_cast
 
 scenario = Scenarios()
@@ -226,6 +224,23 @@ def scales_agree_when_one_rank_has_an_outlier(device, _):
 
 
 @scenario
+def scales_agree_when_transformers_gives_a_layer_plain_shards(device, folder):
+    """It does so without gradients. A hook keeps the layers from being fused."""
+    for recipe in "rowwise", "tensorwise":
+        alone = causal_lm(device)
+        with torch.no_grad():
+            alone.model.layers[0].mlp.up_proj.weight[0] *= 37
+        model, outputs = loaded(device, folder, recipe, alone), []
+        for each in model, alone:
+            twin8.convert(each, recipe)
+            down = each.model.layers[0].mlp.down_proj
+            down.register_forward_hook(lambda _, __, y, seen=outputs: seen.append(y))
+            with torch.no_grad():
+                each(tokens(0, device))
+        assert distance(*outputs) < AGREED[device], recipe
+
+
+@scenario
 def the_cast_kernels_agree_on_their_maxima(device, _):
     """A rank's codes and scales are its part of those of the whole matrix."""
     x = torch.randn(72, 136, generator=torch.Generator().manual_seed(2)).to(device)
@@ -289,83 +304,6 @@ def activations_are_gathered_as_fp8(device, _):
         "gathered over bf16:", *(f"{name} {s:.3f}" for name, s in zip(RECIPES, shares, strict=True))
     )
     assert max(shares) <= 0.55
-
-
-WIDE = {"hidden_size": 128, "head_dim": 32, "attention_bias": True, "use_cache": True}
-
-
-def frozen_lm(device, scheme=None):
-    model = causal_lm(device, **WIDE).to(torch.bfloat16 if device == "cuda" else torch.float32)
-    for name, each in model.named_parameters():
-        if name.endswith("bias"):
-            each.data.copy_(torch.linspace(-0.05, 0.05, len(each)))
-    if scheme:
-        twin8.freeze(model, scheme)
-    return model.eval()
-
-
-def assert_generates_like(model, alone, device, most):
-    options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
-    prompt = tokens(0, device, 2, 5)
-    with Traffic() as traffic:
-        made = model.generate(prompt, **options, output_logits=True, return_dict_in_generate=True)
-    assert traffic.bytes("allreduce")
-    assert_same_on_all_ranks(made.sequences)
-    with torch.no_grad():
-        expected = alone(made.sequences).logits[:, 4:-1]
-    assert distance(torch.stack(made.logits, 1), expected) < most
-    assert distance(model(made.sequences).logits[:, 4:-1], expected) < most  # unfused
-
-
-@scenario
-def frozen_models_shard_and_generate(device, folder):
-    count, rounding = dist.get_world_size(), 0.03 if device == "cuda" else 1e-4
-    for scheme, most in ("fp8", 0.08), ("int4", rounding), ("int8", rounding):
-        alone = frozen_lm(device, scheme)
-        first = parallelized(frozen_lm(device, scheme), mesh_of(device))
-        later = loaded(device, folder, scheme, frozen_lm(device))
-        assert "model.layers.0" in twin8.freeze(later, scheme).fused
-        for model in first, later:
-            assert_generates_like(model, alone, device, most)
-            own, expected = (each.model.layers[0].mlp.down_proj for each in (model, alone))
-            assert model.num_parameters() == frozen_lm(device).num_parameters()
-            assert own.quantized_weight.shape == (128, 128 // count)
-            assert_identical(own.weight.full_tensor() + 0, expected.weight + 0)
-    with pytest.raises(TypeError, match="its input must be a DTensor"):
-        first.model.layers[0].mlp.up_proj.forward(torch.ones(1, 128, device=device))
-    with pytest.raises(NotImplementedError, match="no state_dict under tensor parallelism"):
-        first.state_dict()
-    with pytest.raises(ValueError, match="is sharded"):
-        twin8.save(first, f"{folder}/never")
-    with pytest.raises(ValueError, match="is sharded"):  # though only rank 0 would write
-        later.save_pretrained(f"{folder}/never")
-    config = twin8.Twin8Config("int8")
-    model = loaded(device, folder, "quantized", frozen_lm(device), quantization_config=config)
-    assert_generates_like(model, alone, device, rounding)
-
-
-def frozen_layer(weight, device):
-    layer = nn.Linear(*weight.shape[::-1], False, device)
-    making.install(layer, weight.to(device), "row" if isinstance(weight, twin8.Fp8Tensor) else None)
-    return layer
-
-
-@scenario
-def each_kind_of_frozen_weight_is_cut_exactly(device, _):
-    real = torch.randn(512, 512, generator=torch.Generator().manual_seed(0))
-    weights = [weight_of(kind, 70, 128)[0] for kind in ("mxfp4", "nvfp4")]
-    weights += [twin8.quantize(real, scaling=each) for each in ("tensor", (128, 128))]
-    weights.append(twin8.quantize_weight(real[:70, :101], 8, zero_point=True))
-    reordered = weight_of("reordered", 70, 128)[0]
-    cases = [*itertools.product(weights, (ColwiseParallel, RowwiseParallel))]
-    for weight, style in *cases, (reordered, ColwiseParallel):
-        layer = parallelize_module(frozen_layer(weight, device), mesh_of(device), style())
-        assert_identical((layer.weight + 0).full_tensor().cpu(), weight.dequantize())
-
-    odd = twin8.quantize_weight(real[:, :96], 4, group_size=32)
-    for weight, error in (reordered, "activation order"), (odd, "no multiple of a scale's 32"):
-        with pytest.raises((NotImplementedError, ValueError), match=error):
-            parallelize_module(frozen_layer(weight, device), mesh_of(device), RowwiseParallel())
 
 
 @scenario

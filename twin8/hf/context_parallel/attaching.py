@@ -22,10 +22,10 @@ Forward = Callable[..., Any]
 def prepare(root: torch.nn.Module, group: "dist.ProcessGroup") -> Callable[[], None]:
     """Checks the model, and gives what changes it."""
     parts_of(root)
-    return functools.partial(_attach, root, attention.Ranks(group))
+    return functools.partial(_attach, root, attention.HeldGroup(group))
 
 
-def _attach(root: torch.nn.Module, ranks: attention.Ranks) -> None:
+def _attach(root: torch.nn.Module, ring: attention.HeldGroup) -> None:
     model, decoder, attentions = parts_of(root)
     attention.register()
     shared, own = model.config, copy.copy(model.config)  # another model may hold the same one
@@ -39,11 +39,11 @@ def _attach(root: torch.nn.Module, ranks: attention.Ranks) -> None:
     if model is not model.base_model:
         wrappers[model] = _language_model
     for module, wrapper in wrappers.items():
-        if "_twin8_ranks" not in vars(module):  # not a hook, since PEFT calls `forward` itself
+        if "_twin8_ring" not in vars(module):  # not a hook, since PEFT calls `forward` itself
             wrapped = functools.partial(wrapper, module, module.forward)
             module.forward = functools.update_wrapper(wrapped, module.forward)
     for module in *wrappers, *attentions:
-        vars(module)["_twin8_ranks"] = ranks
+        vars(module)["_twin8_ring"] = ring
 
 
 @never_compiled
@@ -54,7 +54,7 @@ def _by_name(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def _decoder(decoder: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     given = _by_name(forward, args, kwargs)
-    inputs.check(decoder, given, decoder._twin8_ranks.group)
+    inputs.check(decoder, given, decoder._twin8_ring.group)
     # Without a mask, transformers takes the jump between a rank's chunks for a new document.
     if given.get("attention_mask") is None:
         given["attention_mask"] = torch.ones_like(given["position_ids"], dtype=torch.bool)
@@ -62,7 +62,7 @@ def _decoder(decoder: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> An
 
 
 def _language_model(model: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    given, group = _by_name(forward, args, kwargs), model._twin8_ranks.group
+    given, group = _by_name(forward, args, kwargs), model._twin8_ring.group
     inputs.check(model, given, group)
     # Some models would shift any labels again, so none gets to see them.
     _, labels, count = (given.pop(name, None) for name in ("labels", "shift_labels", COUNT))
@@ -93,7 +93,7 @@ def _rotary(rotary: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Shows it the largest position of any rank, as one more token."""
     given = _by_name(forward, args, kwargs)
     own = given["position_ids"]
-    last = _largest(own, rotary._twin8_ranks.group).expand(*own.shape[:-1], 1)
+    last = _largest(own, rotary._twin8_ring.group).expand(*own.shape[:-1], 1)
     angles = forward(**given | {"position_ids": torch.cat((own, last), -1)})
     return tree_map_only(Tensor, lambda x: x[..., :-1, :].contiguous(), angles)
 

@@ -18,13 +18,13 @@ Tensor = torch.Tensor
 NAME = "twin8_ring"
 
 
-class Ranks:
+class HeldGroup:
     """A model's process group. A deep copy of the model shares it."""
 
     def __init__(self, group: "dist.ProcessGroup") -> None:
         self.group = group
 
-    def __deepcopy__(self, _: object) -> "Ranks":
+    def __deepcopy__(self, _: object) -> "HeldGroup":
         return self
 
     def __reduce__(self) -> NoReturn:
@@ -67,14 +67,14 @@ def _forward(
     scaling: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if (ranks := vars(module).get("_twin8_ranks")) is None:
+    if (ring := vars(module).get("_twin8_ring")) is None:
         raise ValueError(
             "this model was built from the config of one with context_parallel; convert it with "
             "context_parallel too, or give it another attn_implementation"
         )
     if obstacle := _obstacle(query, key, attention_mask, dropout, others):
         # A rank that has found nothing wrong meets this check with the one in `attention`.
-        check_on_every_rank(lambda: _refuse(obstacle), ranks.group)
+        check_on_every_rank(lambda: _refuse(obstacle), ring.group)
     out = attention(
         *map(padded, (query, key, value)),
         is_causal=True,
@@ -82,7 +82,7 @@ def _forward(
         window=attention_mask.window,
         softcap=others.get("softcap"),
         sinks=sinks_in(others),
-        group=ranks.group,
+        group=ring.group,
     )
     return out[..., : value.shape[3]].transpose(1, 2).contiguous(), None
 

@@ -32,13 +32,14 @@ class Method(NamedTuple):
     inputs: str = ""  # from here on, for FP8
     w_block: Block = ()
     encoding: torch.dtype | None = None
+    group: str | None = None  # of a row-parallel layer's ranks, which agree on the input's scale
 
     def operand(
         self, x: Tensor, prologue: Prologue, input_scale: Tensor | None, dtype: torch.dtype
     ) -> tuple[Any, Any]:
         """The prologue's value, as FP8 codes and their scale or as one tensor; and its sum."""
         if self.layout is None:
-            cast = Casts(FP8_INPUTS[self.inputs], "e4m3", dtype).input
+            cast = Casts(FP8_INPUTS[self.inputs], "e4m3", dtype, self.group, "in").input
             q, _, _, total = cast(x, State(input_scale), False, prologue)
             return q, total
         x, total = (x, None) if prologue.kind == "plain" else unscaled(x, prologue, dtype)

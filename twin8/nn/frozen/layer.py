@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from twin8.common.torch_compat import buffers_of, local_part, never_compiled
+from twin8.distributed.collectives import Ranks
 from twin8.distributed.dtensor import is_distributed
 from twin8.distributed.styles import style_of, wrapped_forward
 from twin8.nn.frozen import gemm
@@ -78,6 +79,12 @@ class FrozenLinear(FrozenWeight, torch.nn.Linear):
 
     def extra_repr(self) -> str:
         return f"{torch.nn.Linear.extra_repr(self)}, {super().extra_repr()}"
+
+    def _method(self) -> gemm.Method:
+        method, shard = super()._method(), self._shard
+        if shard and shard.dim:
+            return method._replace(group=Ranks.of(shard.mesh).group)
+        return method
 
     def _can_gate(self) -> bool:
         return self._layout is None and self._inputs is not None and self._bound is None

@@ -24,7 +24,7 @@ from twin8.ops.routing.route import Routes
 Tensor = torch.Tensor
 
 
-class Ranks(NamedTuple):
+class ExpertRanks(NamedTuple):
     """Each holds a run of the experts, as `Shard(0)` cuts them."""
 
     group: "dist.ProcessGroup"
@@ -43,7 +43,7 @@ class Wire(NamedTuple):
 
 
 class _Exchange(NamedTuple):
-    ranks: Ranks
+    ranks: ExpertRanks
     wire: Wire
     routes: Routes
     sent: list[int]  # rows, by rank
@@ -82,7 +82,7 @@ class _Exchange(NamedTuple):
 
 def dispatched(
     run_own: Callable[[Tensor, Tensor], Tensor],
-    ranks: Ranks,
+    ranks: ExpertRanks,
     wire: Wire,
     check: Callable[[], None],
     x: Tensor,
@@ -109,7 +109,12 @@ def dispatched(
 
 
 def _agreed(
-    ranks: Ranks, wire: Wire, check: Callable[[], None], x: Tensor, choices: Tensor, weights: Tensor
+    ranks: ExpertRanks,
+    wire: Wire,
+    check: Callable[[], None],
+    x: Tensor,
+    choices: Tensor,
+    weights: Tensor,
 ) -> tuple[Any, ...]:
     """Exchanges the count of rows for each expert, in the call's one wait for the GPU.
 

@@ -23,7 +23,7 @@ from twin8.nn.fusing import Fused, fused_class
 from twin8.nn.fusion import patterns
 from twin8.nn.fusion.formula import ONE_TENSOR
 from twin8.nn.fusion.guards import attribute_of
-from twin8.nn.moe.dispatch import Ranks, Wire, dispatched
+from twin8.nn.moe.dispatch import ExpertRanks, Wire, dispatched
 from twin8.nn.moe.finding import projections_of
 from twin8.nn.moe.passes import Settings
 from twin8.nn.moe.routed import project, routes_of
@@ -55,7 +55,7 @@ class Experts(Fused):
     def _routed(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if (share := self._share()) is not None:
             group = share.device_mesh.get_group()
-            ranks = Ranks(group, local_part(share).device, len(share), averages=True)
+            ranks = ExpertRanks(group, local_part(share).device, len(share), averages=True)
             return self._dispatched(ranks, hidden_states, top_k_index, top_k_weights)
         _check_tokens(hidden_states, top_k_index)
         return self._of_own(hidden_states, top_k_index, top_k_weights)
@@ -79,7 +79,9 @@ class Experts(Fused):
         return share
 
     @never_compiled
-    def _dispatched(self, ranks: Ranks, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    def _dispatched(
+        self, ranks: ExpertRanks, x: Tensor, choices: Tensor, weights: Tensor
+    ) -> Tensor:
         """Each rank gives its own tokens, and numbers the experts of all ranks."""
         up = attribute_of(self, projections_of(self)[0])
         width = up.in_features if self._is_frozen() else up.shape[2 - self.is_transposed]
