@@ -91,6 +91,13 @@ def wrapped_forward(module: Module) -> CellType | None:
     return _cells(vars(module).get("forward"), _TRANSFORMERS).get("original_forward")
 
 
+def split_by_wrapper(module: Module) -> Style | None:
+    """The mesh and the side of a transformers style. Its packed and unit variants count too."""
+    held = _closure(vars(module).get("forward"), _TRANSFORMERS)
+    kinds = [each for each in (COLWISE, ROWWISE) if type(held.get("self")).__name__.endswith(each)]
+    return Style(kinds[0], held["mesh"]) if kinds else None
+
+
 def _cells(function: Any, package: str) -> dict[str, CellType]:
     """Empty unless the function is that package's."""
     if not getattr(function, "__globals__", {}).get("__name__", "").startswith(package):

@@ -10,7 +10,7 @@ from twin8.common.tensor import ceil_div
 from twin8.common.torch_compat import never_compiled
 from twin8.distributed.collectives import Ranks
 from twin8.distributed.dtensor import dtensors, from_local, is_distributed
-from twin8.distributed.styles import COLWISE, ROWWISE, style_of
+from twin8.distributed.styles import ROWWISE, style_of
 from twin8.nn import functions
 from twin8.nn.operands import result_dtype
 from twin8.nn.parallel import ParallelCasts, Sharding
@@ -53,16 +53,6 @@ def linear(layer: Any, x: Any) -> Any:
 
     y = _evenly(multiply, local, sharding, x.shape)
     return from_local(y, mesh, placed(result), (*x.shape[:-1], weight.shape[0]))
-
-
-@never_compiled
-def on_plain_shards(layer: Any, call: functions.Call) -> functions.Call:
-    """Without gradients, transformers' styles unwrap the DTensors, and sum the output later."""
-    style = style_of(layer)
-    if style is None or style.kind not in (COLWISE, ROWWISE):
-        return call
-    sharding = Sharding(Ranks.of(style.mesh), int(style.kind == ROWWISE))
-    return call._replace(casts=sharding.agreeing(call.casts))
 
 
 def redistributed(x: Any, placements: Sequence[Any]) -> Any:

@@ -1,6 +1,7 @@
 """Gives a model's own MLPs and decoder layers their fused paths, by a change of class."""
 
 import functools
+import warnings
 from typing import Any, ClassVar, cast
 
 import torch
@@ -66,6 +67,12 @@ class Fused(Module):
         formula, objects = formula_of(
             self, self._own_class, type(self)._find, signature, self._traced
         )
+        if formula.obstacle and any(each.sharding for each in formula.projections()):
+            warnings.warn(
+                f"a tensor-parallel {type(self).__name__} is not fused, since {formula.obstacle}. "
+                "Every rank needs the same hooks, or their collectives will not match",
+                stacklevel=1,
+            )
         newest = (signature, formula), *self._twin8_formulas[: _MOST_FORMULAS - 1]
         vars(self)["_twin8_formulas"] = newest
         return None if formula.obstacle else (formula, objects)

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from twin8.common.torch_compat import parameters_of
+from twin8.distributed.collectives import Ranks
 from twin8.distributed.dtensor import is_distributed
-from twin8.distributed.styles import postponing, wrapped_forward
+from twin8.distributed.styles import ROWWISE, postponing, split_by_wrapper
 from twin8.nn import dtensor_linear, functions
 from twin8.nn.casts import check_recipe
 from twin8.nn.layer import Fp8Layer
 from twin8.nn.operands import result_dtype
+from twin8.nn.parallel import Sharding
 from twin8.ops import checks
 
 Tensor = torch.Tensor
@@ -27,6 +29,9 @@ class Linear(Fp8Layer, torch.nn.Linear):
     """
 
     __module__ = "twin8.nn"  # saved models name the class, so this must never change
+
+    # How transformers has cut the weight. Its styles may unwrap the DTensors for a call.
+    _unwrapped: Sharding | None = None
 
     def __init__(
         self,
@@ -47,9 +52,23 @@ class Linear(Fp8Layer, torch.nn.Linear):
         if is_distributed(weight):
             return dtensor_linear.linear(self, input)  # type: ignore[no-any-return]
         call = self._call(input, weight, result_dtype(input, weight))
-        if "forward" in self.__dict__ and wrapped_forward(self):
-            call = dtensor_linear.on_plain_shards(self, call)
+        if self._unwrapped is not None and "forward" in self.__dict__:
+            call = call._replace(casts=self._unwrapped.agreeing(call.casts))
         return functions.linear(input, weight, self.bias, call)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "forward":
+            self._note_wrapper()
+
+    def _set_up(self, recipe: str, *settings: int) -> None:
+        super()._set_up(recipe, *settings)
+        self._note_wrapper()
+
+    def _note_wrapper(self) -> None:
+        """Ahead of any call, since torch.compile cannot trace the reading of a style."""
+        if style := split_by_wrapper(self):
+            self._unwrapped = Sharding(Ranks.of(style.mesh), int(style.kind == ROWWISE))
 
     def register_forward_pre_hook(self, hook: Any, **options: Any) -> Any:
         return super().register_forward_pre_hook(postponing(hook), **options)

@@ -11,7 +11,7 @@ from twin8.common.tensor import checked_device, describe
 from twin8.common.torch_compat import buffers_of, parameters_of
 from twin8.distributed.dtensor import is_distributed
 from twin8.distributed.ranks import check_group, reduce_amaxes
-from twin8.distributed.styles import style_of
+from twin8.distributed.styles import split_by_wrapper, style_of
 from twin8.ops import checks, scaling
 
 Tensor = torch.Tensor
@@ -164,7 +164,8 @@ def _sharing_shards(modules: list[torch.nn.Module], states: list[DelayedScaling]
     found: dict[Any, list[int]] = {}
     places = {state: i for i, state in enumerate(states)}
     for layer in modules:
-        if is_distributed(parameters_of(layer).get("weight")) and (style := style_of(layer)):
+        is_sharded = is_distributed(parameters_of(layer).get("weight"))
+        if is_sharded and (style := style_of(layer) or split_by_wrapper(layer)):
             own = [places[each] for each in layer.children() if each in places]
             for group in style.mesh.get_all_groups() if own else ():
                 found.setdefault(group, []).extend(own)

@@ -150,11 +150,11 @@ def assert_same_on_all_ranks(tensor):
     assert_identical(tensor, first)
 
 
-def loaded(device, folder, name, model, **options):
+def loaded(device, folder, name, model, plan=None, **options):
     """By transformers, with its own tensor parallelism."""
     model.save_pretrained(path := f"{folder}/{name}")  # only rank 0 writes
     dist.barrier()
-    config = DistributedConfig(tp_size=dist.get_world_size())
+    config = DistributedConfig(tp_size=dist.get_world_size(), tp_plan=plan)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOCAL_RANK", str(torch.cuda.current_device() if device == "cuda" else 0))
         return type(model).from_pretrained(path, distributed_config=config, **options)
@@ -223,21 +223,55 @@ def scales_agree_when_one_rank_has_an_outlier(device, _):
         assert gradient_gap(passes(module, x), passes(alone, x)) < AGREED[device], (recipe, count)
 
 
+def with_an_outlier(model):
+    with torch.no_grad():
+        next(model.model.layers[0].mlp.parameters())[0] *= 37
+    return model
+
+
 @scenario
 def scales_agree_when_transformers_gives_a_layer_plain_shards(device, folder):
     """It does so without gradients. A hook keeps the layers from being fused."""
     for recipe in "rowwise", "tensorwise":
-        alone = causal_lm(device)
-        with torch.no_grad():
-            alone.model.layers[0].mlp.up_proj.weight[0] *= 37
+        alone = with_an_outlier(causal_lm(device))
         model, outputs = loaded(device, folder, recipe, alone), []
         for each in model, alone:
             twin8.convert(each, recipe)
             down = each.model.layers[0].mlp.down_proj
             down.register_forward_hook(lambda _, __, y, seen=outputs: seen.append(y))
-            with torch.no_grad():
-                each(tokens(0, device))
+        with torch.no_grad():
+            with pytest.warns(UserWarning, match="down_proj has a hook.* needs the same hooks"):
+                model(tokens(0, device))
+            alone(tokens(0, device))
         assert distance(*outputs) < AGREED[device], recipe
+
+
+@scenario.on(2)
+def scales_agree_with_a_packed_style(device, folder):
+    """transformers unwraps such a weight in training too."""
+    plan = {"model.layers.*.mlp.gate_up_proj": "packed_colwise"}
+    plan["model.layers.*.mlp.down_proj"] = "rowwise"
+    for recipe in "tensorwise", "delayed":
+        alone = with_an_outlier(causal_lm(device, "phi3", pad_token_id=0, eos_token_id=1))
+        model = loaded(device, folder, f"packed-{recipe}", alone, plan).train()
+        for each in model, alone:
+            twin8.convert(each, recipe)
+        got, expected = (trained(each, device, 1)[1] for each in (model, alone))
+        assert recipe == "delayed" or gradient_gap(got, expected) < AGREED[device]
+        for state in states_of(model.model.layers[0].mlp):
+            assert_same_on_all_ranks(state.history)
+
+
+@scenario.on(2)
+def a_layer_with_plain_shards_compiles_as_one_graph(device, folder):
+    alone = with_an_outlier(causal_lm(device))
+    model, x = loaded(device, folder, "compiled", alone), torch.ones(3, 64, device=device).tril()
+    for each in model, alone:
+        twin8.convert(each, "tensorwise")
+    layer, expected = (each.model.layers[0].mlp.gate_proj for each in (model, alone))
+    with torch.no_grad():
+        y = torch.compile(layer, backend="eager", fullgraph=True)(x)
+        assert distance(y, expected(x).chunk(2, 1)[dist.get_rank()]) < 1e-3
 
 
 @scenario
