@@ -35,6 +35,11 @@ class Style(NamedTuple):
     gives_local: bool = True
     hooks: int = 1  # how many it has left, where a wrapped `forward` counts as one
 
+    @property
+    def weight_dim(self) -> int:
+        """That which a column-parallel or row-parallel style shards."""
+        return int(self.kind == ROWWISE)
+
 
 class PostponedGather:
     """Stands for a hook that gathers a sharded input, so that the module can do that in FP8."""

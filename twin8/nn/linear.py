@@ -9,7 +9,7 @@ import torch
 from twin8.common.torch_compat import parameters_of
 from twin8.distributed.collectives import Ranks
 from twin8.distributed.dtensor import is_distributed
-from twin8.distributed.styles import ROWWISE, postponing, split_by_wrapper
+from twin8.distributed.styles import postponing, split_by_wrapper
 from twin8.nn import dtensor_linear, functions
 from twin8.nn.casts import check_recipe
 from twin8.nn.layer import Fp8Layer
@@ -68,7 +68,7 @@ class Linear(Fp8Layer, torch.nn.Linear):
     def _note_wrapper(self) -> None:
         """Ahead of any call, since torch.compile cannot trace the reading of a style."""
         if style := split_by_wrapper(self):
-            self._unwrapped = Sharding(Ranks.of(style.mesh), int(style.kind == ROWWISE))
+            self._unwrapped = Sharding(Ranks.of(style.mesh), style.weight_dim)
 
     def register_forward_pre_hook(self, hook: Any, **options: Any) -> Any:
         return super().register_forward_pre_hook(postponing(hook), **options)

@@ -126,10 +126,8 @@ def tensor_parallelism_trains_as_one_rank_does(device, _):
         report = twin8.convert(model, recipe)
         assert "model.layers.0" in report.fused
         apart = assert_trains(model, device, recipe, "tensor", steps, attention_bias=True)
-        assert apart < AGREED[device] or recipe in (
-            "blockwise",
-            "delayed",
-        )  # since the scales agree
+        # The other recipes' scales agree from the first step.
+        assert apart < AGREED[device] or recipe in ("blockwise", "delayed")
 
 
 @scenario

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from twin8.common.torch_compat import buffers_of, local_part, never_compiled
-from twin8.distributed.collectives import Ranks
 from twin8.distributed.dtensor import is_distributed
 from twin8.distributed.styles import style_of, wrapped_forward
 from twin8.nn.frozen import gemm
@@ -82,9 +81,7 @@ class FrozenLinear(FrozenWeight, torch.nn.Linear):
 
     def _method(self) -> gemm.Method:
         method, shard = super()._method(), self._shard
-        if shard and shard.dim:
-            return method._replace(group=Ranks.of(shard.mesh).group)
-        return method
+        return method._replace(group=shard.ranks.group) if shard and shard.dim else method
 
     def _can_gate(self) -> bool:
         return self._layout is None and self._inputs is not None and self._bound is None

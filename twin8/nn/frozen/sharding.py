@@ -19,6 +19,7 @@ Tensor = torch.Tensor
 
 class FrozenShard(NamedTuple):
     mesh: Any
+    ranks: Ranks  # of the mesh
     dim: int  # of the weight
     shape: tuple[int, int]  # of the whole
     takes_local: bool  # transformers' styles may pass a plain input, and finish the output
@@ -30,10 +31,11 @@ class FrozenShard(NamedTuple):
                 "a frozen layer can only be sharded by ColwiseParallel or RowwiseParallel, on a "
                 "mesh of one axis"
             )
-        return cls(style.mesh, int(style.kind == ROWWISE), (shape[0], shape[1]), style.hooks == 1)
+        ranks = Ranks.of(style.mesh)
+        return cls(style.mesh, ranks, style.weight_dim, (shape[0], shape[1]), style.hooks == 1)
 
     def own_shape(self) -> tuple[int, int]:
-        own = len(Ranks.of(self.mesh).share(self.shape[self.dim]))
+        own = len(self.ranks.share(self.shape[self.dim]))
         return (self.shape[0], own) if self.dim else (own, self.shape[1])
 
     def distributed(self, own: Tensor) -> Any:
@@ -53,12 +55,12 @@ class FrozenShard(NamedTuple):
             y = multiply(own, None if bias is None else bias.to_local())
             return from_local(y, self.mesh, [features], shape)
         y = multiply(redistributed(x, [features]).to_local(), None)
-        y = from_local(Summed.apply(y, Ranks.of(self.mesh)), self.mesh, [whole], shape)  # type: ignore[no-untyped-call]
+        y = from_local(Summed.apply(y, self.ranks), self.mesh, [whole], shape)  # type: ignore[no-untyped-call]
         return y if bias is None else y + bias.to(y.dtype)
 
     def fault(self, unit: int) -> str | None:
         """Why a weight in runs of `unit` elements cannot be cut. It is the same on every rank."""
-        size, count = self.shape[self.dim], self.mesh.size()
+        size, count = self.shape[self.dim], self.ranks.size
         step, side = ceil_div(size, count), "input" if self.dim else "output"
         if step * (count - 1) >= size:
             return f"its {size} {side} features leave one of {count} ranks with none"
@@ -68,7 +70,7 @@ class FrozenShard(NamedTuple):
 
     def part(self, weight: Quantized) -> Quantized:
         """It has the whole weight's scales, and so its real values."""
-        own = Ranks.of(self.mesh).share(self.shape[self.dim])
+        own = self.ranks.share(self.shape[self.dim])
         if isinstance(weight, IntWeight):
             return self._of_integers(weight, own)
         block = block_of(weight.scaling)
@@ -95,8 +97,8 @@ class FrozenShard(NamedTuple):
                 "groups would span the ranks"
             )
         group = layout.group
-        if group and self.mesh.size() > 1:  # smaller groups repeat the scales
-            group = max(math.gcd(group, ceil_div(layout.k, self.mesh.size())), min(GROUP_SIZES))
+        if group and self.ranks.size > 1:  # smaller groups repeat the scales
+            group = max(math.gcd(group, ceil_div(layout.k, self.ranks.size)), min(GROUP_SIZES))
         self._check(layout.fp4_block or group or 1)
         return part_of(weight, slice(None), cut, group)
 
