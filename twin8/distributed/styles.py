@@ -103,6 +103,12 @@ def split_by_wrapper(module: Module) -> Style | None:
     return Style(kinds[0], held["mesh"]) if kinds else None
 
 
+def tensor_parallel_mesh(module: Module) -> Any:
+    """None if no style that is known here splits it."""
+    style = style_of(module) or split_by_wrapper(module)
+    return style.mesh if style else None
+
+
 def _cells(function: Any, package: str) -> dict[str, CellType]:
     """Empty unless the function is that package's."""
     if not getattr(function, "__globals__", {}).get("__name__", "").startswith(package):

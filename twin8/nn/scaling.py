@@ -11,7 +11,7 @@ from twin8.common.tensor import checked_device, describe
 from twin8.common.torch_compat import buffers_of, parameters_of
 from twin8.distributed.dtensor import is_distributed
 from twin8.distributed.ranks import check_group, reduce_amaxes
-from twin8.distributed.styles import split_by_wrapper, style_of
+from twin8.distributed.styles import tensor_parallel_mesh
 from twin8.ops import checks, scaling
 
 Tensor = torch.Tensor
@@ -165,9 +165,9 @@ def _sharing_shards(modules: list[torch.nn.Module], states: list[DelayedScaling]
     places = {state: i for i, state in enumerate(states)}
     for layer in modules:
         is_sharded = is_distributed(parameters_of(layer).get("weight"))
-        if is_sharded and (style := style_of(layer) or split_by_wrapper(layer)):
+        if is_sharded and (mesh := tensor_parallel_mesh(layer)) is not None:
             own = [places[each] for each in layer.children() if each in places]
-            for group in style.mesh.get_all_groups() if own else ():
+            for group in mesh.get_all_groups() if own else ():
                 found.setdefault(group, []).extend(own)
     return found
 

@@ -27,6 +27,7 @@ from tests.distributed.parallel.support import (
     tokens,
     train,
 )
+from tests.distributed.parallel.tensor import loaded
 from tests.nn.decoder import ran_fused
 from tests.nn.support import distance
 from twin8.distributed import shard_batch, shard_sequence, unshard_sequence
@@ -277,6 +278,17 @@ def tensor_parallelism_needs_other_ranks_than_the_ring(device, folder):
     assert loss_with("tp") == pytest.approx(expected, rel=0.01)
     with pytest.raises(ValueError, match="and tensor parallelism both span the ranks"):
         loss_with("cp")
+
+
+@scenario.on(2)
+def the_ring_also_refuses_a_packed_style_over_its_ranks(device, folder):
+    plain, group = causal_lm(device), dist.group.WORLD
+    # Every layer gets it, since transformers would give any other an ordinary style.
+    layers = [name for name, each in plain.named_modules() if isinstance(each, torch.nn.Linear)]
+    plan = {name.replace(".0.", ".*."): "packed_colwise" for name in layers}
+    model = in_ring(loaded(device, folder, "packed ring", plain, plan), group)
+    with pytest.raises(ValueError, match="and tensor parallelism both span the ranks"):
+        call(model, **shard_batch({"input_ids": tokens(0, device)}, group))
 
 
 @scenario

@@ -10,7 +10,7 @@ from twin8.common.torch_compat import never_compiled
 from twin8.distributed.batch import COUNT, IGNORED, check_by_token
 from twin8.distributed.ranks import check_on_every_rank
 from twin8.distributed.sequence import unshard_sequence
-from twin8.distributed.styles import style_of
+from twin8.distributed.styles import tensor_parallel_mesh
 from twin8.hf.context_parallel.attention import NAME
 from twin8.hf.masks.documents import BOUNDS, INDICES
 
@@ -93,9 +93,9 @@ def _check_options(config: Any, given: Mapping[str, Any]) -> None:
 
 def _check_tensor_parallelism(model: Any, group: "dist.ProcessGroup") -> None:
     """It may be applied after `convert`. Over the ring's ranks, it would sum different tokens."""
-    styles = (style_of(each) for each in model.modules() if isinstance(each, torch.nn.Linear))
+    layers = (each for each in model.modules() if isinstance(each, torch.nn.Linear))
     ring = set(dist.get_process_group_ranks(group))
-    for mesh in {each.mesh for each in styles if each}:
+    for mesh in set(map(tensor_parallel_mesh, layers)) - {None}:
         if len(both := ring.intersection(mesh.mesh.flatten().tolist())) > 1:
             raise ValueError(
                 f"context_parallel and tensor parallelism both span the ranks {sorted(both)}; give "
